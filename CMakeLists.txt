@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.26)
+project(megamoe LANGUAGES CXX)
+
+set(MEGAMOE_CUDA AUTO CACHE STRING "Build the Hopper kernels: ON, OFF, or AUTO to do so when nvcc is found")
+if(NOT MEGAMOE_CUDA MATCHES "^(ON|OFF|AUTO)$")
+  message(FATAL_ERROR "MEGAMOE_CUDA is '${MEGAMOE_CUDA}'; set it to ON, OFF or AUTO")
+endif()
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+include_directories(csrc)
+
+find_package(Threads REQUIRED)
+add_library(megamoe_cpu STATIC csrc/cpu/fused.cpp csrc/cpu/unfused.cpp)
+# Fused and unfused paths must round alike, so neither compiler may contract a * b + c.
+target_compile_options(megamoe_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
+target_link_libraries(megamoe_cpu PUBLIC Threads::Threads)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIABLE pybind11_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE megamoe_cpu)
+# PyTorch brings its own CUDA runtime, whose symbols must not mix with the one linked here.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+if(NOT MEGAMOE_CUDA STREQUAL OFF)
+  find_program(MEGAMOE_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+
+if(MEGAMOE_CUDA STREQUAL OFF)
+  message(NOTICE "megamoe: MEGAMOE_CUDA is OFF, so only the CPU back end is built")
+elseif(NOT MEGAMOE_NVCC AND MEGAMOE_CUDA STREQUAL ON)
+  message(FATAL_ERROR "MEGAMOE_CUDA is ON but nvcc was not found; put it on PATH or set CUDA_HOME")
+elseif(NOT MEGAMOE_NVCC)
+  message(NOTICE "megamoe: nvcc was not found, so only the CPU back end is built")
+else()
+  set(CMAKE_CUDA_COMPILER ${MEGAMOE_NVCC})
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # The flag below says it: -arch=sm_90a would reject wgmma.
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  add_library(megamoe_kernels STATIC csrc/kernels/fused.cu csrc/kernels/gemm.cu csrc/kernels/exchange.cu
+                                     csrc/kernels/rows.cu csrc/kernels/backend.cu)
+  target_compile_options(megamoe_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr
+                                                 --fmad=false -lineinfo -Xfatbin=-compress-all)
+  target_compile_definitions(megamoe_kernels INTERFACE MEGAMOE_WITH_CUDA)
+  target_link_libraries(_native PRIVATE megamoe_kernels)
+endif()

@@ -1,0 +1,170 @@
+// The Python module. It takes addresses, not tensors, so that it is tied to no version of PyTorch;
+// the Python package checks every tensor first.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <atomic>
+#include <optional>
+
+#include "cpu/backend.h"
+#ifdef MEGAMOE_WITH_CUDA
+#include "kernels/backend.h"
+#endif
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace megamoe {
+namespace {
+
+using Address = uintptr_t;
+
+template <class T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+const char* describe(WaitSite site) {
+  switch (site) {
+    case WaitSite::kPeerRouting: return "routing";
+    case WaitSite::kPeerReady: return "ready flag";
+    case WaitSite::kPeerDone: return "done flag";
+    case WaitSite::kRowsPulled: return "pulled tokens";
+    case WaitSite::kRowsActivated: return "first GEMM";
+    case WaitSite::kRowsRestaged: return "staged activations";
+    case WaitSite::kRingRowsFree: return "free ring rows";
+    case WaitSite::kNone: break;
+  }
+  return "";
+}
+
+void bind_constants(py::module_& m) {
+  m.attr("MAX_RANKS") = kMaxRanks;
+  m.attr("MAX_EXPERTS") = kMaxExperts;
+  m.attr("MAX_TOPK") = kMaxTopk;
+  m.attr("MAX_FEATURES") = kMaxFeatures;
+  m.attr("MAX_SLOTS") = kMaxSlots;
+  m.attr("MAX_TILE_ROWS") = kMaxTileRows;
+  m.attr("GROUP_K") = kGroupK;
+  m.attr("BLOCK_K") = kBlockK;
+  m.attr("BLOCK_ROWS") = kBlockRows;
+  m.attr("BLOCK_BYTES") = kBlockBytes;
+  m.attr("ROW_ALIGNMENT") = kRowAlignment;
+  m.attr("MAX_EXPONENT_OFFSET") = kMaxExponentOffset;
+  m.attr("WEIGHT_FORMAT_VERSION") = kWeightFormatVersion;
+  m.attr("FAILURE_BYTES") = sizeof(Failure);
+
+  m.def("staged_position", [](int row, int k) {
+    const int position = permuted_k(k);
+    return swizzled_chunk(row, position / kChunkBytes) + position % kChunkBytes;
+  }, "row"_a, "k"_a);
+}
+
+void bind_buffer(py::module_& m) {
+  py::class_<Shape>(m, "Shape")
+      .def(py::init([](int ranks, int experts, int max_tokens, int topk, int hidden, int intermediate) {
+             return Shape{ranks, experts, experts / ranks, max_tokens, topk, hidden, intermediate};
+           }),
+           "num_ranks"_a, "num_experts"_a, "max_tokens"_a, "topk"_a, "hidden"_a, "intermediate"_a)
+      .def("max_rows", &Shape::max_rows)
+      .def("default_ring_rows", &default_ring_rows);
+
+  py::class_<BufferLayout>(m, "Layout")
+      .def(py::init(&make_layout), "shape"_a, "ring_rows"_a)
+      .def_readonly("symmetric_bytes", &BufferLayout::symmetric_bytes)
+      .def_readonly("scratch_bytes", &BufferLayout::scratch_bytes)
+      .def_property_readonly("x", [](const BufferLayout& l) { return l.x.offset; })
+      .def_property_readonly("x_sf", [](const BufferLayout& l) { return l.x_sf.offset; })
+      .def_property_readonly("topk_idx", [](const BufferLayout& l) { return l.topk_idx.offset; })
+      .def_property_readonly("topk_weights", [](const BufferLayout& l) { return l.topk_weights.offset; });
+
+  py::class_<Rank>(m, "Rank")
+      .def(py::init([](const Shape& shape, const BufferLayout& layout, int index, int num_workers, uint64_t timeout_ns,
+                       Address failure, Address scratch, const std::vector<Address>& symmetric) {
+             Rank rank{shape, layout, index, num_workers, timeout_ns, at<Failure>(failure), at<std::byte>(scratch), {}};
+             for (int peer = 0; peer < shape.num_ranks; ++peer) rank.symmetric[peer] = at<std::byte>(symmetric.at(peer));
+             return rank;
+           }),
+           "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "timeout_ns"_a, "failure"_a, "scratch"_a, "symmetric"_a)
+      .def("failure", [](const Rank& rank) -> std::optional<py::tuple> {
+        const Failure& failure = *rank.failure;
+        const WaitSite site = std::atomic_ref(rank.failure->site).load(std::memory_order_acquire);
+        if (site == WaitSite::kNone) return std::nullopt;
+        return py::make_tuple(describe(site), failure.peer, failure.expected, failure.seen);
+      });
+}
+
+void bind_operands(py::module_& m) {
+  py::enum_<TokenFormat>(m, "TokenFormat")
+      .value("BF16", TokenFormat::kBf16)
+      .value("FP8_UE8M0", TokenFormat::kFp8Ue8m0)
+      .value("FP8_FP32", TokenFormat::kFp8Fp32);
+
+  py::class_<TokenRows>(m, "TokenRows")
+      .def(py::init([](Address values, Address scales, TokenFormat format, int k) {
+             return TokenRows{at(values), at(scales), format, k};
+           }), "values"_a, "scales"_a, "format"_a, "k"_a);
+  py::class_<Routing>(m, "Routing")
+      .def(py::init([](Address ids, bool ids_are_64_bit, Address weights, int num_tokens) {
+             return Routing{at(ids), ids_are_64_bit, at<float>(weights), num_tokens};
+           }), "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
+  py::class_<PackedWeights>(m, "PackedWeights")
+      .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated) {
+             return PackedWeights{at<uint8_t>(blocks), at<float>(row_scales), num_rows, k, gated};
+           }), "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a);
+  py::class_<StagedRows>(m, "StagedRows")
+      .def(py::init([](Address codes, Address scales, int capacity) {
+             return StagedRows{at<Fp8>(codes), at<float>(scales), capacity};
+           }), "codes"_a, "scales"_a, "capacity"_a);
+  py::class_<Grouping>(m, "Grouping")
+      .def(py::init([](Address rows_per_expert, int num_experts, int max_rows) {
+             return Grouping{at<int>(rows_per_expert), num_experts, max_rows};
+           }), "rows_per_expert"_a, "num_experts"_a, "max_rows"_a);
+  py::class_<Activation>(m, "Activation").def(py::init<float, bool>(), "clamp"_a, "fast_math"_a);
+}
+
+void bind_backends(py::module_& m) {
+  // Ranks may be threads of one process.
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Backend>(m, "Backend")
+      .def("pack", [](const Backend& backend, Address codes, Address exponents, int num_experts, PackedWeights packed) {
+             backend.pack({at<uint8_t>(codes), at<uint8_t>(exponents), num_experts, packed});
+           }, without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "packed"_a)
+      .def("fused", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
+                       PackedWeights down, Activation activation, Address y, Address statistics) {
+             backend.fused(rank, {x, routing, up, down, activation, at<Bf16>(y), at<int>(statistics)});
+           }, without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a)
+      .def("dispatch", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
+                          Address routing_weights, Address homes, Address rows_per_expert, Address statistics) {
+             const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
+             backend.dispatch(rank, {x, routing, inbox, at<int>(rows_per_expert), at<int>(statistics)});
+           }, without_gil, "rank"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a, "statistics"_a)
+      .def("stage", [](const Backend& backend, TokenRows x, int num_rows, StagedRows out) {
+             backend.stage({x, num_rows, out});
+           }, without_gil, "x"_a, "num_rows"_a, "out"_a)
+      .def("gemm", [](const Backend& backend, StagedRows tokens, PackedWeights weights, Grouping grouping, Address out, int num_workers) {
+             backend.gemm({tokens, weights, grouping, at<Bf16>(out), num_workers});
+           }, without_gil, "tokens"_a, "weights"_a, "grouping"_a, "out"_a, "num_workers"_a)
+      .def("swiglu", [](const Backend& backend, Address gate_up, Address routing_weights, int intermediate, Grouping grouping,
+                        Activation activation, StagedRows out) {
+             backend.swiglu({at<Bf16>(gate_up), at<float>(routing_weights), intermediate, grouping, activation, out});
+           }, without_gil, "gate_up"_a, "routing_weights"_a, "intermediate"_a, "grouping"_a, "activation"_a, "out"_a)
+      .def("combine", [](const Backend& backend, const Rank& rank, Address rows, Address homes, Grouping grouping, Routing routing, Address y) {
+             backend.combine(rank, {at<Bf16>(rows), at<Home>(homes), grouping, routing, at<Bf16>(y)});
+           }, without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a);
+
+  m.def("cpu_backend", []() -> std::unique_ptr<Backend> { return std::make_unique<cpu::CpuBackend>(); });
+#ifdef MEGAMOE_WITH_CUDA
+  m.def("cuda_backend", &kernels::make_backend, "device"_a, "stream"_a);
+#endif
+}
+
+}  // namespace
+}  // namespace megamoe
+
+PYBIND11_MODULE(_native, m) {
+  megamoe::bind_constants(m);
+  megamoe::bind_buffer(m);
+  megamoe::bind_operands(m);
+  megamoe::bind_backends(m);
+}

@@ -1,0 +1,70 @@
+// The scalar rules of docs/arithmetic.md that every back end shares.
+// The build turns off the contraction of a * b + c, so each operation here rounds once.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.h"
+
+namespace megamoe {
+
+constexpr Bf16 kBf16Nan = 0x7FC0;
+
+MEGAMOE_INLINE float bf16_to_float(Bf16 value) { return bits_as<float>(uint32_t(value) << 16); }
+
+// A UE8M0 byte as 2^(byte - 127); 255 is NaN.
+MEGAMOE_INLINE float exponent_to_scale(uint32_t byte) {
+  return bits_as<float>(byte << 23 | (byte == 0 || byte == 255 ? 1u << 22 : 0u));
+}
+
+// The inverse, for a normal power of two.
+MEGAMOE_INLINE uint8_t scale_to_exponent(float scale) { return bits_as<uint32_t>(scale) >> 23; }
+
+// The least power of two that brings `largest` within E4M3's 448. The floor of 2^-126 keeps the
+// scale and its inverse normal, so that zero and tiny rows stay finite.
+struct Fp8Scale {
+  uint32_t exponent;
+
+  MEGAMOE_INLINE static Fp8Scale covering(float largest) {
+    // 448 is 1.75 * 2^8: any mantissa above 0.75 carries into the exponent.
+    return {uint32_t(greater(int((bits_as<uint32_t>(largest) + 0x1FFFFF) >> 23) - 8, 1))};
+  }
+  MEGAMOE_INLINE float value() const { return bits_as<float>(exponent << 23); }
+  MEGAMOE_INLINE float inverse() const { return bits_as<float>((254 - exponent) << 23); }
+};
+
+// What a group's codes are multiplied by to move them from the group's scale to the row's.
+MEGAMOE_INLINE float restaging_factor(float group_scale, Fp8Scale row_scale) {
+  // Only an all-zero group can need more than this, and infinity would turn its zeros into NaN.
+  constexpr float kLimit = 1 << 20;
+  const float factor = group_scale * row_scale.inverse();
+  return fabsf(factor) > kLimit ? kLimit : factor;
+}
+
+// The GEMM's output before its rounding to BF16.
+MEGAMOE_INLINE float apply_scales(float sum, float weight_row_scale, float token_scale) {
+  return sum * weight_row_scale * token_scale;
+}
+
+struct Activation {
+  float clamp;  // infinity for none
+  bool fast_math;
+};
+
+template <bool kFastMath>
+MEGAMOE_INLINE float silu(float gate) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kFastMath) return __fdividef(gate, 1.0f + __expf(-gate));
+#endif
+  return gate / (1.0f + expf(-gate));
+}
+
+template <bool kFastMath>
+MEGAMOE_INLINE float weighted_swiglu(float gate, float up, float routing_weight, float clamp) {
+  // Comparisons, because fminf would turn a NaN into the limit.
+  gate = gate > clamp ? clamp : gate;
+  up = fabsf(up) > clamp ? copysignf(clamp, up) : up;
+  return silu<kFastMath>(gate) * up * routing_weight;
+}
+
+}  // namespace megamoe

@@ -1,0 +1,144 @@
+// A rank's memory: the symmetric part, which peers map, and the scratch, which they do not.
+// Both start as zeros. The layout is written here once; Python asks for it.
+#pragma once
+
+#include "core/shape.h"
+
+namespace megamoe {
+
+// One slot, in its home rank's list sorted by expert.
+struct alignas(8) Route {
+  int slot;
+  float weight;
+};
+
+// How far a tile has come. Each count only rises during a call.
+enum class Progress : int {
+  kPulled,     // rows
+  kActivated,  // weight blocks of GEMM 1
+  kRestaged,   // rows
+  kPushed,     // weight blocks of GEMM 2
+  kCount
+};
+
+enum class Queue : int { kInputs, kHeadPulls, kTransfers, kRestages, kGemms, kCount };
+
+// Each has a cache line to itself, so that polling one does not slow the others.
+struct alignas(128) Counter {
+  uint32_t value;
+};
+
+struct Control {
+  Counter calls_ended;
+  Counter failed;
+  // The rest are zero between calls.
+  Counter tickets[int(Queue::kCount)];
+  Counter inputs_finished;
+  Counter transfers_finished;
+  Counter workers_exited;
+};
+
+struct alignas(32) TileProgress {
+  uint32_t counts[int(Progress::kCount)];
+};
+
+enum class Space { kSymmetric, kScratch };
+
+template <class T, Space>
+struct Region {
+  size_t offset;
+};
+
+template <Space kSpace>
+class Arena {
+ public:
+  template <class T>
+  Region<T, kSpace> take(size_t rows, size_t columns = 1) {
+    const size_t offset = size_;
+    size_ += round_up<size_t>(rows * columns * sizeof(T), 256);
+    return {offset};
+  }
+  size_t size() const { return size_; }
+
+ private:
+  size_t size_ = 0;
+};
+
+struct BufferLayout {
+  template <class T>
+  using Symmetric = Region<T, Space::kSymmetric>;
+  template <class T>
+  using Scratch = Region<T, Space::kScratch>;
+
+  // Written by peers.
+  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][local expert + 1]
+  Symmetric<uint32_t> ready_flags;    // [peer]
+  Symmetric<uint32_t> done_flags;     // [peer]
+  Symmetric<Bf16> results;            // [slot][H]
+  // Read by peers.
+  Symmetric<Route> routes;
+  Symmetric<Fp8> outbox;  // [token][H], K permuted
+  Symmetric<float> outbox_scales;
+  // Filled by the caller of fp8_fp4_mega_moe.
+  Symmetric<Fp8> x;
+  Symmetric<uint32_t> x_sf;
+  Symmetric<int64_t> topk_idx;
+  Symmetric<float> topk_weights;
+
+  Scratch<Control> control;
+  Scratch<TileProgress> progress;
+  // The ring, a row for each row in flight.
+  Scratch<Fp8> tokens;
+  Scratch<float> token_scales;
+  Scratch<float> routing_weights;
+  Scratch<Home> homes;
+  Scratch<Fp8> activations;               // [row][I], as GEMM 1's epilogue leaves them
+  Scratch<uint8_t> activation_exponents;  // [row][I / 32]
+  Scratch<Fp8> staged_activations;
+  Scratch<float> activation_scales;
+
+  int ring_rows;
+  size_t symmetric_bytes;
+  size_t scratch_bytes;
+};
+
+// Several times a balanced call's rows, so that most calls never wrap, but within a fixed budget.
+inline int default_ring_rows(const Shape& s) {
+  constexpr int kBudgetBytes = 108 << 20, kLeastRows = 8 * kMaxTileRows;
+  const int affordable = kBudgetBytes / (s.hidden + 2 * s.intermediate);
+  const int rows = greater(lesser(4 * s.max_slots(), affordable), kLeastRows);
+  return round_up(lesser(rows, s.max_rows()), kMaxTileRows);
+}
+
+// `ring_rows` is a positive multiple of kMaxTileRows.
+inline BufferLayout make_layout(const Shape& s, int ring_rows) {
+  Arena<Space::kSymmetric> symmetric;
+  Arena<Space::kScratch> scratch;
+  const size_t rows = ring_rows + kMaxTileRows;
+  return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1),
+          .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
+          .done_flags = symmetric.take<uint32_t>(s.num_ranks),
+          .results = symmetric.take<Bf16>(s.max_slots(), s.hidden),
+          .routes = symmetric.take<Route>(s.max_slots()),
+          .outbox = symmetric.take<Fp8>(s.max_tokens, s.hidden),
+          .outbox_scales = symmetric.take<float>(s.max_tokens),
+          .x = symmetric.take<Fp8>(s.max_tokens, s.hidden),
+          .x_sf = symmetric.take<uint32_t>(s.max_tokens, s.hidden / kBlockK),
+          .topk_idx = symmetric.take<int64_t>(s.max_slots()),
+          .topk_weights = symmetric.take<float>(s.max_slots()),
+          .control = scratch.take<Control>(1),
+          .progress = scratch.take<TileProgress>(s.max_rows() / kMaxTileRows + s.local_experts),
+          .tokens = scratch.take<Fp8>(rows, s.hidden),
+          .token_scales = scratch.take<float>(rows),
+          .routing_weights = scratch.take<float>(rows),
+          .homes = scratch.take<Home>(rows),
+          .activations = scratch.take<Fp8>(rows, s.intermediate),
+          .activation_exponents = scratch.take<uint8_t>(rows, s.intermediate / kGroupK),
+          .staged_activations = scratch.take<Fp8>(rows, s.intermediate),
+          .activation_scales = scratch.take<float>(rows),
+          .ring_rows = ring_rows,
+          .symmetric_bytes = symmetric.size(),
+          .scratch_bytes = scratch.size()};
+}
+
+}  // namespace megamoe

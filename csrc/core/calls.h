@@ -1,0 +1,131 @@
+// The arguments of each operation, and the interface that a back end implements.
+// Python has checked every tensor: it is contiguous, aligned to 16 bytes and of the right size.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/packing.h"
+#include "core/rank.h"
+#include "core/tiling.h"
+
+namespace megamoe {
+
+enum class TokenFormat : int {
+  kBf16,
+  kFp8Ue8m0,  // an exponent byte each 32
+  kFp8Fp32,   // a float each 128
+};
+
+// Row-major [rows][k].
+struct TokenRows {
+  const void* values;
+  const void* scales;
+  TokenFormat format;
+  int k;
+
+  // `group` counts through all rows.
+  MEGAMOE_INLINE float group_scale(size_t group) const {
+    if (format == TokenFormat::kFp8Fp32) return static_cast<const float*>(scales)[group / (kBlockK / kGroupK)];
+    return exponent_to_scale(static_cast<const uint8_t*>(scales)[group]);
+  }
+};
+
+MEGAMOE_INLINE TokenRows ring_activations(const Rank& rank) {
+  return {rank.own(rank.layout.activations), rank.own(rank.layout.activation_exponents), TokenFormat::kFp8Ue8m0,
+          rank.shape.intermediate};
+}
+
+struct Routing {
+  const void* ids;
+  bool ids_are_64_bit;
+  const float* weights;
+  int num_tokens;
+
+  MEGAMOE_INLINE int64_t id(int slot) const {
+    return ids_are_64_bit ? static_cast<const int64_t*>(ids)[slot] : static_cast<const int32_t*>(ids)[slot];
+  }
+};
+
+MEGAMOE_INLINE bool is_used(int64_t id, const Shape& shape) { return uint64_t(id) < uint64_t(shape.num_experts); }
+
+// Rows sorted by expert, each expert starting at a multiple of kRowAlignment.
+struct Grouping {
+  const int* rows_per_expert;
+  int num_experts;
+  int max_rows;
+
+  template <class Team>
+  MEGAMOE_INLINE int padded_rows(const Team& team) const {
+    uint32_t rows = 0;
+    for (int e = team.lane(); e < num_experts; e += Team::kSize)
+      rows = lesser<uint32_t>(rows + round_up(clamped(rows_per_expert[e], 0, max_rows), kRowAlignment), max_rows);
+    return team.max(lesser<uint32_t>(team.sum_before(rows, max_rows) + rows, max_rows));
+  }
+
+  template <class Team>
+  MEGAMOE_INLINE void tile(const Team& team, const TileTable& table) const {
+    table.build(team, max_rows, [&](int expert) { return rows_per_expert[expert]; });
+  }
+};
+
+struct FusedCall {
+  TokenRows x;
+  Routing routing;
+  PackedWeights up, down;
+  Activation activation;
+  Bf16* y;
+  int* statistics;  // may be null
+};
+
+struct DispatchCall {
+  TokenRows x;
+  Routing routing;
+  Inbox inbox;
+  int* rows_per_expert;
+  int* statistics;  // may be null
+};
+
+struct StageCall {
+  TokenRows x;
+  int num_rows;
+  StagedRows out;
+};
+
+struct GemmCall {
+  StagedRows tokens;
+  PackedWeights weights;
+  Grouping grouping;
+  Bf16* out;
+  int num_workers;
+};
+
+struct SwigluCall {
+  const Bf16* gate_up;
+  const float* routing_weights;
+  int intermediate;
+  Grouping grouping;
+  Activation activation;
+  StagedRows out;
+};
+
+struct CombineCall {
+  const Bf16* rows;
+  const Home* homes;
+  Grouping grouping;
+  Routing routing;
+  Bf16* y;
+};
+
+// A GPU back end queues each operation on its stream; the CPU's returns when it is done.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual void pack(const PackCall&) const = 0;
+  virtual void fused(const Rank&, const FusedCall&) const = 0;
+  virtual void dispatch(const Rank&, const DispatchCall&) const = 0;
+  virtual void stage(const StageCall&) const = 0;
+  virtual void gemm(const GemmCall&) const = 0;
+  virtual void swiglu(const SwigluCall&) const = 0;
+  virtual void combine(const Rank&, const CombineCall&) const = 0;
+};
+
+}  // namespace megamoe

@@ -1,0 +1,80 @@
+// What stays fixed for the life of one rank's buffer.
+#pragma once
+
+#include "core/buffer_layout.h"
+#include "core/staged_layout.h"
+
+namespace megamoe {
+
+enum class WaitSite : uint32_t {
+  kNone,
+  kPeerRouting,
+  kPeerReady,
+  kPeerDone,
+  kRowsPulled,
+  kRowsActivated,
+  kRowsRestaged,
+  kRingRowsFree,
+};
+
+// The first wait that ran out. It lives in host memory, which the host reads without synchronizing.
+struct Failure {
+  WaitSite site;  // written last
+  int peer;
+  uint32_t expected;
+  uint32_t seen;
+};
+
+// Where pulled rows go.
+struct Inbox {
+  StagedRows tokens;
+  float* routing_weights;
+  Home* homes;
+};
+
+struct Rank {
+  Shape shape;
+  BufferLayout layout;
+  int index;
+  int num_workers;  // blocks on the GPU
+  uint64_t timeout_ns;
+  Failure* failure;
+  std::byte* scratch;
+  std::byte* symmetric[kMaxRanks];
+
+  template <class T>
+  MEGAMOE_INLINE T* on(int peer, Region<T, Space::kSymmetric> region) const {
+    return reinterpret_cast<T*>(symmetric[peer] + region.offset);
+  }
+  template <class T>
+  MEGAMOE_INLINE T* own(Region<T, Space::kSymmetric> region) const {
+    return on(index, region);
+  }
+  template <class T>
+  MEGAMOE_INLINE T* own(Region<T, Space::kScratch> region) const {
+    return reinterpret_cast<T*>(scratch + region.offset);
+  }
+
+  MEGAMOE_INLINE Fp8* outbox_row(int peer, int token) const {
+    return on(peer, layout.outbox) + size_t(token) * shape.hidden;
+  }
+  MEGAMOE_INLINE Bf16* result_row(Home home) const {
+    return on(home.rank(), layout.results) + size_t(home.slot()) * shape.hidden;
+  }
+  MEGAMOE_INLINE bool exists(Home home) const {
+    return home.rank() < shape.num_ranks && home.slot() < shape.max_slots();
+  }
+
+  // The index of a ring row's group in `activation_exponents`, and of its 32 codes in `activations`.
+  MEGAMOE_INLINE size_t activation_group(int row, int group) const {
+    return size_t(row) * (uint32_t(shape.intermediate) / kGroupK) + group;
+  }
+  MEGAMOE_INLINE Inbox ring_inbox(int capacity) const {
+    return {{own(layout.tokens), own(layout.token_scales), capacity}, own(layout.routing_weights), own(layout.homes)};
+  }
+  MEGAMOE_INLINE StagedRows ring_staged_activations(int capacity) const {
+    return {own(layout.staged_activations), own(layout.activation_scales), capacity};
+  }
+};
+
+}  // namespace megamoe

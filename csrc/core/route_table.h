@@ -1,0 +1,68 @@
+// Where each peer keeps the routes that lead to this rank's experts.
+#pragma once
+
+#include "core/rank.h"
+#include "core/tiling.h"
+
+namespace megamoe {
+
+// A view of num_words() ints: for each source rank, the position in its sorted routes at which each
+// local expert begins, and at which the last one ends.
+struct RouteTable {
+  int* words;
+  int words_per_rank;
+
+  MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) { return shape.num_experts + shape.num_ranks; }
+
+  MEGAMOE_INLINE int begin(int source, int expert) const { return words[source * words_per_rank + expert]; }
+  MEGAMOE_INLINE int count(int source, int expert) const { return begin(source, expert + 1) - begin(source, expert); }
+
+  // When not every peer's words arrived, the call goes on with no rows.
+  template <class Team>
+  MEGAMOE_INLINE void tile(const Team& team, const Shape& shape, bool complete, const TileTable& table) const {
+    table.build(team, shape.max_rows(), [&](int expert) {
+      int total = 0;
+      for (int source = 0; complete && source < shape.num_ranks; ++source) total += count(source, expert);
+      return total;
+    });
+  }
+
+  // Copies the description of an expert's row number `index` into the inbox, and returns its codes.
+  // Each rank starts with its own tokens, so that the ranks do not all pull from one peer at once.
+  MEGAMOE_INLINE const Fp8* admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
+                                  bool writes) const {
+    int source = rank.index;
+    while (index >= count(source, expert)) {
+      index -= count(source, expert);
+      source = source + 1 == rank.shape.num_ranks ? 0 : source + 1;
+    }
+    const Route route = rank.on(source, rank.layout.routes)[begin(source, expert) + index];
+    const int token = uint32_t(route.slot) / rank.shape.topk;
+    if (writes) {
+      inbox.routing_weights[inbox_row] = route.weight;
+      inbox.homes[inbox_row] = Home::of(source, route.slot);
+      inbox.tokens.scales[inbox_row] = rank.on(source, rank.layout.outbox_scales)[token];
+    }
+    return rank.outbox_row(source, token);
+  }
+};
+
+// The tables that a worker builds in a dispatch or a fused call, over num_words() ints.
+struct CallTables {
+  int* words;
+  const Shape& shape;
+
+  MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) {
+    return shape.num_experts + 1 + RouteTable::num_words(shape) + TileTable::num_words(shape.local_experts);
+  }
+  MEGAMOE_INLINE int* sort_offsets() const { return words; }
+  MEGAMOE_INLINE RouteTable routes() const { return {words + shape.num_experts + 1, shape.local_experts + 1}; }
+  MEGAMOE_INLINE TileTable tiles() const { return {routes().words + RouteTable::num_words(shape), shape.local_experts}; }
+  MEGAMOE_INLINE int* end() const { return words + num_words(shape); }
+};
+
+// No shape needs more.
+constexpr int kMaxTableWords =
+    CallTables::num_words({.num_ranks = kMaxRanks, .num_experts = kMaxExperts, .local_experts = kMaxExperts});
+
+}  // namespace megamoe

@@ -1,0 +1,177 @@
+// The order of a call's work. Every block derives the same schedule from the same counts, and no
+// job waits for a later one: docs/architecture.md has the argument.
+#pragma once
+
+#include "core/tiling.h"
+#include "core/weight_layout.h"
+
+namespace megamoe {
+
+// A tile this narrow leaves registers for two weight blocks at once, which halves its token traffic.
+constexpr int kMaxPairedRows = 128;
+// Below this width token traffic is too small to be worth the coarser tasks.
+constexpr int kMinPairedRows = 33;
+
+// Some weight blocks, times one tile.
+struct GemmItem {
+  Tile tile;
+  int first_block;
+  int num_blocks;
+};
+
+// The items of one grouped GEMM. Up to `band_tiles` tiles of an expert form a band, within which
+// the tile varies fastest, so that a weight block comes from HBM once a band.
+struct GemmOrder {
+  int row_blocks;
+  int blocks_per_item;
+  int items_per_tile;
+  int band_tiles;
+
+  MEGAMOE_INLINE static GemmOrder of(const TileTable& table, int row_blocks, int band_tiles, int num_workers) {
+    const int64_t tiles = table.num_tiles(), rows = table.num_rows();
+    const bool suits_pairs = rows >= tiles * kMinPairedRows && rows <= tiles * kMaxPairedRows;
+    const bool plenty = tiles * row_blocks >= 4 * num_workers;
+    const int blocks_per_item = suits_pairs && plenty ? 2 : 1;
+    return {row_blocks, blocks_per_item, ceil_div(row_blocks, blocks_per_item), band_tiles};
+  }
+
+  struct Band {
+    int first_tile, num_tiles;
+  };
+
+  MEGAMOE_INLINE Band band_of(const Tile& tile) const {
+    const int before = uint32_t(tile.index_in_expert) % band_tiles;
+    return {tile.index - before, lesser(band_tiles, tile.tiles_in_expert - tile.index_in_expert + before)};
+  }
+
+  // Item `index` of the items_per_tile that form step `step`; there is one step a tile.
+  MEGAMOE_INLINE GemmItem item(const TileTable& table, int step, int index) const {
+    Tile tile = table.tile(step);
+    const Band band = band_of(tile);
+    if (band.num_tiles > 1) {
+      const uint32_t in_band = (step - band.first_tile) * items_per_tile + index;
+      tile = table.tile(band.first_tile + in_band % band.num_tiles);
+      index = in_band / band.num_tiles;
+    }
+    const int first_block = index * blocks_per_item;
+    return {tile, first_block, lesser(blocks_per_item, row_blocks - first_block)};
+  }
+};
+
+constexpr int kMaxBandTiles = 8;
+
+// Lanes are split evenly between the rows of a mover's job, and a row needs eight.
+constexpr int kMaxJobRows = 4;
+
+MEGAMOE_INLINE int rows_per_job(int num_rows, int num_movers) {
+  return num_rows >= 32 * num_movers ? kMaxJobRows : num_rows >= 16 * num_movers ? 2 : 1;
+}
+
+// Consecutive rows of one tile. A job that starts in padding has none.
+struct RowJob {
+  Tile tile;
+  int first_row;
+  int num_rows;
+
+  MEGAMOE_INLINE static RowJob at(const TileTable& table, int first_row, int max_rows) {
+    const Tile tile = table.tile_of_row(first_row);
+    return {tile, first_row, clamped(tile.first_row + tile.num_rows - first_row, 0, max_rows)};
+  }
+};
+
+// Job 0 of the input queue routes; each later one stages a run of this rank's tokens.
+struct InputJobs {
+  int tokens_per_job;
+  int count;
+
+  MEGAMOE_INLINE static InputJobs of(int num_tokens, int num_workers) {
+    const int tokens_per_job = greater(ceil_div(num_tokens, greater(num_workers - 1, 1)), 1);
+    return {tokens_per_job, 1 + ceil_div(num_tokens, tokens_per_job)};
+  }
+  MEGAMOE_INLINE int first_token(int job) const { return (job - 1) * tokens_per_job; }
+};
+
+enum class Layer : int { kUp, kDown };
+
+struct FusedItem {
+  Layer layer;
+  GemmItem gemm;
+};
+
+// The fused call. Step s of its GEMM queue is step s of GEMM 1, then step s - lag of GEMM 2.
+// Mixing the two spreads the results' traffic over the whole call.
+struct Schedule {
+  int num_tiles;
+  int num_rows;
+  GemmOrder up, down;
+  int lag;
+  int num_items;
+  int ring_rows;
+  int head_rows;  // what the first wave of items needs; every idle warp helps to pull these
+  int job_rows;
+
+  MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers) {
+    const int num_tiles = table.num_tiles(), ring_tiles = ring_rows / kMaxTileRows;
+    const bool wraps = table.num_rows() > ring_rows;
+    const int band_tiles = clamped(wraps ? ring_tiles / 6 : num_tiles, 1, kMaxBandTiles);
+
+    Schedule s;
+    s.num_tiles = num_tiles;
+    s.num_rows = table.num_rows();
+    s.ring_rows = ring_rows;
+    s.up = GemmOrder::of(table, 2 * shape.intermediate / kBlockRows, band_tiles, num_workers);
+    s.down = GemmOrder::of(table, shape.hidden / kBlockRows, band_tiles, num_workers);
+    s.num_items = num_tiles * (s.up.items_per_tile + s.down.items_per_tile);
+    s.job_rows = rows_per_job(table.num_rows(), num_workers);
+
+    // GEMM 2 of a band must come after its GEMM 1, and before GEMM 1 of any band that reuses its
+    // ring rows. A quarter of the ring is left for the pulls to run ahead.
+    const int most_lag = wraps ? ring_tiles - ring_tiles / 4 - 2 * band_tiles + 1 : num_tiles;
+    s.lag = lesser(band_tiles - 1 + s.steps_in_flight(shape, num_workers), lesser(most_lag, num_tiles));
+
+    s.head_rows = 0;
+    if (num_tiles > 0) {
+      const auto band = s.up.band_of(table.tile(lesser((num_workers - 1) / s.up.items_per_tile, num_tiles - 1)));
+      const Tile last = table.tile(band.first_tile + band.num_tiles - 1);
+      s.head_rows = lesser(round_up(last.first_row + last.num_rows, kRowAlignment), ring_rows);
+    }
+    return s;
+  }
+
+  MEGAMOE_INLINE FusedItem item(const TileTable& table, uint32_t ticket) const {
+    const uint32_t per_up = up.items_per_tile, per_down = down.items_per_tile;
+    const uint32_t mixed_steps = num_tiles - lag;
+    const uint32_t mixed_begin = lag * per_up, mixed_end = mixed_begin + mixed_steps * (per_up + per_down);
+    const bool early = ticket < mixed_begin, late = ticket >= mixed_end;
+    const uint32_t rest = ticket - (early ? 0 : late ? mixed_end : mixed_begin);
+    const uint32_t ups = late ? 0 : per_up, period = ups + (early ? 0 : per_down);
+    const uint32_t step = rest / period, index = rest % period;
+    const bool is_up = index < ups;
+    const int first_step = is_up ? (early ? 0 : lag) : (late ? mixed_steps : 0);
+    return {is_up ? Layer::kUp : Layer::kDown,
+            (is_up ? up : down).item(table, first_step + step, is_up ? index : index - ups)};
+  }
+
+  MEGAMOE_INLINE bool wraps() const { return num_rows > ring_rows; }
+  MEGAMOE_INLINE int num_down_blocks() const { return num_tiles * down.row_blocks; }
+
+  // A tile is contiguous in the ring: one that starts near the end runs on into an overhang.
+  MEGAMOE_INLINE int ring_row(const Tile& tile) const { return uint32_t(tile.first_row) % ring_rows; }
+  MEGAMOE_INLINE int ring_row(const RowJob& job) const {
+    return ring_row(job.tile) + job.first_row - job.tile.first_row;
+  }
+  // A small call packs its rows tightly, so that a large buffer costs it no extra pages.
+  MEGAMOE_INLINE int ring_capacity() const { return wraps() ? ring_rows + kMaxTileRows : num_rows; }
+
+ private:
+  // Steps that pass between drawing a GEMM 1 item and its activations being staged, with a margin
+  // of two for tiles of unequal width.
+  MEGAMOE_INLINE int steps_in_flight(const Shape& shape, int num_workers) const {
+    constexpr int kLatencyInKBlocks = 48;
+    const int up_k = shape.hidden / kBlockK, down_k = shape.intermediate / kBlockK;
+    const int item_time = up.blocks_per_item * up_k + kLatencyInKBlocks;
+    return ceil_div(2 * num_workers * item_time, up.row_blocks * up_k + down.row_blocks * down_k);
+  }
+};
+
+}  // namespace megamoe

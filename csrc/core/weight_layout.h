@@ -1,0 +1,86 @@
+// Packed weights, format 1. Users store these bytes: a change needs a new version and a migration.
+//
+// An expert is [N / 128][K / 128] blocks, and a block is two slabs of 64 rows by 128 K, each in the
+// order in which a warpgroup reads it: 16 bytes a thread for its upper row, the same for its lower
+// row, then one byte a thread with the two rows' exponent offsets.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/shape.h"
+
+namespace megamoe {
+
+constexpr int kWeightFormatVersion = 1;
+
+constexpr int kSlabRows = 64;
+constexpr int kSlabThreads = 128;
+constexpr int kGroupBytes = kGroupK / 2;
+constexpr int kSlabHalfBytes = kSlabThreads * kGroupBytes;
+constexpr int kSlabOffsetsAt = 2 * kSlabHalfBytes;
+constexpr int kSlabBytes = kSlabOffsetsAt + kSlabThreads;
+constexpr int kSlabsPerBlock = 2;
+constexpr int kBlockRows = kSlabsPerBlock * kSlabRows;
+constexpr int kBlockBytes = kSlabsPerBlock * kSlabBytes;
+
+// FP4 times 2^(offset - 5) is a normal E4M3 value for offsets from 0 to this.
+constexpr int kMaxExponentOffset = 11;
+
+// Where one group of one row lies in a slab.
+struct SlabPlace {
+  int thread;
+  int half;  // 0 for a thread's upper row, 1 for the row eight below it
+
+  MEGAMOE_INLINE static SlabPlace of(int row, int group) {
+    return {row / 16 * 32 + row % 8 * 4 + group, row % 16 / 8};
+  }
+  MEGAMOE_INLINE int codes_at() const { return half * kSlabHalfBytes + thread * kGroupBytes; }
+  MEGAMOE_INLINE int offsets_at() const { return kSlabOffsetsAt + thread; }
+  MEGAMOE_INLINE uint32_t offset_in(uint32_t byte) const { return half ? byte >> 4 : byte & 15; }
+};
+
+struct PackedWeights {
+  uint8_t* blocks;
+  float* row_scales;  // [experts][num_rows], in packed order
+  int num_rows;
+  int k;
+  // Gate and up rows alternate in runs of 32, so that a slab yields one group of activations.
+  bool gated;
+
+  MEGAMOE_INLINE int row_blocks() const { return num_rows / kBlockRows; }
+  MEGAMOE_INLINE int k_blocks() const { return k / kBlockK; }
+
+  MEGAMOE_INLINE uint8_t* block(int expert, int row_block, int k_block) const {
+    return blocks + ((size_t(expert) * row_blocks() + row_block) * k_blocks() + k_block) * kBlockBytes;
+  }
+  MEGAMOE_INLINE uint8_t* slab(int expert, int row, int k_block) const {
+    return block(expert, row / kBlockRows, k_block) + row % kBlockRows / kSlabRows * kSlabBytes;
+  }
+  MEGAMOE_INLINE float* row_scale(int expert, int row) const {
+    return row_scales + size_t(expert) * num_rows + row;
+  }
+  MEGAMOE_INLINE int original_row(int row) const {
+    if (!gated) return row;
+    return row / kGroupK % 2 * (num_rows / 2) + row / kSlabRows * kGroupK + row % kGroupK;
+  }
+};
+
+// The E4M3 codes of FP4's eight magnitudes at one exponent offset, a byte each.
+struct MagnitudeTable {
+  uint32_t low, high;
+
+  MEGAMOE_INLINE static MagnitudeTable at(uint32_t offset) {
+    return {0x14100800 + offset * 0x08080800, 0x24201C18 + offset * 0x08080808};
+  }
+};
+
+// A packed word holds eight values. Nibble i has value i's magnitude; the signs are placed so that
+// one shift brings those of values 0 to 3, and none those of 4 to 7, to the top bits of the bytes.
+MEGAMOE_INLINE constexpr int sign_bit(int value) { return value % 4 * 8 + value / 4 * 4 + 3; }
+constexpr uint32_t kMagnitudeBits = 0x77777777;
+
+// The scale of a row whose largest group has this exponent and so gets kMaxExponentOffset.
+MEGAMOE_INLINE float weight_row_scale(int largest_exponent) {
+  return exponent_to_scale(largest_exponent) * (1.0f / (1 << (kMaxExponentOffset - 5)));
+}
+
+}  // namespace megamoe

@@ -1,0 +1,19 @@
+// The CPU back end: the GPU's layouts, schedule and protocol, on threads.
+#pragma once
+
+#include "core/calls.h"
+
+namespace megamoe::cpu {
+
+class CpuBackend final : public Backend {
+ public:
+  void pack(const PackCall&) const override;
+  void fused(const Rank&, const FusedCall&) const override;
+  void dispatch(const Rank&, const DispatchCall&) const override;
+  void stage(const StageCall&) const override;
+  void gemm(const GemmCall&) const override;
+  void swiglu(const SwigluCall&) const override;
+  void combine(const Rank&, const CombineCall&) const override;
+};
+
+}  // namespace megamoe::cpu

@@ -1,0 +1,37 @@
+// BF16 and E4M3 in software, rounding as the GPU's instructions do: to nearest, ties to even.
+#pragma once
+
+#include <array>
+#include <cmath>
+
+#include "core/arithmetic.h"
+
+namespace megamoe::cpu {
+
+inline Bf16 to_bf16(float value) {
+  if (std::isnan(value)) return kBf16Nan;
+  const auto bits = bits_as<uint32_t>(value);
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// Saturates at 448.
+inline Fp8 to_fp8(float value) {
+  if (std::isnan(value)) return 0x7F;
+  const Fp8 sign = std::signbit(value) ? 0x80 : 0;
+  const float magnitude = lesser(std::fabs(value), 448.0f);
+  if (magnitude < 0x1p-6f) return sign | Fp8(std::nearbyint(magnitude * 0x1p9f));
+  const auto bits = bits_as<uint32_t>(magnitude);
+  return sign | (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3));
+}
+
+inline const std::array<float, 256> kFp8Values = [] {
+  std::array<float, 256> values;
+  for (int code = 0; code < 256; ++code) {
+    const int exponent = code >> 3 & 15, mantissa = code & 7;
+    const float magnitude = std::ldexp(float(exponent ? 8 + mantissa : mantissa), greater(exponent, 1) - 10);
+    values[code] = (code & 0x7F) == 0x7F ? NAN : code & 0x80 ? -magnitude : magnitude;
+  }
+  return values;
+}();
+
+}  // namespace megamoe::cpu

@@ -1,0 +1,99 @@
+// The fused call. Each worker has three threads, for the GPU block's math warps and two movers.
+#include "cpu/backend.h"
+#include "cpu/multiply.h"
+#include "cpu/worker.h"
+
+namespace megamoe::cpu {
+namespace {
+
+class FusedWorker : Worker {
+ public:
+  FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank), call_(call) {}
+
+  void run(int worker) {
+    publish_inputs(call_.x, call_.routing);
+    receive_routing();
+    schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers);
+    {
+      const std::jthread puller([&] { pull_rows(Queue::kTransfers, schedule_.head_rows, schedule_.num_rows); });
+      const std::jthread restager([&] { restage_activations(); });
+      pull_rows(Queue::kHeadPulls, 0, schedule_.head_rows);
+      run_gemms();
+      sum(call_.routing, call_.y, worker);
+    }
+    protocol.leave(SoloTeam(), schedule_.num_tiles);
+  }
+
+ private:
+  Inbox inbox() const { return rank.ring_inbox(schedule_.ring_capacity()); }
+  StagedRows staged_activations() const { return rank.ring_staged_activations(schedule_.ring_capacity()); }
+
+  template <class Run>
+  void for_each_row_job(Queue queue, int first_row, int end_row, Progress progress, Run run) {
+    drain(queue, (end_row - first_row) / schedule_.job_rows, [&](int index) {
+      const auto job = RowJob::at(tables().tiles(), first_row + index * schedule_.job_rows, schedule_.job_rows);
+      if (job.num_rows == 0) return;
+      run(job);
+      protocol.advance(job.tile.index, progress, job.num_rows);
+    });
+  }
+
+  void pull_rows(Queue queue, int first_row, int end_row) {
+    for_each_row_job(queue, first_row, end_row, Progress::kPulled, [&](const RowJob& job) {
+      protocol.await_ring_row(schedule_, tables().tiles(), job.first_row);
+      pull(job, inbox(), schedule_.ring_row(job));
+    });
+  }
+
+  void restage_activations() {
+    for_each_row_job(Queue::kRestages, 0, schedule_.num_rows, Progress::kRestaged, [&](const RowJob& job) {
+      protocol.await_activations(schedule_, job.tile);
+      for (int row = schedule_.ring_row(job); row < schedule_.ring_row(job) + job.num_rows; ++row)
+        stage(read_row(ring_activations(rank), row), staged_activations(), row);
+    });
+  }
+
+  void run_gemms() {
+    // Ticket 0 exists even in a call with no items; its holder does what a call does once.
+    drain(Queue::kGemms, greater(schedule_.num_items, 1), [&](int ticket) {
+      if (ticket == 0 && call_.statistics) tables().tiles().add_counts_to(SoloTeam(), call_.statistics);
+      if (schedule_.num_items == 0) return protocol.finish_transfers(0, 0);
+      const auto [layer, item] = schedule_.item(tables().tiles(), ticket);
+      protocol.await_operand(layer, item.tile, [] {});
+      if (layer == Layer::kUp) {
+        multiply_up(item);
+      } else {
+        multiply_down(item);
+      }
+      protocol.finish_gemm(schedule_, layer, item.tile.index, item.num_blocks);
+    });
+  }
+
+  void multiply_up(const GemmItem& item) const {
+    const int first_row = schedule_.ring_row(item.tile);
+    multiply(call_.up, inbox().tokens, first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
+      const Group group = activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
+      const size_t at = rank.activation_group(first_row + token, weight_row / kSlabRows);
+      memcpy(rank.own(rank.layout.activations) + at * kGroupK, group.codes, kGroupK);
+      rank.own(rank.layout.activation_exponents)[at] = scale_to_exponent(group.scale);
+    });
+  }
+
+  void multiply_down(const GemmItem& item) const {
+    const int first_row = schedule_.ring_row(item.tile);
+    multiply(call_.down, staged_activations(), first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
+      std::copy_n(outputs, kSlabRows, rank.result_row(inbox().homes[first_row + token]) + weight_row);
+    });
+  }
+
+  const FusedCall& call_;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+void CpuBackend::fused(const Rank& rank, const FusedCall& call) const {
+  run_threads(rank.num_workers, [&](int worker) { FusedWorker(rank, call).run(worker); });
+}
+
+}  // namespace megamoe::cpu

@@ -1,0 +1,77 @@
+// Quantizing, activating and staging one row.
+#pragma once
+
+#include <vector>
+
+#include "core/calls.h"
+#include "cpu/convert.h"
+
+namespace megamoe::cpu {
+
+struct Group {
+  Fp8 codes[kGroupK];
+  float scale;
+};
+
+using GroupedRow = std::vector<Group>;
+
+template <class ValueAt>
+Group quantize(ValueAt value_at) {
+  float values[kGroupK], largest = 0;
+  for (int i = 0; i < kGroupK; ++i) largest = std::fmax(largest, std::fabs(values[i] = value_at(i)));
+  const auto scale = Fp8Scale::covering(largest);
+  Group group{{}, scale.value()};
+  for (int i = 0; i < kGroupK; ++i) group.codes[i] = to_fp8(values[i] * scale.inverse());
+  return group;
+}
+
+inline Group activate(const Bf16* gate, const Bf16* up, float routing_weight, Activation activation) {
+  return quantize([&](int i) {
+    return weighted_swiglu<false>(bf16_to_float(gate[i]), bf16_to_float(up[i]), routing_weight, activation.clamp);
+  });
+}
+
+inline GroupedRow read_row(const TokenRows& rows, int index) {
+  GroupedRow row(rows.k / kGroupK);
+  size_t at = index * row.size();
+  for (Group& group : row) {
+    if (rows.format == TokenFormat::kBf16) {
+      group = quantize([&](int i) { return bf16_to_float(static_cast<const Bf16*>(rows.values)[at * kGroupK + i]); });
+    } else {
+      memcpy(group.codes, static_cast<const Fp8*>(rows.values) + at * kGroupK, kGroupK);
+      group.scale = rows.group_scale(at);
+    }
+    ++at;
+  }
+  return row;
+}
+
+// Writes the row under one scale, with K permuted, and returns that scale.
+inline float restage(const GroupedRow& row, Fp8* permuted) {
+  float largest = 0;
+  for (const Group& group : row)
+    for (Fp8 code : group.codes) largest = std::fmax(largest, std::fabs(kFp8Values[code] * group.scale));
+  const auto scale = Fp8Scale::covering(largest);
+  int k = 0;
+  for (const Group& group : row) {
+    const float factor = restaging_factor(group.scale, scale);
+    for (Fp8 code : group.codes) {
+      permuted[k / kBlockK * kBlockK + permuted_k(k % kBlockK)] = to_fp8(kFp8Values[code] * factor);
+      ++k;
+    }
+  }
+  return scale.value();
+}
+
+inline void store_staged(const Fp8* permuted, int k, const StagedRows& rows, int row) {
+  for (int chunk = 0; chunk < k / kChunkBytes; ++chunk)
+    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), permuted + chunk * kChunkBytes, kChunkBytes);
+}
+
+inline void stage(const GroupedRow& groups, const StagedRows& rows, int row) {
+  std::vector<Fp8> permuted(groups.size() * kGroupK);
+  rows.scales[row] = restage(groups, permuted.data());
+  store_staged(permuted.data(), permuted.size(), rows, row);
+}
+
+}  // namespace megamoe::cpu

@@ -1,0 +1,92 @@
+// Packing, and each step of the unfused path.
+#include "cpu/backend.h"
+#include "cpu/multiply.h"
+#include "cpu/worker.h"
+
+namespace megamoe::cpu {
+namespace {
+
+// Ticket 0 exists even when there are no rows, so that someone raises `done`.
+template <class Once, class Move>
+void transfer_rows(Worker& worker, Once once, Move move) {
+  const TileTable table = worker.tables().tiles();
+  const int num_jobs = greater(ceil_div(table.num_rows(), kRowAlignment), 1);
+  worker.drain(Queue::kTransfers, num_jobs, [&](int index) {
+    if (index == 0) once();
+    if (table.num_rows() > 0) move(RowJob::at(table, index * kRowAlignment, kRowAlignment));
+    worker.protocol.finish_transfers(1, num_jobs);
+  });
+}
+
+}  // namespace
+
+void CpuBackend::pack(const PackCall& call) const {
+  for (int64_t pair = 0; pair < call.num_row_pairs(); ++pair) pack_row_pair(SoloTeam(), call, pair);
+}
+
+void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
+  run_threads(rank.num_workers, [&](int) {
+    Worker worker(rank);
+    worker.publish_inputs(call.x, call.routing);
+    worker.receive_routing();
+    const TileTable table = worker.tables().tiles();
+    auto report_counts = [&] {
+      std::copy_n(table.counts(), table.num_experts, call.rows_per_expert);
+      if (call.statistics) table.add_counts_to(SoloTeam(), call.statistics);
+    };
+    transfer_rows(worker, report_counts, [&](const RowJob& job) { worker.pull(job, call.inbox, job.first_row); });
+    worker.protocol.await_peers_done(SoloTeam());
+    worker.protocol.leave(SoloTeam(), 0);
+  });
+}
+
+void CpuBackend::stage(const StageCall& call) const {
+  for (int row = 0; row < call.num_rows; ++row) cpu::stage(read_row(call.x, row), call.out, row);
+}
+
+void CpuBackend::gemm(const GemmCall& call) const {
+  std::vector<int> words(TileTable::num_words(call.grouping.num_experts));
+  const TileTable table{words.data(), call.grouping.num_experts};
+  call.grouping.tile(SoloTeam(), table);
+  const PackedWeights& weights = call.weights;
+  const auto order = GemmOrder::of(table, weights.row_blocks(), kMaxBandTiles, call.num_workers);
+  run_threads(call.num_workers, [&](int worker) {
+    for (int index = worker; index < table.num_tiles() * order.items_per_tile; index += call.num_workers) {
+      const GemmItem item = order.item(table, index / order.items_per_tile, index % order.items_per_tile);
+      multiply(weights, call.tokens, item.tile.first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
+        Bf16* row = call.out + size_t(item.tile.first_row + token) * weights.num_rows;
+        for (int r = 0; r < kSlabRows; ++r) row[weights.original_row(weight_row + r)] = outputs[r];
+      });
+    }
+  });
+}
+
+void CpuBackend::swiglu(const SwigluCall& call) const {
+  GroupedRow groups(call.intermediate / kGroupK);
+  for (int row = 0, end = call.grouping.padded_rows(SoloTeam()); row < end; ++row) {
+    const Bf16* gate = call.gate_up + size_t(row) * 2 * call.intermediate;
+    for (Group& group : groups) {
+      group = activate(gate, gate + call.intermediate, call.routing_weights[row], call.activation);
+      gate += kGroupK;
+    }
+    cpu::stage(groups, call.out, row);
+  }
+}
+
+void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
+  const int hidden = rank.shape.hidden;
+  run_threads(rank.num_workers, [&](int index) {
+    Worker worker(rank);
+    call.grouping.tile(SoloTeam(), worker.tables().tiles());
+    auto raise_ready = [&] { worker.protocol.finish_inputs(0, 0); };
+    transfer_rows(worker, raise_ready, [&](const RowJob& job) {
+      worker.protocol.await_peers_ready(SoloTeam());
+      for (int row = job.first_row; row < job.first_row + job.num_rows; ++row)
+        if (rank.exists(call.homes[row])) std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.result_row(call.homes[row]));
+    });
+    worker.sum(call.routing, call.y, index);
+    worker.protocol.leave(SoloTeam(), 0);
+  });
+}
+
+}  // namespace megamoe::cpu

@@ -1,0 +1,61 @@
+// Values to E4M3 with a scale each 32, and the activation that feeds it.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "device/memory_model.cuh"
+#include "ptx/convert.cuh"
+
+namespace megamoe {
+
+// A lane's share of a row. Lanes 2i and 2i + 1 hold the two halves of a group.
+constexpr int kPieceValues = kGroupK / 2;
+
+struct Piece {
+  uint32_t codes[kPieceValues / 4];
+  float scale;
+};
+
+struct Bf16Piece {
+  uint4 halves[2];
+
+  MEGAMOE_DEVICE static Bf16Piece load(const Bf16* values) {
+    const auto* vectors = reinterpret_cast<const uint4*>(values);
+    return {{vectors[0], vectors[1]}};
+  }
+  MEGAMOE_DEVICE float operator[](int i) const {
+    const uint4& half = halves[i / 8];
+    const uint32_t words[] = {half.x, half.y, half.z, half.w};
+    const float2 pair = ptx::from_bf16_pair(words[i % 8 / 2]);
+    return i % 2 ? pair.y : pair.x;
+  }
+};
+
+// The whole warp must call this.
+template <class Values>
+MEGAMOE_DEVICE Piece quantize(const Values& values) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kPieceValues; ++i) largest = fmaxf(largest, fabsf(values[i]));
+  const auto scale = Fp8Scale::covering(fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 1)));
+  const float inverse = scale.inverse();
+  Piece piece{.scale = scale.value()};
+#pragma unroll
+  for (int i = 0; i < kPieceValues; i += 4)
+    piece.codes[i / 4] =
+        ptx::to_fp8_quad(values[i] * inverse, values[i + 1] * inverse, values[i + 2] * inverse, values[i + 3] * inverse);
+  return piece;
+}
+
+MEGAMOE_DEVICE Piece activate(const Bf16Piece& gate, const Bf16Piece& up, float routing_weight, Activation activation) {
+  float values[kPieceValues];
+  if (activation.fast_math) {
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) values[i] = weighted_swiglu<true>(gate[i], up[i], routing_weight, activation.clamp);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) values[i] = weighted_swiglu<false>(gate[i], up[i], routing_weight, activation.clamp);
+  }
+  return quantize(values);
+}
+
+}  // namespace megamoe

@@ -1,0 +1,196 @@
+// Rewrites a row from a scale each 32 to one scale, in the GEMM's order of K.
+#pragma once
+
+#include "core/calls.h"
+#include "device/quantize.cuh"
+
+namespace megamoe {
+
+// A source is a row. from(piece) moves it to a lane's piece, and load(n) reads the same piece n K
+// blocks further on. Decoding is separate, so that many loads can be in flight.
+struct Bf16Source {
+  using Raw = Bf16Piece;
+  const Bf16* values;
+
+  MEGAMOE_DEVICE static Bf16Source of(const TokenRows& rows, int index) {
+    return {static_cast<const Bf16*>(rows.values) + size_t(index) * rows.k};
+  }
+  MEGAMOE_DEVICE Bf16Source from(uint32_t piece) const { return {values + piece * kPieceValues}; }
+  MEGAMOE_DEVICE Raw load(int k_blocks) const { return Bf16Piece::load(values + k_blocks * kBlockK); }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return quantize(raw); }
+};
+
+template <TokenFormat kFormat>
+struct Fp8Source {
+  static constexpr bool kFloatScales = kFormat == TokenFormat::kFp8Fp32;
+  static constexpr uint32_t kPiecesPerScale = (kFloatScales ? kBlockK : kGroupK) / kPieceValues;
+  using Scale = std::conditional_t<kFloatScales, uint32_t, uint8_t>;
+  struct Raw {
+    uint4 codes;
+    uint32_t scale;
+  };
+  const uint4* codes;
+  const Scale* scales;
+
+  MEGAMOE_DEVICE static Fp8Source of(const TokenRows& rows, int index) {
+    const size_t piece = size_t(index) * (uint32_t(rows.k) / kPieceValues);
+    return {static_cast<const uint4*>(rows.values) + piece, static_cast<const Scale*>(rows.scales) + piece / kPiecesPerScale};
+  }
+  MEGAMOE_DEVICE Fp8Source from(uint32_t piece) const { return {codes + piece, scales + piece / kPiecesPerScale}; }
+  MEGAMOE_DEVICE Raw load(int k_blocks) const {
+    return {codes[k_blocks * kChunksPerBlock], scales[k_blocks * kChunksPerBlock / kPiecesPerScale]};
+  }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const {
+    return {{raw.codes.x, raw.codes.y, raw.codes.z, raw.codes.w},
+            kFloatScales ? __uint_as_float(raw.scale) : exponent_to_scale(raw.scale)};
+  }
+};
+
+struct SwigluSource {
+  struct Raw {
+    Bf16Piece gate, up;
+  };
+  Bf16Source gate, up;
+  float routing_weight;
+  Activation activation;
+
+  MEGAMOE_DEVICE SwigluSource from(uint32_t piece) const { return {gate.from(piece), up.from(piece), routing_weight, activation}; }
+  MEGAMOE_DEVICE Raw load(int k_blocks) const { return {gate.load(k_blocks), up.load(k_blocks)}; }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return activate(raw.gate, raw.up, routing_weight, activation); }
+};
+
+// Splits a warp between 1, 2 or 4 rows. Eight lanes take a line of 128 bytes, a chunk each.
+template <int kRows>
+struct RowLanes {
+  static constexpr int rows = kRows;
+  static constexpr int lines = kWarpThreads / kChunksPerBlock / kRows;  // of one row, at once
+
+  MEGAMOE_DEVICE static int chunk() { return threadIdx.x % kChunksPerBlock; }
+  MEGAMOE_DEVICE static int line() { return threadIdx.x / kChunksPerBlock % lines; }
+  MEGAMOE_DEVICE static int row() { return threadIdx.x / kChunksPerBlock / lines % kRows; }
+  MEGAMOE_DEVICE static bool leads_row() { return line() == 0 && chunk() == 0; }
+};
+
+using WholeWarp = RowLanes<1>;
+
+template <class Run>
+MEGAMOE_DEVICE void with_row_lanes(int num_rows, Run run) {
+  if (num_rows == 1) return run(RowLanes<1>());
+  if (num_rows == 2) return run(RowLanes<2>());
+  run(RowLanes<kMaxJobRows>());
+}
+
+MEGAMOE_DEVICE float largest_magnitude(const Piece& piece) {
+  __half2 largest = {};
+#pragma unroll
+  for (uint32_t quad : piece.codes) {
+    __half2 first, second;
+    ptx::from_fp8_quad(quad, first, second);
+    largest = __hmax2(largest, __hmax2(__habs2(first), __habs2(second)));
+  }
+  return __half2float(__hmax(largest.x, largest.y)) * fabsf(piece.scale);
+}
+
+MEGAMOE_DEVICE void rescale(Piece& piece, Fp8Scale row_scale) {
+  const float factor = restaging_factor(piece.scale, row_scale);
+#pragma unroll
+  for (uint32_t& quad : piece.codes) {
+    __half2 first, second;
+    ptx::from_fp8_quad(quad, first, second);
+    quad = ptx::to_fp8_quad(__low2float(first) * factor, __high2float(first) * factor, __low2float(second) * factor,
+                            __high2float(second) * factor);
+  }
+}
+
+// Applies permuted_k() across the eight lanes that hold a K block. Lane 2g + h has words 4h to 4h + 3
+// of group g; it ends with word 4h + g of each group, which is chunk 4h + g.
+MEGAMOE_DEVICE uint4 permute_k(Piece piece) {
+  static_assert(permuted_k(kGroupK) == 4 && permuted_k(4) == kChunkBytes);
+  uint32_t(&words)[4] = piece.codes;
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & 2 * bit;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const uint32_t swapped = __shfl_xor_sync(kWholeWarp, upper ? words[i] : words[i | bit], 2 * bit);
+      words[i] = upper ? swapped : words[i];
+      words[i | bit] = upper ? words[i | bit] : swapped;
+    }
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+MEGAMOE_DEVICE int permuted_chunk(int piece) { return piece % 2 * 4 + piece / 2; }
+
+// Calls store(K block, chunk, codes) for each chunk of the row, and returns the row's scale. The
+// whole warp must call this. A row of up to kBatch pieces a lane is read once, and a longer one twice.
+template <int kBatch, class Source, class Lanes, class Store>
+MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, Store store) {
+  const int k_blocks = k / kBlockK, span = kBatch * lanes.lines;
+  Piece held[kBatch];
+  auto fetch = [&](int first) {
+    typename Source::Raw raw[kBatch] = {};
+    const int k_block = first + lanes.line();
+    const auto from = source.from(k_block * kChunksPerBlock + lanes.chunk());
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (k_block + i * lanes.lines < k_blocks) raw[i] = from.load(i * lanes.lines);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) held[i] = first + i * lanes.lines < k_blocks ? source.decode(raw[i]) : Piece{};
+  };
+
+  float largest = 0;
+  int first = -span;
+  do {
+    fetch(first += span);
+#pragma unroll
+    for (const Piece& piece : held) largest = fmaxf(largest, largest_magnitude(piece));
+  } while (first + span < k_blocks);
+#pragma unroll
+  for (int distance = 1; distance < lanes.lines * kChunksPerBlock; distance *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+  const auto scale = Fp8Scale::covering(largest);
+
+  while (true) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * lanes.lines >= k_blocks) break;
+      const int k_block = first + i * lanes.lines + lanes.line();
+      rescale(held[i], scale);
+      const uint4 chunk = permute_k(held[i]);
+      if (k_block < k_blocks) store(k_block, permuted_chunk(lanes.chunk()), chunk);
+    }
+    if (first == 0) return scale.value();
+    fetch(first -= span);
+  }
+}
+
+// One warp stages row `index` of `rows`, whatever their format.
+template <int kBatch, class Store>
+MEGAMOE_DEVICE float stage_token(const TokenRows& rows, int index, Store store) {
+  const WholeWarp lanes;
+  if (rows.format == TokenFormat::kBf16) return stage_row<kBatch>(Bf16Source::of(rows, index), rows.k, lanes, store);
+  if (rows.format == TokenFormat::kFp8Ue8m0)
+    return stage_row<kBatch>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(rows, index), rows.k, lanes, store);
+  return stage_row<kBatch>(Fp8Source<TokenFormat::kFp8Fp32>::of(rows, index), rows.k, lanes, store);
+}
+
+struct StoreStaged {
+  StagedRows rows;
+  int row;
+
+  MEGAMOE_DEVICE void operator()(int k_block, int chunk, uint4 codes) const {
+    __stcg(reinterpret_cast<uint4*>(rows.chunk(k_block, row, chunk)), codes);
+  }
+};
+
+struct StoreContiguous {
+  void* row;
+
+  MEGAMOE_DEVICE void operator()(int line, int chunk, uint4 bytes) const {
+    __stcg(static_cast<uint4*>(row) + line * kChunksPerBlock + chunk, bytes);
+  }
+};
+
+}  // namespace megamoe

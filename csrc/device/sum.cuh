@@ -1,0 +1,66 @@
+// The last step of a combine: add up each token's result slots.
+#pragma once
+
+#include "core/calls.h"
+#include "device/memory_model.cuh"
+#include "ptx/convert.cuh"
+
+namespace megamoe {
+
+// Waits for every rank's results, then sums in slot order. A failed call leaves NaN.
+// Nothing waits for a sum, so a fixed share for each warp is safe even when blocks start late.
+template <int kChunks>
+MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, Bf16* y,
+                                int warp, int num_warps) {
+  constexpr int kSlotBatch = 8, kChunkValues = kChunkBytes / sizeof(Bf16);
+  const Shape& shape = rank.shape;
+  const int lane = WarpTeam().lane(), row_chunks = shape.hidden / kChunkValues;
+  const uint32_t segments = ceil_div(row_chunks, kChunks * kWarpThreads), num_units = routing.num_tokens * segments;
+  auto id_for = [&](uint32_t unit) {
+    return unit < num_units && lane < shape.topk ? routing.id(unit / segments * shape.topk + lane) : -1;
+  };
+
+  // Warp 0 waits even with nothing to sum: the call must outlast every peer's use of its memory.
+  if (warp >= num_units && warp != 0) return;
+  int64_t id = id_for(warp);
+  const bool complete = protocol.await_peers_done(WarpTeam());
+
+  for (uint32_t unit = warp; unit < num_units; unit += num_warps) {
+    const uint32_t used = __ballot_sync(kWholeWarp, is_used(id, shape));
+    id = id_for(unit + num_warps);
+    const int token = unit / segments, first_chunk = unit % segments * kChunks * kWarpThreads + lane;
+    const auto* slots = reinterpret_cast<const uint4*>(rank.result_row(Home::of(rank.index, token * shape.topk)));
+    auto in_row = [&](int c) { return first_chunk + c * kWarpThreads < row_chunks; };
+
+    float2 sums[kChunks][4] = {};
+    for (int first = 0; first < shape.topk; first += kSlotBatch) {
+      uint4 loaded[kSlotBatch][kChunks] = {};
+#pragma unroll
+      for (int s = 0; s < kSlotBatch; ++s)
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c)
+          if (used >> (first + s) & 1 && in_row(c))
+            loaded[s][c] = __ldcg(slots + (first + s) * row_chunks + first_chunk + c * kWarpThreads);
+#pragma unroll
+      for (int s = 0; s < kSlotBatch; ++s)
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c) {
+          const uint32_t words[] = {loaded[s][c].x, loaded[s][c].y, loaded[s][c].z, loaded[s][c].w};
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const float2 pair = ptx::from_bf16_pair(words[i]);
+            sums[c][i] = {sums[c][i].x + pair.x, sums[c][i].y + pair.y};
+          }
+        }
+    }
+
+    auto* out = reinterpret_cast<uint4*>(y + size_t(token) * shape.hidden) + first_chunk;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      auto word = [&](int i) { return complete ? ptx::to_bf16_pair(sums[c][i].x, sums[c][i].y) : kBf16Nan * 0x10001u; };
+      if (in_row(c)) out[c * kWarpThreads] = {word(0), word(1), word(2), word(3)};
+    }
+  }
+}
+
+}  // namespace megamoe

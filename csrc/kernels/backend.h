@@ -1,0 +1,13 @@
+// The Hopper back end. This header needs no CUDA, so the bindings compile without it.
+#pragma once
+
+#include <memory>
+
+#include "core/calls.h"
+
+namespace megamoe::kernels {
+
+// Queues its operations on `stream`, a cudaStream_t of `device`. The first use of a device loads all kernels.
+std::unique_ptr<Backend> make_backend(int device, uintptr_t stream);
+
+}  // namespace megamoe::kernels

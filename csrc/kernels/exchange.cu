@@ -1,0 +1,108 @@
+// The unfused dispatch and combine.
+#include "device/inputs.cuh"
+#include "device/sum.cuh"
+#include "device/transfer.cuh"
+#include "kernels/launch.h"
+
+namespace megamoe::kernels {
+
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kCopyBatch = 16;
+
+MEGAMOE_DEVICE uint32_t draw_for_warp(const Rank& rank, Queue queue) {
+  return WarpTeam().lane() == 0 ? DeviceProtocol::draw(rank, queue) : 0;
+}
+
+// Every warp takes jobs of rows, once the peers are ready; the last block to finish raises `done`.
+template <class Move>
+MEGAMOE_DEVICE void transfer_rows(const Rank& rank, const DeviceProtocol& protocol, const TileTable& table,
+                                  uint32_t ticket, uint32_t& jobs_finished, Move move) {
+  const int job_rows = rows_per_job(table.num_rows(), rank.num_workers * kWarps);
+  const uint32_t num_jobs = ceil_div(table.num_rows(), job_rows);
+  if (ticket < num_jobs) protocol.await_peers_ready(WarpTeam());
+  with_row_lanes(job_rows, [&](auto lanes) {
+    drain(protocol, Queue::kTransfers, ticket, num_jobs, [&](int index) {
+      move(RowJob::at(table, index * lanes.rows, lanes.rows), lanes);
+      if (WarpTeam().lane() == 0) atomicAdd(&jobs_finished, 1);
+    });
+  });
+  const bool is_first = __syncthreads_or(ticket == 0);
+  if (threadIdx.x == 0 && (jobs_finished > 0 || is_first)) protocol.finish_transfers(jobs_finished, num_jobs);
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    dispatch_kernel(const __grid_constant__ Rank rank, const __grid_constant__ DispatchCall call) {
+  __shared__ int words[kMaxTableWords];
+  __shared__ uint32_t input_ticket, jobs_finished;
+  const CallTables tables{words, rank.shape};
+  const TileTable table = tables.tiles();
+  const WarpTeam warp;
+  const DeviceProtocol protocol(rank, DeviceProtocol::current_call(rank));
+  const uint32_t drawn = draw_for_warp(rank, Queue::kTransfers);
+  if (threadIdx.x == 0) {
+    input_ticket = protocol.draw(Queue::kInputs);
+    jobs_finished = 0;
+  }
+  __syncthreads();
+
+  publish_inputs<kWarps, 8>(rank, protocol, call.x, call.routing, input_ticket, tables.sort_offsets());
+  const bool complete = __syncthreads_and(protocol.receive_route_offsets(tables.routes(), threadIdx.x, kThreads));
+  if (warp_index() == 0) tables.routes().tile(warp, rank.shape, complete, table);
+  __syncthreads();
+
+  const uint32_t ticket = warp.first(drawn);
+  if (ticket == 0) {
+    for (int e = warp.lane(); e < table.num_experts; e += warp.kSize) call.rows_per_expert[e] = table.counts()[e];
+    if (call.statistics) table.add_counts_to(warp, call.statistics);
+  }
+  transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowJob& job, auto lanes) {
+    pull_rows<kCopyBatch>(rank, tables.routes(), table, job, lanes, call.inbox, job.first_row);
+  });
+
+  if (warp_index() != 0) return;
+  if (blockIdx.x == 0) protocol.await_peers_done(warp);
+  protocol.leave(warp, 0);
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    combine_kernel(const __grid_constant__ Rank rank, const __grid_constant__ CombineCall call) {
+  __shared__ int words[TileTable::num_words(kMaxExperts)];
+  __shared__ uint32_t jobs_finished;
+  const Grouping& grouping = call.grouping;
+  const TileTable table{words, grouping.num_experts};
+  const WarpTeam warp;
+  const DeviceProtocol protocol(rank, DeviceProtocol::current_call(rank));
+  const uint32_t ticket = warp.first(draw_for_warp(rank, Queue::kTransfers));
+  if (ticket == 0 && warp.lane() == 0) protocol.finish_inputs(0, 0);
+  if (threadIdx.x == 0) jobs_finished = 0;
+  if (warp_index() == 1) grouping.tile(warp, table);
+  __syncthreads();
+
+  transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowJob& job, auto lanes) {
+    if (lanes.row() >= job.num_rows) return;
+    const int row = job.first_row + lanes.row(), hidden = rank.shape.hidden;
+    const Home home = call.homes[row];
+    if (!rank.exists(home)) return;
+    copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes, StoreContiguous{rank.result_row(home)});
+  });
+  sum_results<2>(rank, protocol, call.routing, call.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * kWarps);
+
+  __syncthreads();
+  if (warp_index() == 0) protocol.leave(warp, 0);
+}
+
+void preload_exchange() {
+  preload(dispatch_kernel);
+  preload(combine_kernel);
+}
+
+void launch(const Rank& rank, const DispatchCall& call, cudaStream_t stream) {
+  dispatch_kernel<<<rank.num_workers, kThreads, 0, stream>>>(rank, call);
+}
+
+void launch(const Rank& rank, const CombineCall& call, cudaStream_t stream) {
+  combine_kernel<<<rank.num_workers, kThreads, 0, stream>>>(rank, call);
+}
+
+}  // namespace megamoe::kernels

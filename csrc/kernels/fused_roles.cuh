@@ -1,0 +1,205 @@
+// What each warp of the fused kernel does.
+#pragma once
+
+#include "device/inputs.cuh"
+#include "device/sum.cuh"
+#include "device/transfer.cuh"
+#include "sm90/loader.cuh"
+#include "sm90/math.cuh"
+
+namespace megamoe::kernels {
+
+// The start of a block's shared memory. The tables follow it, and then the ring of stages.
+struct FusedShared {
+  sm90::PipelineStorage pipeline;
+  Schedule schedule;
+  uint32_t call;
+  uint32_t tickets[int(Queue::kCount)];
+  bool routing_lost;
+};
+
+class FusedBlock {
+ public:
+  MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared)
+      : rank_(rank), call_(call), shared_(shared), pipeline_(shared.pipeline, tables().end()) {}
+
+  // All threads. The first ticket of every queue is drawn here, so that the round trips overlap.
+  MEGAMOE_DEVICE void enter() const {
+    if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kCount))
+      shared_.tickets[WarpTeam().lane()] = DeviceProtocol::draw(rank_, Queue(WarpTeam().lane()));
+    if (threadIdx.x == 2 * kWarpThreads) {
+      shared_.call = DeviceProtocol::current_call(rank_);
+      shared_.routing_lost = false;
+    }
+    pipeline_.init(rank_.timeout_ns);
+    __syncthreads();
+  }
+
+  // Math warps.
+
+  MEGAMOE_DEVICE void publish_inputs() const {
+    megamoe::publish_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.x, call_.routing, ticket(Queue::kInputs), tables().sort_offsets());
+  }
+
+  MEGAMOE_DEVICE void pull_head_rows() const {
+    await_plan();
+    using Team = Crew<sm90::kMathWarps>;
+    const int num_jobs = WarpTeam().first(schedule().head_rows / sm90::kMathWarps);
+    for (int job = Team::read(ticket(Queue::kHeadPulls)); job < num_jobs;) {
+      const uint32_t next = threadIdx.x == 0 ? protocol().draw(Queue::kHeadPulls) : 0;
+      const auto rows = RowJob::at(tables().tiles(), job * sm90::kMathWarps + warp_index(), 1);
+      if (WarpTeam().first(rows.num_rows) > 0) {
+        protocol().await_peers_ready(WarpTeam());
+        pull<16>(rows, WholeWarp());
+      }
+      job = Team::renew(ticket(Queue::kHeadPulls), [&] { return next; });
+    }
+  }
+
+  MEGAMOE_DEVICE void multiply() const {
+    sm90::run_tasks(pipeline_, [&](const sm90::Task& task, const sm90::OutputSlab& slab) {
+      if (Layer(WarpTeam().first(int(task.layer))) == Layer::kUp) {
+        store_activations(slab, task.first_row);
+      } else {
+        slab.store(call_.down, [&](int token) { return rank_.result_row(slab.tag<Home>(token)); });
+      }
+    });
+  }
+
+  MEGAMOE_DEVICE void sum() const {
+    sum_results<2>(rank_, protocol(), call_.routing, call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * sm90::kMathWarps);
+  }
+
+  // Helper warps.
+
+  MEGAMOE_DEVICE void plan() const {
+    const int thread = threadIdx.x - sm90::kMathThreads;
+    if (!protocol().receive_route_offsets(tables().routes(), thread, sm90::kWarpgroupThreads)) shared_.routing_lost = true;
+    ptx::barrier_sync(sm90::kHelperBarrier, sm90::kWarpgroupThreads);
+    if (warp_index() == sm90::kMathWarps) {
+      tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles());
+      if (thread == 0) {
+        shared_.schedule = Schedule::of(rank_.shape, tables().tiles(), rank_.layout.ring_rows, rank_.num_workers);
+        pipeline_.planned().arrive(0);
+      }
+      __syncwarp();
+    }
+    await_plan();
+  }
+
+  MEGAMOE_DEVICE void load_operands() const {
+    if (!ptx::elect_one()) return;
+    sm90::Loader loader(pipeline_);
+    for (uint32_t next = ticket(Queue::kGemms); next < schedule().num_items;) {
+      const FusedItem item = schedule().item(tables().tiles(), next);
+      loader.load(
+          item.layer, item.gemm, schedule().ring_row(item.gemm.tile), [&](Layer layer) { return operands(layer); },
+          [&](auto meanwhile) { protocol().await_operand(item.layer, item.gemm.tile, meanwhile); },
+          [&] { next = protocol().draw(Queue::kGemms); });
+    }
+    loader.finish();
+  }
+
+  MEGAMOE_DEVICE void report_progress() const {
+    // One block does what a call does once.
+    const bool is_first = ticket(Queue::kGemms) == 0;
+    if (is_first && call_.statistics) tables().tiles().add_counts_to(WarpTeam(), call_.statistics);
+    if (WarpTeam().lane() != 0) return;
+    if (is_first && schedule().num_items == 0) protocol().finish_transfers(0, 0);
+    sm90::report_tasks(pipeline_, [&](const sm90::Task& task) {
+      protocol().finish_gemm(schedule(), task.layer, task.tile, task.num_blocks);
+    });
+  }
+
+  MEGAMOE_DEVICE void pull_tokens() const {
+    const int first_row = schedule().head_rows;
+    if (first_row + ticket(Queue::kTransfers) * schedule().job_rows >= schedule().num_rows) return;
+    protocol().await_peers_ready(WarpTeam());
+    for_each_row_job(Queue::kTransfers, first_row, [](const FusedBlock& block, const RowJob& job, auto lanes) {
+      block.protocol().await_ring_row(block.schedule(), block.tables().tiles(), job.first_row);
+      block.pull<6>(job, lanes);
+    });
+  }
+
+  MEGAMOE_DEVICE void restage_activations() const {
+    for_each_row_job(Queue::kRestages, 0, [](const FusedBlock& block, const RowJob& job, auto lanes) {
+      block.protocol().await_activations(block.schedule(), job.tile);
+      block.restage(job, lanes);
+    });
+  }
+
+  // All threads.
+  MEGAMOE_DEVICE void leave() const {
+    __syncwarp();
+    __syncthreads();
+    if (warp_index() == 0) protocol().leave(WarpTeam(), schedule().num_tiles);
+  }
+
+ private:
+  MEGAMOE_DEVICE DeviceProtocol protocol() const { return {rank_, shared_.call}; }
+  MEGAMOE_DEVICE const Schedule& schedule() const { return shared_.schedule; }
+  MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const { return shared_.tickets[int(queue)]; }
+  MEGAMOE_DEVICE void await_plan() const { pipeline_.planned().await(0); }
+
+  MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape}; }
+
+  MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {
+    const Inbox inbox = rank_.ring_inbox(schedule().ring_capacity());
+    if (layer == Layer::kUp) return {call_.up, inbox.tokens, inbox.routing_weights};
+    return {call_.down, rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes};
+  }
+
+  template <class Run>
+  MEGAMOE_DEVICE void for_each_row_job(Queue queue, int first_row, Run run) const {
+    const WarpTeam warp;
+    with_row_lanes(warp.first(schedule().job_rows), [&](auto lanes) {
+      const int num_jobs = warp.first((schedule().num_rows - first_row) / lanes.rows);
+      drain(protocol(), queue, ticket(queue), num_jobs, [&](int index) {
+        // An opaque copy, or the compiler would hoist every address out of this loop and spill it.
+        const FusedBlock block((&rank_)[ptx::opaque_zero()], call_, shared_);
+        const auto job = RowJob::at(block.tables().tiles(), first_row + index * lanes.rows, lanes.rows);
+        if (job.num_rows > 0) run(block, job, lanes);
+      });
+    });
+  }
+
+  MEGAMOE_DEVICE void advance(const RowJob& job, Progress what) const {
+    __syncwarp();
+    if (WarpTeam().lane() == 0) protocol().advance(job.tile.index, what, job.num_rows);
+  }
+
+  template <int kBatch, class Lanes>
+  MEGAMOE_DEVICE void pull(const RowJob& job, Lanes lanes) const {
+    pull_rows<kBatch>(rank_, tables().routes(), tables().tiles(), job, lanes, rank_.ring_inbox(schedule().ring_capacity()),
+                      schedule().ring_row(job));
+    advance(job, Progress::kPulled);
+  }
+
+  template <class Lanes>
+  MEGAMOE_DEVICE void restage(const RowJob& job, Lanes lanes) const {
+    __syncwarp();
+    // A job lies within eight aligned rows, so lanes past its end convert padding, which nothing uses.
+    const int row = schedule().ring_row(job) + lanes.row();
+    const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
+    const TokenRows from = ring_activations(rank_);
+    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes, StoreStaged{to, row});
+    if (lanes.leads_row()) to.scales[row] = scale;
+    advance(job, Progress::kRestaged);
+  }
+
+  MEGAMOE_DEVICE void store_activations(const sm90::OutputSlab& slab, int first_row) const {
+    slab.swiglu(call_.activation, [&](int token, int half, const Piece& piece) {
+      const size_t at = rank_.activation_group(first_row + token, slab.first_weight_row / kSlabRows);
+      auto* codes = reinterpret_cast<uint4*>(rank_.own(rank_.layout.activations)) + 2 * at + half;
+      __stcg(codes, bits_as<uint4>(piece.codes));
+      if (half == 0) __stcg(rank_.own(rank_.layout.activation_exponents) + at, scale_to_exponent(piece.scale));
+    });
+  }
+
+  const Rank& rank_;
+  const FusedCall& call_;
+  FusedShared& shared_;
+  const sm90::Pipeline pipeline_;
+};
+
+}  // namespace megamoe::kernels

@@ -1,0 +1,54 @@
+// The grouped GEMM alone, on the fused kernel's loader and main loop.
+#include "kernels/launch.h"
+#include "sm90/loader.cuh"
+#include "sm90/math.cuh"
+
+namespace megamoe::kernels {
+
+using namespace sm90;
+
+// Nothing here waits on another block, so only a bug can use this up.
+constexpr uint64_t kTimeoutNs = 10'000'000'000;
+
+MEGAMOE_DEVICE void load_items(const Pipeline& pipeline, const TileTable& table, const GemmCall& call) {
+  Loader loader(pipeline);
+  const auto order = GemmOrder::of(table, call.weights.row_blocks(), kMaxBandTiles, gridDim.x);
+  const uint32_t per_tile = order.items_per_tile, num_items = table.num_tiles() * per_tile;
+  for (uint32_t index = blockIdx.x; index < num_items; index += gridDim.x) {
+    const GemmItem item = order.item(table, index / per_tile, index % per_tile);
+    loader.load(Layer{}, item, item.tile.first_row, [&](Layer) { return Operands{call.weights, call.tokens, nullptr}; }, [](auto) {}, [] {});
+  }
+  loader.finish();
+}
+
+__global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __grid_constant__ GemmCall call) {
+  extern __shared__ PipelineStorage gemm_shared[];
+  const Grouping& grouping = call.grouping;
+  const TileTable table{reinterpret_cast<int*>(gemm_shared + 1), grouping.num_experts};
+  const Pipeline pipeline(*gemm_shared, table.words + TileTable::num_words(table.num_experts));
+  const int helper = warp_index() - kMathWarps;
+
+  if (helper == 0) grouping.tile(WarpTeam(), table);
+  pipeline.init(kTimeoutNs);
+  __syncthreads();
+
+  if (helper < 0) {
+    ptx::grow_registers<kMathRegisters>();
+    run_tasks(pipeline, [&](const Task& task, const OutputSlab& slab) {
+      Bf16* first = call.out + size_t(task.first_row) * call.weights.num_rows;
+      slab.store(call.weights, [&](int token) { return first + token * call.weights.num_rows; });
+    });
+  } else {
+    ptx::shrink_registers<kHelperRegisters>();
+    if (helper == 0 && ptx::elect_one()) load_items(pipeline, table, call);
+    if (helper == 1 && ptx::elect_one()) report_tasks(pipeline, [](const Task&) {});
+  }
+}
+
+void preload_gemm() { preload(grouped_gemm_kernel, kSharedBytes); }
+
+void launch(const GemmCall& call, cudaStream_t stream) {
+  grouped_gemm_kernel<<<call.num_workers, kBlockThreads, kSharedBytes, stream>>>(call);
+}
+
+}  // namespace megamoe::kernels

@@ -1,0 +1,52 @@
+// Kernels that give each row to one warp: packing weights, staging tokens, and the unfused SwiGLU.
+#include "device/staging.cuh"
+#include "kernels/launch.h"
+
+namespace megamoe::kernels {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpThreads;
+
+static int grid_for(int64_t num_rows) { return clamped<int64_t>(ceil_div<int64_t>(num_rows, kWarps), 1, 2048); }
+
+template <class Run>
+MEGAMOE_DEVICE void for_each_row(int64_t num_rows, Run run) {
+  for (int64_t row = blockIdx.x * kWarps + warp_index(); row < num_rows; row += gridDim.x * kWarps) run(row);
+}
+
+__global__ void __launch_bounds__(kThreads) pack_weights_kernel(const __grid_constant__ PackCall call) {
+  for_each_row(call.num_row_pairs(), [&](int64_t pair) { pack_row_pair(WarpTeam(), call, pair); });
+}
+
+__global__ void __launch_bounds__(kThreads) stage_tokens_kernel(const __grid_constant__ StageCall call) {
+  for_each_row(call.num_rows, [&](int row) { call.out.scales[row] = stage_token<8>(call.x, row, StoreStaged{call.out, row}); });
+}
+
+__global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant__ SwigluCall call) {
+  // Padding rows are converted like any other, which saves a search for each row's expert.
+  for_each_row(call.grouping.padded_rows(WarpTeam()), [&](int row) {
+    const Bf16* gate = call.gate_up + size_t(row) * 2 * call.intermediate;
+    const SwigluSource source{{gate}, {gate + call.intermediate}, call.routing_weights[row], call.activation};
+    call.out.scales[row] = stage_row<6>(source, call.intermediate, WholeWarp(), StoreStaged{call.out, row});
+  });
+}
+
+void preload_rows() {
+  preload(pack_weights_kernel);
+  preload(stage_tokens_kernel);
+  preload(swiglu_kernel);
+}
+
+void launch(const PackCall& call, cudaStream_t stream) {
+  pack_weights_kernel<<<grid_for(call.num_row_pairs()), kThreads, 0, stream>>>(call);
+}
+
+void launch(const StageCall& call, cudaStream_t stream) {
+  stage_tokens_kernel<<<grid_for(call.num_rows), kThreads, 0, stream>>>(call);
+}
+
+void launch(const SwigluCall& call, cudaStream_t stream) {
+  swiglu_kernel<<<grid_for(call.grouping.max_rows), kThreads, 0, stream>>>(call);
+}
+
+}  // namespace megamoe::kernels

@@ -1,0 +1,53 @@
+// Bulk copies, their fences, and shared-memory accesses by address.
+#pragma once
+
+#include "core/portable.h"
+
+namespace megamoe::ptx {
+
+MEGAMOE_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+MEGAMOE_DEVICE uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(num_bytes), "r"(barrier)
+               : "memory");
+}
+
+MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes, uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(num_bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// These order ordinary accesses with bulk copies of the same memory.
+MEGAMOE_DEVICE void fence_proxy_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+MEGAMOE_DEVICE void fence_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+template <class T>
+MEGAMOE_DEVICE T* shared_pointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+MEGAMOE_DEVICE T load_shared(uint32_t address) {
+  return *shared_pointer<const T>(address);
+}
+
+// Stores two 8 x 8 matrices of 16-bit values, transposed. Lanes 0 to 15 give the rows' addresses.
+MEGAMOE_DEVICE void store_transposed(uint32_t address, uint32_t first, uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+               : "memory");
+}
+
+}  // namespace megamoe::ptx

@@ -1,0 +1,126 @@
+// Warpgroup matrix instructions, and the register hand-over that makes room for them.
+#pragma once
+
+#include "core/portable.h"
+
+namespace megamoe::ptx {
+
+template <int kRegisters>
+MEGAMOE_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+MEGAMOE_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// True in one lane of a converged warp. The compiler can then keep that lane's values in uniform registers.
+MEGAMOE_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+MEGAMOE_DEVICE uint32_t read_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+MEGAMOE_DEVICE int opaque_zero() {
+  int zero;
+  asm volatile("mov.u32 %0, 0;" : "=r"(zero));
+  return zero;
+}
+
+MEGAMOE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MEGAMOE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kStillPending>
+MEGAMOE_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
+}
+
+// Keeps the compiler from moving a register's ordinary uses across this point.
+MEGAMOE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+MEGAMOE_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// Describes a tile of 128-byte rows under the 128-byte swizzle, from byte `column` of each row on.
+// The tile is aligned to 1024 bytes.
+MEGAMOE_DEVICE uint64_t swizzled_descriptor(uint32_t tile, uint32_t column) {
+  return uint64_t(1 << 30 | 1024 >> 4) << 32 | (((tile & 0x3FFFF) >> 4) + (column >> 4));
+}
+
+// sums[64 x kWidth] += a[64 x 32] * b[kWidth x 32], all E4M3, with a in registers.
+template <int kWidth>
+MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], const uint32_t (&a)[4], uint64_t b);
+
+// Inline PTX must spell out each operand, so every width extends the lists of the one before.
+// clang-format off
+#define MEGAMOE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MEGAMOE_EIGHT(i) MEGAMOE_FOUR(i), MEGAMOE_FOUR(i + 4)
+#define MEGAMOE_WGMMA(width, inputs)                                                                        \
+  template <>                                                                                               \
+  MEGAMOE_DEVICE void wgmma<width>(float (&sums)[width / 2], const uint32_t (&a)[4], uint64_t b) {          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" MEGAMOE_NAMES_##width "}," \
+                 inputs ", 1, 1, 1;"                                                                        \
+                 : MEGAMOE_SUMS_##width : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));              \
+  }
+
+#define MEGAMOE_NAMES_8 "%0,%1,%2,%3"
+#define MEGAMOE_NAMES_16 MEGAMOE_NAMES_8 ",%4,%5,%6,%7"
+#define MEGAMOE_NAMES_32 MEGAMOE_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define MEGAMOE_NAMES_48 MEGAMOE_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define MEGAMOE_NAMES_64 MEGAMOE_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define MEGAMOE_NAMES_80 MEGAMOE_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define MEGAMOE_NAMES_96 MEGAMOE_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define MEGAMOE_NAMES_112 MEGAMOE_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define MEGAMOE_NAMES_128 MEGAMOE_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define MEGAMOE_NAMES_144 MEGAMOE_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define MEGAMOE_NAMES_160 MEGAMOE_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define MEGAMOE_NAMES_176 MEGAMOE_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define MEGAMOE_NAMES_192 MEGAMOE_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define MEGAMOE_NAMES_208 MEGAMOE_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define MEGAMOE_NAMES_224 MEGAMOE_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define MEGAMOE_NAMES_240 MEGAMOE_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define MEGAMOE_NAMES_256 MEGAMOE_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define MEGAMOE_SUMS_8 MEGAMOE_FOUR(0)
+#define MEGAMOE_SUMS_16 MEGAMOE_SUMS_8, MEGAMOE_FOUR(4)
+#define MEGAMOE_SUMS_32 MEGAMOE_SUMS_16, MEGAMOE_EIGHT(8)
+#define MEGAMOE_SUMS_48 MEGAMOE_SUMS_32, MEGAMOE_EIGHT(16)
+#define MEGAMOE_SUMS_64 MEGAMOE_SUMS_48, MEGAMOE_EIGHT(24)
+#define MEGAMOE_SUMS_80 MEGAMOE_SUMS_64, MEGAMOE_EIGHT(32)
+#define MEGAMOE_SUMS_96 MEGAMOE_SUMS_80, MEGAMOE_EIGHT(40)
+#define MEGAMOE_SUMS_112 MEGAMOE_SUMS_96, MEGAMOE_EIGHT(48)
+#define MEGAMOE_SUMS_128 MEGAMOE_SUMS_112, MEGAMOE_EIGHT(56)
+#define MEGAMOE_SUMS_144 MEGAMOE_SUMS_128, MEGAMOE_EIGHT(64)
+#define MEGAMOE_SUMS_160 MEGAMOE_SUMS_144, MEGAMOE_EIGHT(72)
+#define MEGAMOE_SUMS_176 MEGAMOE_SUMS_160, MEGAMOE_EIGHT(80)
+#define MEGAMOE_SUMS_192 MEGAMOE_SUMS_176, MEGAMOE_EIGHT(88)
+#define MEGAMOE_SUMS_208 MEGAMOE_SUMS_192, MEGAMOE_EIGHT(96)
+#define MEGAMOE_SUMS_224 MEGAMOE_SUMS_208, MEGAMOE_EIGHT(104)
+#define MEGAMOE_SUMS_240 MEGAMOE_SUMS_224, MEGAMOE_EIGHT(112)
+#define MEGAMOE_SUMS_256 MEGAMOE_SUMS_240, MEGAMOE_EIGHT(120)
+
+MEGAMOE_WGMMA(8, "{%4,%5,%6,%7}, %8")
+MEGAMOE_WGMMA(16, "{%8,%9,%10,%11}, %12")
+MEGAMOE_WGMMA(32, "{%16,%17,%18,%19}, %20")
+MEGAMOE_WGMMA(48, "{%24,%25,%26,%27}, %28")
+MEGAMOE_WGMMA(64, "{%32,%33,%34,%35}, %36")
+MEGAMOE_WGMMA(80, "{%40,%41,%42,%43}, %44")
+MEGAMOE_WGMMA(96, "{%48,%49,%50,%51}, %52")
+MEGAMOE_WGMMA(112, "{%56,%57,%58,%59}, %60")
+MEGAMOE_WGMMA(128, "{%64,%65,%66,%67}, %68")
+MEGAMOE_WGMMA(144, "{%72,%73,%74,%75}, %76")
+MEGAMOE_WGMMA(160, "{%80,%81,%82,%83}, %84")
+MEGAMOE_WGMMA(176, "{%88,%89,%90,%91}, %92")
+MEGAMOE_WGMMA(192, "{%96,%97,%98,%99}, %100")
+MEGAMOE_WGMMA(208, "{%104,%105,%106,%107}, %108")
+MEGAMOE_WGMMA(224, "{%112,%113,%114,%115}, %116")
+MEGAMOE_WGMMA(240, "{%120,%121,%122,%123}, %124")
+MEGAMOE_WGMMA(256, "{%128,%129,%130,%131}, %132")
+// clang-format on
+
+}  // namespace megamoe::ptx

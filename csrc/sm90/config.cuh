@@ -1,0 +1,60 @@
+// The block's shape, and the tile shapes that the main loop is built for.
+#pragma once
+
+#include "core/schedule.h"
+#include "device/memory_model.cuh"
+
+namespace megamoe::sm90 {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kMathGroups = 2;
+constexpr int kMathThreads = kMathGroups * kWarpgroupThreads;
+constexpr int kMathWarps = kMathThreads / kWarpThreads;
+constexpr int kBlockThreads = kMathThreads + kWarpgroupThreads;  // and one warpgroup of helpers
+static_assert(kSlabThreads == kWarpgroupThreads && kSlabsPerBlock == kMathGroups);
+
+#ifndef X_REGS
+#define X_REGS 224
+#endif
+#ifndef X_LOW
+#define X_LOW 0
+#define X_HIGH kMaxTileRows / kTileStep
+#endif
+constexpr int kMathRegisters = X_REGS;
+constexpr int kHelperRegisters = 504 - 2 * X_REGS;
+static_assert(kMathThreads * kMathRegisters + kWarpgroupThreads * kHelperRegisters <= 168 * kBlockThreads,
+              "the roles share the 168 registers a thread that the block starts with");
+
+constexpr int kSharedBytes = 227 * 1024;
+
+// K blocks between two carries of the sum. Changing it changes every result's bits.
+constexpr int kCarryPeriod = 8;
+
+// Barrier 0 is __syncthreads() and 1 is the Crew's.
+constexpr int kHelperBarrier = 2;
+constexpr int kFirstGroupBarrier = 3;
+
+// The wgmma N for a tile.
+MEGAMOE_INLINE constexpr int tile_width(int num_rows) { return num_rows <= 8 ? 8 : round_up(num_rows, kTileStep); }
+
+MEGAMOE_INLINE constexpr bool can_pair(int width) { return width >= kMinPairedRows && width <= kMaxPairedRows; }
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+// Calls run(Constant<width>, Constant<num_blocks>), by a binary search over steps of width.
+template <int kLow = X_LOW, int kHigh = X_HIGH, class Run>
+MEGAMOE_DEVICE void with_tile_shape(int width, int num_blocks, const Run& run) {
+  if constexpr (kLow < kHigh) {
+    constexpr int kMiddle = (kLow + kHigh) / 2;
+    if (width <= kMiddle * kTileStep + 8) return with_tile_shape<kLow, kMiddle>(width, num_blocks, run);
+    with_tile_shape<kMiddle + 1, kHigh>(width, num_blocks, run);
+  } else {
+    constexpr int kWidth = tile_width(kLow * kTileStep);
+    if constexpr (can_pair(kWidth))
+      if (num_blocks == 2) return run(Constant<kWidth>(), Constant<2>());
+    run(Constant<kWidth>(), Constant<1>());
+  }
+}
+
+}  // namespace megamoe::sm90

@@ -1,0 +1,181 @@
+// MXFP4 weights times FP8 tokens. Weights are wgmma's A operand, expanded to E4M3 in registers;
+// tokens are its N dimension, so a tile pads an expert to 8 or 16 rows.
+#pragma once
+
+#include "ptx/convert.cuh"
+#include "ptx/wgmma.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace megamoe::sm90 {
+
+struct MathThread {
+  int group;   // warpgroup
+  int thread;  // within it
+
+  MEGAMOE_DEVICE static MathThread self() { return {warp_index() / 4, int(threadIdx.x % kWarpgroupThreads)}; }
+  // Read afresh, or the compiler would keep every width's addresses in registers through the main loop.
+  MEGAMOE_DEVICE MathThread afresh() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
+  MEGAMOE_DEVICE bool leads_warp() const { return thread % kWarpThreads == 0; }
+};
+
+// One thread's share of a slab: a scale group of each of two rows.
+struct SlabFragment {
+  uint4 words[2];
+  MagnitudeTable tables[2];
+
+  MEGAMOE_DEVICE static SlabFragment load(uint32_t slab, int thread) {
+    SlabFragment fragment;
+    const uint32_t offsets = ptx::load_shared<uint8_t>(slab + SlabPlace{thread}.offsets_at());
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const SlabPlace place{thread, half};
+      fragment.words[half] = ptx::load_shared<uint4>(slab + place.codes_at());
+      fragment.tables[half] = MagnitudeTable::at(place.offset_in(offsets));
+    }
+    return fragment;
+  }
+
+  // The A operand of one of the K block's four wgmma steps.
+  MEGAMOE_DEVICE void expand(int step, uint32_t (&a)[4]) const {
+    static_assert(sign_bit(0) == 3 && sign_bit(4) == 7);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t steps[] = {words[half].x, words[half].y, words[half].z, words[half].w};
+      const uint32_t word = steps[step], magnitudes = word & kMagnitudeBits;
+      const MagnitudeTable& table = tables[half];
+      a[half] = ptx::prmt(table.low, table.high, magnitudes) | (word << 4 & 0x80808080);
+      a[2 + half] = ptx::prmt(table.low, table.high, magnitudes >> 16) | (word & 0x80808080);
+    }
+  }
+};
+
+// FP8 wgmma truncates each product against the running sum, which shrinks large sums. So the upper
+// bits of the sum are moved aside now and then, as BF16, and only the exact remainder stays.
+template <int kWidth>
+struct Sums {
+  float running[kWidth / 2] = {};
+  uint32_t carried[kWidth / 4] = {};
+
+  MEGAMOE_DEVICE float2 total(int pair) const {
+    // The halves belong to two tokens: each is masked, or one token's bits would depend on the other.
+    const float2 upper = ptx::from_bf16_pair(carried[pair]);
+    return {running[2 * pair] + upper.x, running[2 * pair + 1] + upper.y};
+  }
+
+  MEGAMOE_DEVICE void carry() {
+#pragma unroll
+    for (int pair = 0; pair < kWidth / 4; ++pair) {
+      const float2 sum = total(pair);
+      carried[pair] = ptx::prmt(__float_as_uint(sum.x), __float_as_uint(sum.y), 0x7632);
+      const float2 upper = ptx::from_bf16_pair(carried[pair]);
+      running[2 * pair] = sum.x - upper.x;
+      running[2 * pair + 1] = sum.y - upper.y;
+    }
+  }
+
+  MEGAMOE_DEVICE void pin() {
+#pragma unroll
+    for (float& sum : running) ptx::pin(sum);
+#pragma unroll
+    for (uint32_t& pair : carried) ptx::pin(pair);
+  }
+};
+
+// A warpgroup's work on one K stage: kSlabs neighbouring slabs of four wgmma steps each. The steps
+// are issued in bursts, and each burst's weights are expanded while the one before runs.
+template <int kWidth, int kSlabs>
+class StageMultiplier {
+ public:
+  static constexpr KStage kStage{kWidth, kSlabs};
+
+  MEGAMOE_DEVICE explicit StageMultiplier(MathThread self) : self_(self) {}
+
+  // Waits for the stage, and prepares its first burst.
+  MEGAMOE_DEVICE void begin(const Pipeline& pipeline, const StageCursor& cursor) {
+    pipeline.loaded().await(cursor.count);
+    stage_ = cursor.address;
+    prepare(0);
+  }
+
+  // Leaves the last burst running.
+  MEGAMOE_DEVICE void issue(Sums<kWidth> (&sums)[kSlabs]) {
+#pragma unroll
+    for (int first = 0; first < kSlabs * kSteps; first += kBurst) {
+      if (first > 0) prepare(first);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int j = 0; j < kBurst; ++j)
+        ptx::wgmma<kWidth>(sums[first / kSteps].running, a_[j], ptx::swizzled_descriptor(stage_, (first + j) % kSteps * kStepK));
+      ptx::wgmma_commit();
+      if (first > 0) ptx::wgmma_wait<1>();
+    }
+  }
+
+ private:
+  static constexpr int kSteps = 4, kStepK = kBlockK / kSteps;
+  // As long as the registers allow: two bursts of A operands are live at once.
+#ifndef X_BURST
+#define X_BURST (kWidth * kSlabs > 224 ? 1 : kSlabs == 2 && kWidth <= 96 ? 4 : 2)
+#endif
+  static constexpr int kBurst = X_BURST;
+
+  MEGAMOE_DEVICE void prepare(int first) {
+    if (first % kSteps == 0) {
+      const int slab = self_.group * kSlabs + first / kSteps;
+      fragment_ = SlabFragment::load(stage_ + kStage.weights_at() + slab * kSlabBytes, self_.thread);
+    }
+#pragma unroll
+    for (int j = 0; j < kBurst; ++j) {
+      fragment_.expand((first + j) % kSteps, a_[j]);
+#pragma unroll
+      for (uint32_t& word : a_[j]) ptx::pin(word);
+    }
+  }
+
+  MathThread self_;
+  uint32_t stage_;
+  SlabFragment fragment_;
+  uint32_t a_[kBurst][4];
+};
+
+// Adds up all of a task's K stages.
+template <int kWidth, int kSlabs>
+MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
+                             Sums<kWidth> (&sums)[kSlabs]) {
+  constexpr uint32_t kStageBytes = KStage{kWidth, kSlabs}.size();
+  StageMultiplier<kWidth, kSlabs> multiplier(self);
+  auto pin_sums = [&] {
+#pragma unroll
+    for (auto& slab_sums : sums) slab_sums.pin();
+  };
+
+  cursor.fit(pipeline, kStageBytes);
+  multiplier.begin(pipeline, cursor);
+  // No wgmma may be in flight at the top of a loop: ptxas would hold its A registers through the
+  // whole kernel, for every width, and then spill or serialize. The last stage is begun twice, so
+  // that there is no early exit for the compiler to rotate the loop around.
+  int remaining = k_blocks;
+  while (true) {
+    int in_period = lesser(remaining, kCarryPeriod);
+    pin_sums();
+#pragma unroll 1
+    do {
+      multiplier.issue(sums);
+      const uint32_t running = cursor.count;
+      StageCursor next = cursor;
+      next.step(kStageBytes);
+      next.fit(pipeline, kStageBytes);
+      if (--remaining > 0) cursor = next;
+      multiplier.begin(pipeline, cursor);
+      ptx::wgmma_wait<0>();
+      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(running));
+    } while (--in_period > 0);
+    pin_sums();
+    if (remaining == 0) break;
+#pragma unroll
+    for (auto& slab_sums : sums) slab_sums.carry();
+  }
+  cursor.step(kStageBytes);
+}
+
+}  // namespace megamoe::sm90

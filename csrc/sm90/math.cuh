@@ -1,0 +1,128 @@
+// The math warps' loop: multiply, round to BF16, transpose through shared memory, and hand each
+// slab's outputs to an epilogue that does not depend on the tile's width.
+#pragma once
+
+#include "device/quantize.cuh"
+#include "sm90/main_loop.cuh"
+
+namespace megamoe::sm90 {
+
+// One slab's BF16 outputs in shared memory: a line of 64 for each token.
+struct OutputSlab {
+  static constexpr int kChunkValues = kChunkBytes / sizeof(Bf16);
+  static constexpr int kLineChunks = OutputStage::kLineBytes / kChunkBytes;
+
+  uint32_t lines;
+  uint32_t tags;
+  int first_weight_row;  // in packed order
+  int num_tokens;
+  int thread;
+
+  MEGAMOE_DEVICE static uint32_t chunk_at(int token, int chunk) {
+    return token * OutputStage::kLineBytes + swizzled_chunk(token, chunk);
+  }
+  MEGAMOE_DEVICE uint4 chunk(int token, int index) const { return ptx::load_shared<uint4>(lines + chunk_at(token, index)); }
+  template <class Tag>
+  MEGAMOE_DEVICE Tag tag(int token) const {
+    return ptx::load_shared<Tag>(tags + token * sizeof(Tag));
+  }
+
+  // Stores every token's outputs. A thread has the same eight columns of each row_of(token).
+  template <class RowOf>
+  MEGAMOE_DEVICE void store(const PackedWeights& weights, RowOf row_of) const {
+    constexpr int kBatch = 4, kStride = kWarpgroupThreads / kLineChunks;
+    const int index = thread % kLineChunks, column = weights.original_row(first_weight_row + index * kChunkValues);
+    for (int first = thread / kLineChunks; first < num_tokens; first += kBatch * kStride) {
+      uint4 values[kBatch];
+      Bf16* rows[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int token = lesser(first + i * kStride, num_tokens - 1);
+        values[i] = chunk(token, index);
+        rows[i] = row_of(token);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        if (first + i * kStride < num_tokens) __stcg(reinterpret_cast<uint4*>(rows[i] + column), values[i]);
+    }
+  }
+
+  // For gated weights: calls store(token, half, piece) with both halves of each token's group.
+  template <class Store>
+  MEGAMOE_DEVICE void swiglu(Activation activation, Store store) const {
+    const int half = thread % 2;
+    // Whole warps take part, because quantizing shuffles.
+    for (int first = WarpTeam().first(thread / kWarpThreads) * 16; first < num_tokens; first += kWarpgroupThreads / 2) {
+      const int wanted = first + thread % kWarpThreads / 2, token = lesser(wanted, num_tokens - 1);
+      const Bf16Piece gate{{chunk(token, 2 * half), chunk(token, 2 * half + 1)}};
+      const Bf16Piece up{{chunk(token, 4 + 2 * half), chunk(token, 5 + 2 * half)}};
+      const Piece piece = activate(gate, up, tag<float>(token), activation);
+      if (wanted == token) store(token, half, piece);
+    }
+  }
+};
+
+template <int kWidth>
+MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, uint32_t base, OutputStage stage, int slab, int thread) {
+  const int warp = thread / kWarpThreads, lane = thread % kWarpThreads;
+  const uint32_t row_scales = base + stage.row_scales_at() + (slab * kSlabRows + warp * 16 + lane / 4) * 4;
+  const float row_scale[] = {ptx::load_shared<float>(row_scales), ptx::load_shared<float>(row_scales + 8 * 4)};
+  const uint32_t token_scales = base + stage.token_scales_at() + lane % 4 * sizeof(float2);
+  const uint32_t to = base + stage.slab_at(slab) + OutputSlab::chunk_at(lane % 8, 2 * warp + lane / 8 % 2);
+
+  // Scales are read one step ahead: the compiler will not move a load past the store.
+  float2 next = ptx::load_shared<float2>(token_scales);
+#pragma unroll
+  for (int j = 0; j < kWidth / 8; ++j) {
+    const float2 token_scale = next;
+    if (j + 1 < kWidth / 8) next = ptx::load_shared<float2>(token_scales + (j + 1) * 8 * 4);
+    auto rounded = [&](int half) {
+      const float2 sum = sums.total(2 * j + half);
+      return ptx::to_bf16_pair(apply_scales(sum.x, row_scale[half], token_scale.x),
+                               apply_scales(sum.y, row_scale[half], token_scale.y));
+    };
+    ptx::store_transposed(to + j * 8 * OutputStage::kLineBytes, rounded(0), rounded(1));
+  }
+}
+
+// Runs the loader's tasks until it finishes, calling epilogue(task, slab) for each slab.
+template <class Epilogue>
+MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Epilogue epilogue) {
+  const auto self = MathThread::self();
+  auto cursor = StageCursor::start(pipeline);
+  for (uint32_t count = 0;; ++count) {
+    pipeline.posted().await(count);
+    const Task& task = pipeline.task(count);
+    // The shuffles tell the compiler that these are the same in every lane.
+    const WarpTeam warp;
+    const int num_rows = warp.first(task.num_rows);
+    if (num_rows > 0) {
+      const int k_blocks = warp.first(task.k_blocks);
+      with_tile_shape(tile_width(num_rows), warp.first(task.num_blocks), [&](auto width, auto slabs) {
+        constexpr OutputStage kStage{width.value, slabs.value};
+        Sums<width.value> sums[slabs.value];
+        multiply(pipeline, cursor, self.afresh(), k_blocks, sums);
+        cursor.fit(pipeline, kStage.size());
+        pipeline.loaded().await(cursor.count);
+#pragma unroll
+        for (int s = 0; s < slabs.value; ++s) write_slab(sums[s], cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
+      });
+      // A bulk copy will overwrite what was just stored.
+      ptx::fence_proxy_shared();
+      ptx::barrier_sync(kFirstGroupBarrier + self.group, kWarpgroupThreads);
+
+      const OutputStage stage{task.width(), warp.first(task.num_blocks)};
+#pragma unroll 1
+      for (int slab = self.group * stage.num_blocks; slab < (self.group + 1) * stage.num_blocks; ++slab)
+        epilogue(task, OutputSlab{cursor.address + stage.slab_at(slab), cursor.address + stage.tags_at(),
+                                  task.first_block * kBlockRows + slab * kSlabRows, num_rows, self.afresh().thread});
+      __syncwarp();
+      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(cursor.count));
+      cursor.step(warp.first(stage.size()));
+    }
+    ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
+    if (num_rows == 0) return;
+  }
+}
+
+}  // namespace megamoe::sm90

@@ -1,0 +1,161 @@
+// What the loader and the math warps share: a short queue of tasks, and a ring of stages whose size
+// follows the task, so that tiles of every width keep the whole of shared memory in flight.
+#pragma once
+
+#include "ptx/barrier.cuh"
+#include "ptx/copy.cuh"
+#include "sm90/config.cuh"
+
+namespace megamoe::sm90 {
+
+constexpr uint32_t kStageAlignment = 1024;  // the period of the swizzle
+constexpr uint32_t kMaxStages = 32;
+constexpr uint32_t kTaskSlots = 4;
+
+// One or two weight blocks times one tile, over all of K.
+struct Task {
+  Layer layer;
+  int tile;
+  int expert;
+  int first_row;  // in the staged operand
+  int num_rows;   // zero ends the stream of tasks
+  int first_block;
+  int num_blocks;
+  int k_blocks;
+
+  MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
+  MEGAMOE_DEVICE int staged_rows() const { return round_up(num_rows, kRowAlignment); }
+};
+
+// A K stage holds the tile's tokens for one K block, then the weight blocks.
+struct KStage {
+  int width, num_blocks;
+
+  MEGAMOE_INLINE constexpr uint32_t weights_at() const { return width * kBlockK; }
+  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(weights_at() + num_blocks * kBlockBytes, kStageAlignment); }
+};
+
+// A task's last stage brings its scales, and gives the epilogue room to transpose the sums.
+struct OutputStage {
+  static constexpr int kLineBytes = kSlabRows * sizeof(Bf16);  // one token's outputs from one slab
+  int width, num_blocks;
+
+  MEGAMOE_INLINE constexpr uint32_t slab_at(int slab) const { return slab * width * kLineBytes; }
+  MEGAMOE_INLINE constexpr uint32_t token_scales_at() const { return slab_at(num_blocks * kSlabsPerBlock); }
+  MEGAMOE_INLINE constexpr uint32_t tags_at() const { return token_scales_at() + width * 4; }
+  MEGAMOE_INLINE constexpr uint32_t row_scales_at() const { return tags_at() + width * 4; }
+  MEGAMOE_INLINE constexpr uint32_t size() const {
+    return round_up(row_scales_at() + num_blocks * kBlockRows * 4, kStageAlignment);
+  }
+};
+
+// A K stage is released during the next, so two must fit wherever the first one lies.
+constexpr uint32_t kLeastRingBytes = 3 * KStage{kMaxTileRows, 1}.size();
+
+// An mbarrier for each of kSlots slots, used over and over by a running count.
+template <uint32_t kSlots>
+struct BarrierRing {
+  using Storage = uint64_t[kSlots];
+  uint32_t first;     // shared address
+  uint32_t patience;  // shared address of the limit on a wait
+
+  MEGAMOE_DEVICE void init(int num_arrivals) const {
+    if (threadIdx.x < kSlots) ptx::mbarrier_init(at(threadIdx.x), num_arrivals);
+  }
+  MEGAMOE_DEVICE uint32_t at(uint32_t count) const { return first + count % kSlots * sizeof(uint64_t); }
+  MEGAMOE_DEVICE void arrive(uint32_t count) const { ptx::mbarrier_arrive(at(count)); }
+  MEGAMOE_DEVICE bool has_passed(uint32_t count) const { return ptx::mbarrier_test(at(count), count / kSlots % 2); }
+
+  // Waits inside a block last only as long as the protocol's bounded waits behind them. Their own
+  // limit is well past those, so reaching it means a bug, and it traps.
+  MEGAMOE_DEVICE void await(uint32_t count) const { ptx::mbarrier_wait(at(count), count / kSlots % 2, patience); }
+};
+
+using StageBarriers = BarrierRing<kMaxStages>;
+using TaskBarriers = BarrierRing<kTaskSlots>;
+
+// Lies at the start of shared memory.
+struct PipelineStorage {
+  StageBarriers::Storage loaded, consumed;
+  TaskBarriers::Storage posted, stored, retired;
+  BarrierRing<1>::Storage planned;
+  Task tasks[kTaskSlots];
+  uint32_t stage_starts[kMaxStages];  // the loader's own
+  uint32_t patience;
+};
+
+class Pipeline {
+ public:
+  // The ring takes the shared memory from `free` on. Whole warps construct this: the shuffles put
+  // the addresses in uniform registers, which the compiler would otherwise refill in the main loop.
+  MEGAMOE_DEVICE Pipeline(PipelineStorage& storage, const void* free)
+      : base_(WarpTeam().first(ptx::shared_address(&storage))),
+        ring_begin_(WarpTeam().first(round_up(ptx::shared_address(free), kStageAlignment))) {}
+
+  // All threads call this, then synchronize.
+  MEGAMOE_DEVICE void init(uint64_t timeout_ns) const {
+    loaded().init(1);
+    consumed().init(kMathWarps);
+    posted().init(1);
+    stored().init(kMathWarps);
+    retired().init(1);
+    planned().init(1);
+    if (threadIdx.x == 0) storage().patience = (8 * timeout_ns >> 32) + 2;
+    ptx::fence_proxy_shared();
+  }
+
+  // Loader to math, and back.
+  MEGAMOE_DEVICE StageBarriers loaded() const { return {base_ + uint32_t(offsetof(PipelineStorage, loaded)), patience()}; }
+  MEGAMOE_DEVICE StageBarriers consumed() const { return {base_ + uint32_t(offsetof(PipelineStorage, consumed)), patience()}; }
+  // Loader to math, math to the reporter, and the reporter to the loader.
+  MEGAMOE_DEVICE TaskBarriers posted() const { return {base_ + uint32_t(offsetof(PipelineStorage, posted)), patience()}; }
+  MEGAMOE_DEVICE TaskBarriers stored() const { return {base_ + uint32_t(offsetof(PipelineStorage, stored)), patience()}; }
+  MEGAMOE_DEVICE TaskBarriers retired() const { return {base_ + uint32_t(offsetof(PipelineStorage, retired)), patience()}; }
+  // From whoever makes the schedule to every warp.
+  MEGAMOE_DEVICE BarrierRing<1> planned() const { return {base_ + uint32_t(offsetof(PipelineStorage, planned)), patience()}; }
+
+  MEGAMOE_DEVICE Task& task(uint32_t count) const { return storage().tasks[count % kTaskSlots]; }
+  MEGAMOE_DEVICE uint32_t& stage_start(uint32_t count) const { return storage().stage_starts[count % kMaxStages]; }
+  MEGAMOE_DEVICE uint32_t ring_begin() const { return ring_begin_; }
+  MEGAMOE_DEVICE uint32_t ring_end() const { return base_ + kSharedBytes; }
+
+ private:
+  MEGAMOE_DEVICE PipelineStorage& storage() const { return *ptx::shared_pointer<PipelineStorage>(base_); }
+  MEGAMOE_DEVICE uint32_t patience() const { return base_ + offsetof(PipelineStorage, patience); }
+
+  uint32_t base_, ring_begin_;
+};
+
+// The loader and the math warps each step a cursor through the same sizes, and so agree on addresses.
+struct StageCursor {
+  uint32_t count;    // stages before this one
+  uint32_t address;  // where it starts, if it fits
+
+  MEGAMOE_DEVICE static StageCursor start(const Pipeline& pipeline) { return {0, pipeline.ring_begin()}; }
+
+  // Returns whether the ring wrapped.
+  MEGAMOE_DEVICE bool fit(const Pipeline& pipeline, uint32_t size) {
+    const bool wraps = address + size > pipeline.ring_end();
+    address = wraps ? pipeline.ring_begin() : address;
+    return wraps;
+  }
+  MEGAMOE_DEVICE void step(uint32_t size) {
+    ++count;
+    address += size;
+  }
+};
+
+// One thread's loop: calls report(task) once all of a task's stores are issued. The math warps
+// leave this to another warp because the fence of a release would stall them.
+template <class Report>
+MEGAMOE_DEVICE void report_tasks(const Pipeline& pipeline, Report report) {
+  for (uint32_t count = 0;; ++count) {
+    pipeline.stored().await(count);
+    const Task task = pipeline.task(count);
+    if (task.num_rows == 0) return;
+    pipeline.retired().arrive(count);
+    report(task);
+  }
+}
+
+}  // namespace megamoe::sm90

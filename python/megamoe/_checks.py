@@ -1,0 +1,75 @@
+"""Argument checks. They read no device memory, and run before anything is launched."""
+
+from collections.abc import Sequence
+
+import torch
+
+from megamoe import _native
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+Tokens = torch.Tensor | Pair
+
+ALIGNMENT_BYTES = 16
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_tensor(
+    name: str,
+    tensor: object,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int | str],
+    device: torch.device | None = None,
+) -> torch.Tensor:
+    """A string in `shape` names a dimension that may have any size."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to {' or '.join(map(str, dtypes))}")
+    sizes = tensor.shape
+    if len(sizes) != len(shape) or any(
+        size != wanted and not isinstance(wanted, str) for size, wanted in zip(sizes, shape, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {list(sizes)}; pass a tensor of shape [{', '.join(map(str, shape))}]")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device} but the call runs on {device}; move it with .to('{device}')")
+    return tensor
+
+
+def check_dense(name: str, tensor: torch.Tensor, alignment: int = ALIGNMENT_BYTES) -> None:
+    """For tensors that are written, or too large to copy on each call."""
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} has strides {list(tensor.stride())}; pass a contiguous tensor")
+    if tensor.data_ptr() % alignment:
+        raise ValueError(f"{name} starts at {tensor.data_ptr():#x}; pass a tensor aligned to {alignment} bytes")
+
+
+def check_pair(name: str, pair: object, remedy: str) -> Pair:
+    if isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(part, torch.Tensor) for part in pair):
+        return pair[0], pair[1]
+    raise TypeError(f"{name} is a {type(pair).__name__}, not a pair of tensors; {remedy}")
+
+
+def check_range(name: str, value: object, least: int, most: int, multiple: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most or value % multiple:
+        kind = "an integer" if multiple == 1 else f"a multiple of {multiple}"
+        raise ValueError(f"{name} is {value!r}; use {kind} from {least} to {most}")
+
+
+def check_features(name: str, value: object) -> None:
+    check_range(name, value, _native.BLOCK_K, _native.MAX_FEATURES, _native.BLOCK_K)
+
+
+def check_tokens(name: str, x: Tokens, width: int | str, device: torch.device | None) -> torch.Tensor:
+    """Checks BF16 rows or an (FP8, scales) pair, and returns the values."""
+    if isinstance(x, torch.Tensor):
+        return check_tensor(name, x, [torch.bfloat16], ["tokens", width], device)
+    values, scales = check_pair(name, x, "pass a BF16 tensor, or the result of megamoe.quantize_fp8")
+    check_tensor(f"{name}[0]", values, [torch.float8_e4m3fn], ["tokens", width], device)
+    blocks = values.shape[1] // _native.BLOCK_K
+    check_tensor(f"{name}[1]", scales, [torch.int32, torch.float32], [len(values), blocks], values.device)
+    return values
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; use {' or '.join(map(repr, choices))}")

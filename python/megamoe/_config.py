@@ -1,0 +1,55 @@
+"""What every rank of a buffer must agree on."""
+
+from dataclasses import dataclass, fields
+from numbers import Real
+
+from megamoe import _native
+from megamoe._checks import check_choice, check_features, check_range
+from megamoe.quantize import SCALE_FORMATS
+
+DEFAULT_TIMEOUT_S = 600.0
+_MAX_TIMEOUT_S = 1e8
+_MAX_RING_ROWS = 1 << 20
+
+
+@dataclass(frozen=True)
+class BufferConfig:
+    num_ranks: int
+    num_experts: int
+    num_max_tokens_per_rank: int
+    num_topk: int
+    hidden: int
+    intermediate_hidden: int
+    x_sf_format: str
+    ring_rows: int | None
+
+    def validate(self) -> None:
+        check_range("the number of ranks", self.num_ranks, 1, _native.MAX_RANKS)
+        most_experts = _native.MAX_EXPERTS // self.num_ranks * self.num_ranks
+        check_range("num_experts", self.num_experts, self.num_ranks, most_experts, self.num_ranks)
+        check_range("num_topk", self.num_topk, 1, _native.MAX_TOPK)
+        check_range("num_max_tokens_per_rank", self.num_max_tokens_per_rank, 1, _native.MAX_SLOTS // self.num_topk)
+        check_features("hidden", self.hidden)
+        check_features("intermediate_hidden", self.intermediate_hidden)
+        check_choice("x_sf_format", self.x_sf_format, list(SCALE_FORMATS))
+        if self.ring_rows is not None:
+            check_range("ring_rows", self.ring_rows, _native.MAX_TILE_ROWS, _MAX_RING_ROWS, _native.MAX_TILE_ROWS)
+
+    def check_same_as(self, other: "BufferConfig", other_rank: int) -> None:
+        for field in fields(self):
+            here, there = getattr(self, field.name), getattr(other, field.name)
+            if here != there:
+                raise ValueError(f"{field.name} is {here!r} here but {there!r} on rank {other_rank}; pass the same on every rank")
+
+    def shape(self, max_tokens: int | None = None) -> _native.Shape:
+        tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
+        return _native.Shape(self.num_ranks, self.num_experts, tokens, self.num_topk, self.hidden, self.intermediate_hidden)
+
+    def layout(self) -> _native.Layout:
+        shape = self.shape()
+        return _native.Layout(shape, self.ring_rows or shape.default_ring_rows())
+
+
+def check_timeout(timeout_s: float) -> None:
+    if not (isinstance(timeout_s, Real) and 0 < timeout_s <= _MAX_TIMEOUT_S):
+        raise ValueError(f"timeout_s is {timeout_s!r}; use a number of seconds above 0 and up to {_MAX_TIMEOUT_S:g}")

@@ -1,0 +1,61 @@
+"""Checks of a call's arguments against its buffer, shared by the fused and unfused paths."""
+
+import torch
+
+from megamoe import _native
+from megamoe._checks import FLOATS, Pair, Tokens, check_dense, check_tensor, check_tokens
+from megamoe.buffer import SymmBuffer
+from megamoe.weights import WeightShape, check_packed, native_weights
+
+
+def check_buffer(buffer: SymmBuffer) -> _native.Rank:
+    if not isinstance(buffer, SymmBuffer):
+        raise TypeError(f"buffer is a {type(buffer).__name__}; pass the result of get_symm_buffer_for_mega_moe")
+    return buffer.native()
+
+
+def check_capacity(name: str, num_tokens: int, buffer: SymmBuffer) -> None:
+    if num_tokens > buffer.num_max_tokens_per_rank:
+        raise ValueError(
+            f"{name} has {num_tokens} tokens but the buffer holds {buffer.num_max_tokens_per_rank}; "
+            f"create it on every rank with num_max_tokens_per_rank >= {num_tokens}"
+        )
+
+
+def check_inputs(x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, buffer: SymmBuffer) -> int:
+    """Returns the number of tokens."""
+    num_tokens = check_tokens("x", x, buffer.hidden, buffer.device).shape[0]
+    check_capacity("x", num_tokens, buffer)
+    slots = (num_tokens, buffer.num_topk)
+    check_tensor("topk_idx", topk_idx, (torch.int64, torch.int32), slots, buffer.device)
+    check_tensor("topk_weights", topk_weights, FLOATS, slots, buffer.device)
+    return num_tokens
+
+
+def check_output(name: str, y: torch.Tensor, num_tokens: int | str, buffer: SymmBuffer) -> None:
+    check_dense(name, check_tensor(name, y, (torch.bfloat16,), (num_tokens, buffer.hidden), buffer.device))
+
+
+def make_output(out: torch.Tensor | None, num_tokens: int, buffer: SymmBuffer) -> torch.Tensor:
+    if out is None:
+        return torch.empty((num_tokens, buffer.hidden), dtype=torch.bfloat16, device=buffer.device)
+    check_output("out", out, num_tokens, buffer)
+    return out
+
+
+def check_statistics(statistics: torch.Tensor | None, buffer: SymmBuffer) -> None:
+    if statistics is not None:
+        name = "cumulative_local_expert_recv_stats"
+        check_tensor(name, statistics, (torch.int32,), (buffer.num_local_experts,), buffer.device)
+        check_dense(name, statistics, alignment=4)
+
+
+def check_layer_weights(l1: Pair, l2: Pair, buffer: SymmBuffer) -> tuple[_native.PackedWeights, _native.PackedWeights]:
+    up = WeightShape(buffer.num_local_experts, 2 * buffer.intermediate_hidden, buffer.hidden, True)
+    down = WeightShape(buffer.num_local_experts, buffer.hidden, buffer.intermediate_hidden, False)
+    for name, weights, wanted, other in (("l1_weights", l1, up, down), ("l2_weights", l2, down, up)):
+        shape = check_packed(name, weights, buffer.device)
+        if shape != wanted:
+            remedy = "pass l1 before l2" if shape == other else "pack this rank's experts, or create a buffer that fits"
+            raise ValueError(f"{name} holds {shape} but the buffer needs {wanted}; {remedy}")
+    return native_weights(l1, up), native_weights(l2, down)

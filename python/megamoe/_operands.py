@@ -1,0 +1,51 @@
+"""Turns checked tensors into the addresses that the native module takes."""
+
+import math
+from numbers import Real
+
+import torch
+
+from megamoe import _native
+from megamoe._checks import ALIGNMENT_BYTES, Tokens, check_choice
+
+
+class Operands:
+    """Copies strided or misaligned inputs, and keeps the copies alive for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._copies: list[torch.Tensor] = []
+
+    def address(self, tensor: torch.Tensor, dtype: torch.dtype | None = None, alignment: int = ALIGNMENT_BYTES) -> int:
+        if not tensor.is_contiguous() or tensor.data_ptr() % alignment or dtype not in (None, tensor.dtype):
+            tensor = tensor.detach().to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+            self._copies.append(tensor)
+        return tensor.data_ptr()
+
+    def words(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
+        """For tensors that the kernels read an element at a time."""
+        return self.address(tensor, dtype, alignment=tensor.element_size())
+
+    def tokens(self, x: Tokens) -> _native.TokenRows:
+        if isinstance(x, torch.Tensor):
+            return _native.TokenRows(self.address(x), 0, _native.TokenFormat.BF16, x.shape[1])
+        values, scales = x
+        kind = _native.TokenFormat.FP8_FP32 if scales.dtype == torch.float32 else _native.TokenFormat.FP8_UE8M0
+        return _native.TokenRows(self.address(values), self.words(scales), kind, values.shape[1])
+
+    def routing(self, topk_idx: torch.Tensor, topk_weights: torch.Tensor | None, num_tokens: int) -> _native.Routing:
+        weights = 0 if topk_weights is None else self.words(topk_weights, torch.float32)
+        return _native.Routing(self.words(topk_idx), topk_idx.dtype == torch.int64, weights, num_tokens)
+
+    def grouping(self, rows_per_expert: torch.Tensor, max_rows: int) -> _native.Grouping:
+        return _native.Grouping(self.words(rows_per_expert), len(rows_per_expert), max_rows)
+
+
+def make_activation(activation: str, clamp: float | None, fast_math: bool) -> _native.Activation:
+    check_choice("activation", activation, ["swiglu"])
+    if clamp is not None and not (isinstance(clamp, Real) and clamp > 0):
+        raise ValueError(f"activation_clamp is {clamp!r}; use a positive number, or None for no clamp")
+    return _native.Activation(math.inf if clamp is None else float(clamp), bool(fast_math))
+
+
+def optional_address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

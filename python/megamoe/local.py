@@ -1,0 +1,107 @@
+"""Several ranks in one process, running at the same time on one device."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from megamoe import symmetric
+from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
+from megamoe._devices import DeviceLike, resolve_num_sms
+from megamoe.buffer import SymmBuffer, check_set_up
+
+T = TypeVar("T")
+
+_CONNECTIONS_VARIABLE = "CUDA_DEVICE_MAX_CONNECTIONS"
+_DEFAULT_CONNECTIONS = 8
+
+
+class LocalRanks:
+    """A buffer for each rank, with a thread each on the CPU, or a stream and a share of the SMs on a GPU.
+
+    It is for tests and for trying a layer out. The arguments are those of `get_symm_buffer_for_mega_moe`.
+    """
+
+    def __init__(
+        self,
+        num_ranks: int,
+        num_experts: int,
+        num_max_tokens_per_rank: int,
+        num_topk: int,
+        hidden: int,
+        intermediate_hidden: int,
+        device: DeviceLike = None,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        num_sms: int | None = None,
+        *,
+        x_sf_format: str = "ue8m0",
+        ring_rows: int | None = None,
+    ) -> None:
+        config = BufferConfig(
+            num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, x_sf_format, ring_rows
+        )
+        self.device = check_set_up(config, device, timeout_s)
+        workers = resolve_num_sms(num_sms, self.device, ranks_sharing=num_ranks)
+        self._streams = _make_streams(num_ranks, self.device) if self.device.type == "cuda" else []
+        memories = symmetric.allocate_in_process(num_ranks, config.layout().symmetric_bytes, self.device)
+        self.buffers = [SymmBuffer(config, rank, memory, timeout_s, workers) for rank, memory in enumerate(memories)]
+
+    def run(self, step: Callable[[SymmBuffer], T]) -> list[T]:
+        """Calls step(buffer) for every rank, waits for all of them, and returns their results.
+
+        On a GPU a step must not wait for the device, as the first use of a PyTorch kernel does unless
+        CUDA_MODULE_LOADING is EAGER: the ranks before it are waiting for those not yet launched.
+        """
+        if self.device.type == "cpu":
+            with ThreadPoolExecutor(len(self.buffers)) as pool:
+                results = list(pool.map(step, self.buffers))
+        else:
+            torch.cuda.synchronize(self.device)
+            results = []
+            for stream, buffer in zip(self._streams, self.buffers, strict=True):
+                with torch.cuda.stream(stream):
+                    _reserve_memory(buffer)
+            for stream, buffer in zip(self._streams, self.buffers, strict=True):
+                with torch.cuda.stream(stream):
+                    results.append(step(buffer))
+        for buffer in self.buffers:
+            buffer.check()
+        return results
+
+    def destroy(self) -> None:
+        for buffer in self.buffers:
+            buffer.destroy()
+
+    def __enter__(self) -> "LocalRanks":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.destroy()
+
+
+_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
+
+
+def _make_streams(num_ranks: int, device: torch.device) -> list[torch.cuda.Stream]:
+    # Streams that share a hardware queue can hold one rank's kernel behind another's.
+    connections = int(os.environ.get(_CONNECTIONS_VARIABLE, _DEFAULT_CONNECTIONS))
+    if num_ranks > connections // 2:
+        raise ValueError(
+            f"num_ranks is {num_ranks} but {_CONNECTIONS_VARIABLE} is {connections}; set it to at least twice "
+            "the ranks (32 is its limit) before the first use of the GPU, or run the ranks as processes"
+        )
+    # Reused, because PyTorch's allocator keeps what a stream has freed for that stream alone.
+    streams = _streams.setdefault(device, [])
+    streams.extend(torch.cuda.Stream(device) for _ in range(num_ranks - len(streams)))
+    return streams[:num_ranks]
+
+
+def _reserve_memory(buffer: SymmBuffer) -> None:
+    """Leaves an unfused call's memory in the current stream's cache, since cudaMalloc may wait for the device."""
+    if buffer.num_ranks > 1:
+        row_bytes = 4 * buffer.hidden + 6 * buffer.intermediate_hidden
+        sizes = [buffer.config.shape().max_rows() * row_bytes + (64 << 20), *[1 << 20] * 16]
+        blocks = [torch.empty(size, dtype=torch.uint8, device=buffer.device) for size in sizes]
+        blocks.clear()

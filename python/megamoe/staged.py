@@ -1,0 +1,49 @@
+"""Rows in the layout that the GEMM reads. csrc/core/staged_layout.h defines it."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from megamoe import _native
+from megamoe._checks import Pair, check_dense, check_tensor
+from megamoe._native import BLOCK_K, ROW_ALIGNMENT
+
+
+def padded(num_rows: int) -> int:
+    return -(-num_rows // ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+@functools.cache
+def _positions() -> torch.Tensor:
+    rows = [[_native.staged_position(row, k) for k in range(BLOCK_K)] for row in range(ROW_ALIGNMENT)]
+    return torch.tensor(rows, device="cpu")
+
+
+@dataclass(frozen=True)
+class StagedTokens:
+    """E4M3 rows with one power-of-two scale each."""
+
+    codes: torch.Tensor  # uint8 [K / 128, padded rows, 128], permuted and swizzled
+    scales: torch.Tensor  # float32 [padded rows]
+    num_rows: int
+
+    @staticmethod
+    def empty(num_rows: int, k: int, device: torch.device) -> "StagedTokens":
+        codes = torch.empty((k // BLOCK_K, padded(num_rows), BLOCK_K), dtype=torch.uint8, device=device)
+        return StagedTokens(codes, torch.empty(padded(num_rows), dtype=torch.float32, device=device), num_rows)
+
+    def to_rows(self) -> Pair:
+        """The same values in plain order: float8_e4m3fn [rows, K] and float32 scales [rows, 1]."""
+        runs = self.codes.unflatten(1, (-1, ROW_ALIGNMENT))
+        ordered = runs.gather(3, _positions().to(runs.device).expand_as(runs)).flatten(1, 2)
+        values = ordered.transpose(0, 1).flatten(1).view(torch.float8_e4m3fn)
+        return values[: self.num_rows], self.scales[: self.num_rows, None]
+
+    def check(self, name: str, k: int, device: torch.device) -> None:
+        rows = padded(self.num_rows)
+        check_dense(f"{name}.codes", check_tensor(f"{name}.codes", self.codes, [torch.uint8], [k // BLOCK_K, rows, BLOCK_K], device))
+        check_dense(f"{name}.scales", check_tensor(f"{name}.scales", self.scales, [torch.float32], [rows], device))
+
+    def native(self) -> _native.StagedRows:
+        return _native.StagedRows(self.codes.data_ptr(), self.scales.data_ptr(), len(self.scales))

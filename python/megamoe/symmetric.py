@@ -1,0 +1,108 @@
+"""Zeroed memory of one size on every rank, which every rank can address."""
+
+import mmap
+import os
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+SHARED_GPU_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+
+
+@dataclass
+class SymmetricMemory:
+    local: torch.Tensor
+    addresses: list[int]  # of each rank's copy, in this process
+    owner: object = None  # keeps the peers' copies mapped
+
+
+def gather(group: dist.ProcessGroup, value: T, device: torch.device | None = None) -> list[T]:
+    """Every rank's value, in rank order. It is also a barrier, on any process-group back end."""
+    values: list[Any] = [None] * group.size()
+    with torch.cuda.device(device) if device and device.type == "cuda" else nullcontext():
+        dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def on_every_rank(group: dist.ProcessGroup, step: Callable[[], T], device: torch.device | None = None) -> T:
+    """Runs a step of set-up. If it fails on one rank it raises on all, so that none is left waiting."""
+    try:
+        result = step()
+    except Exception as error:
+        gather(group, f"{type(error).__name__}: {error}", device)
+        raise
+    reports: list[str | None] = gather(group, None, device)
+    for rank, report in enumerate(reports):
+        if report is not None:
+            raise RuntimeError(f"set-up failed on rank {rank}: {report}")
+    return result
+
+
+def allocate(group: dist.ProcessGroup | None, num_bytes: int, device: torch.device) -> SymmetricMemory:
+    if group is None or group.size() == 1:
+        return allocate_in_process(1, num_bytes, device)[0]
+    if device.type == "cuda":
+        return _allocate_on_gpus(group, num_bytes, device)
+    return _allocate_shared(group, num_bytes)
+
+
+def allocate_in_process(num_ranks: int, num_bytes: int, device: torch.device) -> list[SymmetricMemory]:
+    copies = [torch.zeros(num_bytes, dtype=torch.uint8, device=device) for _ in range(num_ranks)]
+    return [SymmetricMemory(copy, [peer.data_ptr() for peer in copies], copies) for copy in copies]
+
+
+def _allocate_on_gpus(group: dist.ProcessGroup, num_bytes: int, device: torch.device) -> SymmetricMemory:
+    import torch.distributed._symmetric_memory as torch_symmetric
+
+    gpus = gather(group, str(torch.cuda.get_device_properties(device).uuid), device)
+
+    def allocate_local() -> torch.Tensor:
+        if len(set(gpus)) < len(gpus) and os.environ.get(SHARED_GPU_VARIABLE) != "1":
+            raise ValueError(
+                f"device is {device}, and {len(gpus)} ranks are on {len(set(gpus))} GPUs; give each rank its own "
+                f"with torch.cuda.set_device, or set {SHARED_GPU_VARIABLE}=1 to share them for testing"
+            )
+        return torch_symmetric.empty(num_bytes, dtype=torch.uint8, device=device)
+
+    with torch.cuda.device(device):
+        local = on_every_rank(group, allocate_local, device)
+        handle = torch_symmetric.rendezvous(local, group)
+
+    def find_peers() -> list[int]:
+        bases = list(handle.buffer_ptrs)
+        if 0 in bases:
+            raise RuntimeError(
+                f"rank {group.rank()} cannot map the memory of rank {bases.index(0)}; "
+                "put the group's ranks on one node, on GPUs with peer access"
+            )
+        # The tensor may be dirty, and may lie inside a larger allocation, at the same offset on every rank.
+        local.zero_()
+        torch.cuda.synchronize(device)
+        return [base + local.data_ptr() - bases[group.rank()] for base in bases]
+
+    return SymmetricMemory(local, on_every_rank(group, find_peers, device), handle)
+
+
+def _allocate_shared(group: dist.ProcessGroup, num_bytes: int) -> SymmetricMemory:
+    # An anonymous file has no name to leave behind, however the process ends.
+    with open(os.memfd_create("megamoe"), "r+b") as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.truncate(num_bytes)
+        places = gather(group, (socket.gethostname(), f"/proc/{os.getpid()}/fd/{file.fileno()}"))
+
+        def attach(peer: int) -> torch.Tensor:
+            host, path = places[peer]
+            if host != socket.gethostname():
+                raise RuntimeError(f"rank {peer} is on {host}; CPU ranks share memory, so run them on one machine")
+            with open(path, "r+b") as peer_file:
+                return torch.frombuffer(mmap.mmap(peer_file.fileno(), num_bytes), dtype=torch.uint8)
+
+        copies = on_every_rank(group, lambda: [attach(peer) for peer in range(len(places))])
+    return SymmetricMemory(copies[group.rank()], [copy.data_ptr() for copy in copies], copies)

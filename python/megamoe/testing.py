@@ -1,0 +1,91 @@
+"""Random layers, comparisons and timing, for the harness, the tests and the benchmarks."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from megamoe._checks import Pair
+
+_FP4_RMS = 2.93  # of uniformly random codes
+_FLUSH_BYTES = 256 << 20
+
+
+class Inputs(NamedTuple):
+    x: torch.Tensor
+    topk_idx: torch.Tensor
+    topk_weights: torch.Tensor
+
+
+def random_mxfp4(experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
+    """Weights that map unit noise to outputs of a few units, so that a clamp at 10 sometimes acts."""
+    device = generator.device
+    codes = torch.randint(256, (experts, rows, k // 2), dtype=torch.uint8, device=device, generator=generator)
+    top = 127 + round(math.log2(4 / (_FP4_RMS * math.sqrt(k))))
+    shape = (experts, rows, k // 32)
+    return codes, torch.randint(top - 2, top + 1, shape, dtype=torch.uint8, device=device, generator=generator)
+
+
+def random_experts(experts: int, hidden: int, intermediate: int, generator: torch.Generator) -> tuple[Pair, Pair]:
+    return random_mxfp4(experts, 2 * intermediate, hidden, generator), random_mxfp4(experts, hidden, intermediate, generator)
+
+
+def random_inputs(
+    tokens: int, hidden: int, num_experts: int, topk: int, generator: torch.Generator, masked_ratio: float = 0.0
+) -> Inputs:
+    """Unit noise, uniformly routed, with `masked_ratio` of the slots set to -1."""
+    device = generator.device
+    x = torch.randn(tokens, hidden, device=device, generator=generator).bfloat16()
+    scores, ids = torch.randn(tokens, num_experts, device=device, generator=generator).topk(topk)
+    masked = torch.rand(tokens, topk, device=device, generator=generator) < masked_ratio
+    return Inputs(x, ids.masked_fill(masked, -1), scores.softmax(1))
+
+
+def describe_mismatch(got: torch.Tensor, expected: torch.Tensor) -> str | None:
+    """Where two tensors' bits differ, or None if they do not. Unlike torch.equal, it tells 0 from -0."""
+    if got.shape != expected.shape or got.dtype != expected.dtype:
+        return f"{got.dtype} {list(got.shape)} against {expected.dtype} {list(expected.shape)}"
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
+    differs = got.view(bits) != expected.view(bits)
+    if not differs.any():
+        return None
+    first = torch.unravel_index(differs.flatten().to(torch.uint8).argmax(), got.shape)
+    return (
+        f"{int(differs.sum())} of {got.numel()} values differ, first at {[int(index) for index in first]}: "
+        f"{got[first].item()} against {expected[first].item()}"
+    )
+
+
+def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """In the L2 norm. NaN anywhere gives NaN, so compare with `error <= limit`."""
+    difference, size = (got.double() - expected.double()).norm(), expected.double().norm()
+    return 0.0 if difference == 0 else float(difference / size)
+
+
+def time_us(call: Callable[[], object], device: torch.device, repeats: int = 20, warm_ups: int = 3) -> float:
+    """The median time of a call. On a GPU it is device time, with a cold L2 and every launch already queued."""
+    for _ in range(warm_ups):
+        call()
+    if device.type == "cpu":
+        times = []
+        for _ in range(repeats):
+            began = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - began)
+        return 1e6 * statistics.median(times)
+
+    flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
+    flush.sum()
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    torch.cuda.synchronize(device)
+    torch.cuda._sleep(60_000_000)  # cycles, in which the host runs ahead
+    for start, stop in events:
+        flush.sum()
+        start.record()
+        call()
+        stop.record()
+    torch.cuda.synchronize(device)
+    return 1e3 * float(statistics.median(start.elapsed_time(stop) for start, stop in events))

@@ -1,0 +1,208 @@
+"""The layer as separate kernels, with the same bits as the fused one.
+
+Between dispatch and combine, rows are sorted by expert. `rows_per_expert` (int32 [experts], on the
+device) counts them, and each expert's rows start at the next multiple of ROW_ALIGNMENT. What the
+other rows hold is unspecified. Nothing here waits for the device, so all of it can be captured.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from megamoe import _native
+from megamoe._checks import FLOATS, Pair, Tokens, check_features, check_range, check_tensor, check_tokens
+from megamoe._devices import backend_for, require_supported, resolve_num_sms
+from megamoe._layer_checks import (
+    check_buffer,
+    check_capacity,
+    check_inputs,
+    check_layer_weights,
+    check_statistics,
+    make_output,
+)
+from megamoe._native import ROW_ALIGNMENT
+from megamoe._operands import Operands, make_activation, optional_address
+from megamoe.buffer import SymmBuffer
+from megamoe.staged import StagedTokens
+from megamoe.weights import check_packed, native_weights
+
+__all__ = ["ROW_ALIGNMENT", "Dispatched", "StagedTokens", "combine", "dispatch", "grouped_gemm", "moe", "stage_tokens", "swiglu"]
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    """A row for each slot, on any rank, that chose one of this rank's experts."""
+
+    tokens: StagedTokens
+    routing_weights: torch.Tensor  # float32 [rows]
+    rows_per_expert: torch.Tensor  # int32 [local experts]
+    homes: torch.Tensor  # int32 [rows]: rank * 2^24 + token * topk + choice
+    topk_idx: torch.Tensor  # of this rank's own tokens, which combine reads again
+
+
+def dispatch(
+    x: Tokens,
+    topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor,
+    buffer: SymmBuffer,
+    *,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+) -> Dispatched:
+    """Brings each token, as FP8, to the ranks of its experts. Every rank must call.
+
+    The host never learns the counts, so the result has room for the worst routing.
+    """
+    rank = check_buffer(buffer)
+    num_tokens = check_inputs(x, topk_idx, topk_weights, buffer)
+    check_statistics(cumulative_local_expert_recv_stats, buffer)
+    rows = buffer.config.shape(num_tokens if buffer.num_ranks == 1 else None).max_rows()
+    device = buffer.device
+    result = Dispatched(
+        tokens=StagedTokens.empty(rows, buffer.hidden, device),
+        routing_weights=torch.empty(rows, dtype=torch.float32, device=device),
+        rows_per_expert=torch.empty(buffer.num_local_experts, dtype=torch.int32, device=device),
+        homes=torch.empty(rows, dtype=torch.int32, device=device),
+        topk_idx=topk_idx,
+    )
+    operands = Operands()
+    backend_for(device).dispatch(
+        rank=rank,
+        x=operands.tokens(x),
+        routing=operands.routing(topk_idx, topk_weights, num_tokens),
+        tokens=result.tokens.native(),
+        routing_weights=result.routing_weights.data_ptr(),
+        homes=result.homes.data_ptr(),
+        rows_per_expert=result.rows_per_expert.data_ptr(),
+        statistics=optional_address(cumulative_local_expert_recv_stats),
+    )
+    return result
+
+
+def stage_tokens(x: Tokens) -> StagedTokens:
+    """Rewrites BF16 rows, or the result of `quantize_fp8`, for `grouped_gemm`."""
+    values = check_tokens("x", x, "K", None)
+    check_features("K of x", values.shape[1])
+    require_supported("the device of x", values.device)
+    staged = StagedTokens.empty(len(values), values.shape[1], values.device)
+    operands = Operands()
+    backend_for(values.device).stage(x=operands.tokens(x), num_rows=len(values), out=staged.native())
+    return staged
+
+
+def grouped_gemm(
+    tokens: StagedTokens | Tokens, weights: Pair, rows_per_expert: torch.Tensor, *, num_sms: int | None = None
+) -> torch.Tensor:
+    """Multiplies each expert's rows by its packed weights: BF16 [rows, N], in the original order of N."""
+    shape = check_packed("weights", weights, None)
+    device = weights[0].device
+    require_supported("the device of weights", device)
+    check_range("the number of experts in weights", shape.experts, 1, _native.MAX_EXPERTS)
+    check_features("K of weights", shape.k)
+    check_tensor("rows_per_expert", rows_per_expert, [torch.int32], [shape.experts], device)
+    num_workers = resolve_num_sms(num_sms, device)
+    if isinstance(tokens, StagedTokens):
+        tokens.check("tokens", shape.k, device)
+    else:
+        check_tokens("tokens", tokens, shape.k, device)
+        tokens = stage_tokens(tokens)
+    out = torch.empty((tokens.num_rows, shape.rows), dtype=torch.bfloat16, device=device)
+    operands = Operands()
+    backend_for(device).gemm(
+        tokens=tokens.native(),
+        weights=native_weights(weights, shape),
+        grouping=operands.grouping(rows_per_expert, tokens.num_rows),
+        out=out.data_ptr(),
+        num_workers=num_workers,
+    )
+    return out
+
+
+def swiglu(
+    gate_up: torch.Tensor,
+    routing_weights: torch.Tensor,
+    rows_per_expert: torch.Tensor,
+    *,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+) -> StagedTokens:
+    """silu(gate) * up * routing weight, quantized to FP8. `gate_up` is BF16 [rows, 2 * I], gates first."""
+    rows, width = check_tensor("gate_up", gate_up, [torch.bfloat16], ["rows", "2 * I"]).shape
+    device = gate_up.device
+    require_supported("the device of gate_up", device)
+    step = 2 * _native.BLOCK_K
+    check_range("the width of gate_up", width, step, 2 * _native.MAX_FEATURES, step)
+    check_tensor("routing_weights", routing_weights, FLOATS, [rows], device)
+    check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ["experts"], device)
+    native_activation = make_activation(activation, activation_clamp, fast_math)
+    staged = StagedTokens.empty(rows, width // 2, device)
+    operands = Operands()
+    backend_for(device).swiglu(
+        gate_up=operands.address(gate_up),
+        routing_weights=operands.words(routing_weights, torch.float32),
+        intermediate=width // 2,
+        grouping=operands.grouping(rows_per_expert, rows),
+        activation=native_activation,
+        out=staged.native(),
+    )
+    return staged
+
+
+def combine(
+    rows: torch.Tensor, dispatched: Dispatched, buffer: SymmBuffer, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Sends BF16 [rows, H] home and sums each token's rows, applying no weights. Every rank must call."""
+    rank = check_buffer(buffer)
+    if not isinstance(dispatched, Dispatched):
+        raise TypeError(f"dispatched is a {type(dispatched).__name__}; pass the result of megamoe.unfused.dispatch")
+    device, topk_idx = buffer.device, dispatched.topk_idx
+    num_rows = len(check_tensor("dispatched.homes", dispatched.homes, [torch.int32], ["rows"], device))
+    check_tensor("dispatched.rows_per_expert", dispatched.rows_per_expert, [torch.int32], [buffer.num_local_experts], device)
+    check_tensor("dispatched.topk_idx", topk_idx, [torch.int64, torch.int32], ["tokens", buffer.num_topk], device)
+    check_capacity("dispatched.topk_idx", len(topk_idx), buffer)
+    check_tensor("rows", rows, [torch.bfloat16], [num_rows, buffer.hidden], device)
+    y = make_output(out, len(topk_idx), buffer)
+    operands = Operands()
+    backend_for(device).combine(
+        rank=rank,
+        rows=operands.address(rows),
+        homes=operands.words(dispatched.homes),
+        grouping=operands.grouping(dispatched.rows_per_expert, num_rows),
+        routing=operands.routing(topk_idx, None, len(topk_idx)),
+        y=y.data_ptr(),
+    )
+    return y
+
+
+def moe(
+    x: Tokens,
+    topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    buffer: SymmBuffer,
+    *,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`megamoe.moe` as five launches."""
+    # The later steps' arguments are checked first: peers cannot take back a dispatch.
+    check_buffer(buffer)
+    y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
+    check_layer_weights(l1_weights, l2_weights, buffer)
+    make_activation(activation, activation_clamp, fast_math)
+
+    received = dispatch(x, topk_idx, topk_weights, buffer, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats)
+    counts = received.rows_per_expert
+    hidden = swiglu(
+        grouped_gemm(received.tokens, l1_weights, counts, num_sms=buffer.num_sms),
+        received.routing_weights,
+        counts,
+        activation=activation,
+        activation_clamp=activation_clamp,
+        fast_math=fast_math,
+    )
+    return combine(grouped_gemm(hidden, l2_weights, counts, num_sms=buffer.num_sms), received, buffer, out=y)

@@ -1,0 +1,155 @@
+"""From MXFP4 checkpoints to packed weights. csrc/core/weight_layout.h defines the bytes."""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from megamoe import _native
+from megamoe._checks import Pair, check_dense, check_features, check_pair, check_range, check_tensor
+from megamoe._devices import backend_for, require_supported
+from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS, GROUP_K, MAX_EXPONENT_OFFSET, WEIGHT_FORMAT_VERSION
+from megamoe._operands import Operands
+
+_SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu, torch.float32, torch.int32)
+_CHUNK_BYTES = 32 << 20  # of codes, which bounds the temporary memory
+_PACK_IT = "pass the result of megamoe.transform_weights_for_mega_moe"
+
+
+class WeightShape(NamedTuple):
+    experts: int
+    rows: int
+    k: int
+    gated: bool
+
+    def __str__(self) -> str:
+        kind = "gate and up" if self.gated else "plain"
+        return f"{self.experts} experts of {self.rows} x {self.k} ({kind})"
+
+
+def _check_mxfp4(name: str, weights: Pair, gated: bool) -> WeightShape:
+    codes, scales = check_pair(name, weights, "pass (codes, scales), as megamoe.quantize_mxfp4 returns them")
+    check_tensor(f"{name} codes", codes, [torch.uint8, torch.int8], ["experts", "N", "K / 2"])
+    shape = WeightShape(len(codes), codes.shape[1], 2 * codes.shape[2], gated)
+    check_range(f"the number of experts in {name}", shape.experts, 1, _native.MAX_EXPERTS)
+    check_features(f"K of {name}", shape.k)
+    step = BLOCK_ROWS * (2 if gated else 1)
+    check_range(f"N of {name}", shape.rows, step, 2 * _native.MAX_FEATURES, step)
+    per_scale = BLOCK_K if scales.dtype == torch.int32 else GROUP_K
+    check_tensor(f"{name} scales", scales, _SCALE_DTYPES, [*codes.shape[:2], shape.k // per_scale], codes.device)
+    return shape
+
+
+def _expert_chunks(codes: torch.Tensor) -> Iterator[slice]:
+    step = max(1, _CHUNK_BYTES // codes[0].numel())
+    return (slice(first, first + step) for first in range(0, len(codes), step))
+
+
+def _exponent_bytes(scales: torch.Tensor) -> torch.Tensor:
+    if scales.dtype == torch.float32:
+        return (scales.view(torch.int32) >> 23).to(torch.uint8)
+    # Flat, because a dimension of size 1 may keep a stride that a change of dtype refuses.
+    flat = scales.clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8).view(*scales.shape[:2], -1)
+
+
+@torch.no_grad()
+def validate_mxfp4(weights: Pair, name: str = "weights") -> int:
+    """Raises on a scale that MXFP4 cannot hold. Warns of groups that packing re-rounds, and counts them.
+
+    It reads the values, so it waits for the device.
+    """
+    _check_mxfp4(name, weights, gated=False)
+    codes, scales = weights
+    rerounded = 0
+    for chunk in _expert_chunks(codes):
+        part = scales[chunk]
+        exponents = _exponent_bytes(part)
+        invalid = exponents == 255
+        if part.dtype == torch.float32:
+            invalid |= (torch.frexp(part).mantissa != 0.5) | (part < 2.0**-127)
+        if invalid.any():
+            expert, row, group = invalid.nonzero()[0].tolist()
+            value = part[expert, row, group].item() if part.dtype == torch.float32 else "byte 255, which is NaN"
+            raise ValueError(
+                f"{name} has the scale {value} at expert {chunk.start + expert}, row {row}, group {group}; "
+                "every scale must be a power of two from 2^-127 to 2^127"
+            )
+        in_use = (codes[chunk].view(torch.uint8) & 0x77).unflatten(2, (-1, GROUP_K // 2)).amax(3) > 0
+        largest = (exponents * in_use).amax(2, keepdim=True)
+        rerounded += int((in_use & (largest - exponents > MAX_EXPONENT_OFFSET)).sum())
+    if rerounded:
+        warnings.warn(
+            f"{name} has {rerounded} groups of {GROUP_K} whose scale is more than 2^{MAX_EXPONENT_OFFSET} times "
+            "below the largest in their row; packing rounds them to that limit's grid",
+            stacklevel=2,
+        )
+    return rerounded
+
+
+@torch.no_grad()
+def pack_weights(weights: Pair, *, gated: bool = False) -> Pair:
+    """Packs one MXFP4 projection without validating its scales, so it can be captured in a CUDA graph.
+
+    `gated` is for a first projection, whose rows are the gates and then the ups.
+    """
+    shape = _check_mxfp4("weights", weights, gated)
+    codes, scales = weights
+    require_supported("the device of weights", codes.device)
+    halves = 2 if gated else 1
+    blocks = codes.new_empty((shape.experts, shape.rows // BLOCK_ROWS, shape.k // BLOCK_K, BLOCK_BYTES), dtype=torch.uint8)
+    # The sizes state the format version and the gating, where a call can check them without reading the device.
+    row_scales = codes.new_empty((shape.experts, WEIGHT_FORMAT_VERSION, halves, shape.rows // halves), dtype=torch.float32)
+    for chunk in _expert_chunks(codes):
+        operands = Operands()
+        exponents = _exponent_bytes(scales[chunk])
+        backend_for(codes.device).pack(
+            codes=operands.address(codes[chunk]),
+            exponents=operands.words(exponents),
+            num_experts=len(exponents),
+            packed=native_weights((blocks[chunk], row_scales[chunk]), shape),
+        )
+    return blocks, row_scales
+
+
+def transform_weights_for_mega_moe(l1_weights: Pair, l2_weights: Pair, *, validate: bool = True) -> tuple[Pair, Pair]:
+    """Packs a layer's MXFP4 experts: l1 is [experts, 2 * I, H], gate rows first, and l2 is [experts, H, I].
+
+    With `validate=False` nothing waits for the device, and the call can be captured in a CUDA graph.
+    """
+    up, down = _check_mxfp4("l1_weights", l1_weights, False), _check_mxfp4("l2_weights", l2_weights, False)
+    if (up.experts, up.rows, up.k) != (down.experts, 2 * down.k, down.rows):
+        raise ValueError(
+            f"l1_weights is {list(up[:3])} and l2_weights is {list(down[:3])}; "
+            "pass [experts, 2 * I, H] and then [experts, H, I]"
+        )
+    for name, weights in (("l1_weights", l1_weights), ("l2_weights", l2_weights)):
+        require_supported(f"the device of {name}", weights[0].device)
+        if validate:
+            validate_mxfp4(weights, name)
+    return pack_weights(l1_weights, gated=True), pack_weights(l2_weights)
+
+
+def check_packed(name: str, weights: Pair, device: torch.device | None) -> WeightShape:
+    blocks, row_scales = check_pair(name, weights, _PACK_IT)
+    if blocks.dim() != 4 or row_scales.dim() != 4:
+        raise ValueError(f"{name} has shapes {list(blocks.shape)} and {list(row_scales.shape)}, so it is not packed; {_PACK_IT}")
+    _, version, halves, _ = row_scales.shape
+    if version != WEIGHT_FORMAT_VERSION:
+        raise ValueError(
+            f"{name} is in packed format {version}, and this release reads format {WEIGHT_FORMAT_VERSION}; "
+            "upgrade megamoe, or pack the weights again"
+        )
+    experts, row_blocks, k_blocks, _ = blocks.shape
+    shape = WeightShape(experts, row_blocks * BLOCK_ROWS, k_blocks * BLOCK_K, halves == 2)
+    halves = 2 if shape.gated else 1
+    check_tensor(f"{name}[0]", blocks, [torch.uint8], [experts, row_blocks, k_blocks, BLOCK_BYTES], device)
+    check_tensor(f"{name}[1]", row_scales, [torch.float32], [experts, version, halves, shape.rows // halves], blocks.device)
+    check_dense(f"{name}[0]", blocks)
+    check_dense(f"{name}[1]", row_scales)
+    return shape
+
+
+def native_weights(weights: Pair, shape: WeightShape) -> _native.PackedWeights:
+    return _native.PackedWeights(weights[0].data_ptr(), weights[1].data_ptr(), shape.rows, shape.k, shape.gated)
