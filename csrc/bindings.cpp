@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <atomic>
 #include <optional>
 
@@ -53,6 +54,8 @@ void bind_constants(py::module_& m) {
   m.attr("MAX_EXPONENT_OFFSET") = kMaxExponentOffset;
   m.attr("WEIGHT_FORMAT_VERSION") = kWeightFormatVersion;
   m.attr("FAILURE_BYTES") = sizeof(Failure);
+  m.attr("TRACK_NAMES") = std::to_array(kTrackNames);
+  m.attr("ACTIVITY_NAMES") = std::to_array(kActivityNames);
 
   m.def("staged_position", [](int row, int k) {
     const int position = permuted_k(k);
@@ -120,6 +123,8 @@ void bind_operands(py::module_& m) {
       .def(py::init([](Address rows_per_expert, int num_experts, int max_rows) {
              return Grouping{at<int>(rows_per_expert), num_experts, max_rows};
            }), "rows_per_expert"_a, "num_experts"_a, "max_rows"_a);
+  py::class_<Timeline>(m, "Timeline")
+      .def(py::init([](Address marks, int marks_per_track) { return Timeline{at<Mark>(marks), marks_per_track}; }), "marks"_a, "marks_per_track"_a);
   py::class_<Activation>(m, "Activation").def(py::init<float, bool>(), "clamp"_a, "fast_math"_a);
 }
 
@@ -131,9 +136,9 @@ void bind_backends(py::module_& m) {
              backend.pack({at<uint8_t>(codes), at<uint8_t>(exponents), num_experts, packed});
            }, without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "packed"_a)
       .def("fused", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
-                       PackedWeights down, Activation activation, Address y, Address statistics) {
-             backend.fused(rank, {x, routing, up, down, activation, at<Bf16>(y), at<int>(statistics)});
-           }, without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a)
+                       PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline) {
+             backend.fused(rank, {x, routing, up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
+           }, without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a, "timeline"_a)
       .def("dispatch", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
                           Address routing_weights, Address homes, Address rows_per_expert, Address statistics) {
              const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};

@@ -6,6 +6,7 @@
 #include "core/packing.h"
 #include "core/rank.h"
 #include "core/tiling.h"
+#include "core/timeline.h"
 
 namespace megamoe {
 
@@ -74,6 +75,7 @@ struct FusedCall {
   Activation activation;
   Bf16* y;
   int* statistics;  // may be null
+  Timeline timeline;
 };
 
 struct DispatchCall {

@@ -63,6 +63,6 @@ struct CallTables {
 
 // No shape needs more.
 constexpr int kMaxTableWords =
-    CallTables::num_words({.num_ranks = kMaxRanks, .num_experts = kMaxExperts, .local_experts = kMaxExperts});
+    CallTables::num_words({kMaxRanks, kMaxExperts, kMaxExperts, kMaxSlots, kMaxTopk, kMaxFeatures, kMaxFeatures});
 
 }  // namespace megamoe

@@ -31,7 +31,11 @@ struct GemmOrder {
     const int64_t tiles = table.num_tiles(), rows = table.num_rows();
     const bool suits_pairs = rows >= tiles * kMinPairedRows && rows <= tiles * kMaxPairedRows;
     const bool plenty = tiles * row_blocks >= 4 * num_workers;
+#ifdef X_NO_PAIR
+    const int blocks_per_item = 1;
+#else
     const int blocks_per_item = suits_pairs && plenty ? 2 : 1;
+#endif
     return {row_blocks, blocks_per_item, ceil_div(row_blocks, blocks_per_item), band_tiles};
   }
 

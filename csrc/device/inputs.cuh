@@ -2,6 +2,7 @@
 // peers can pull them.
 #pragma once
 
+#include "device/recorder.cuh"
 #include "device/staging.cuh"
 #include "ptx/barrier.cuh"
 
@@ -69,11 +70,12 @@ MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, cons
 }
 
 // Runs input jobs until none is left. `ticket` is in shared memory and holds the block's first.
-template <int kWarps, int kBatch>
+template <int kWarps, int kBatch, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const TokenRows& x,
-                                   const Routing& routing, uint32_t& ticket, int* sort_offsets) {
+                                   const Routing& routing, uint32_t& ticket, int* sort_offsets, Recorder record = {}) {
   const auto jobs = InputJobs::of(routing.num_tokens, rank.num_workers);
   for (int job = Crew<kWarps>::read(ticket); job < jobs.count;) {
+    record(job == 0 ? Activity::kRoute : Activity::kStageInputs);
     if (job == 0) {
       route<kWarps>(rank, protocol, routing, sort_offsets);
     } else {
@@ -83,6 +85,7 @@ MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& proto
         if (WarpTeam().lane() == 0) rank.own(rank.layout.outbox_scales)[token] = scale;
       }
     }
+    record(Activity::kSignal);
     job = Crew<kWarps>::renew(ticket, [&] {
       const uint32_t next = protocol.draw(Queue::kInputs);
       protocol.finish_inputs(1, jobs.count);

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "core/calls.h"
-#include "device/memory_model.cuh"
+#include "device/recorder.cuh"
 #include "ptx/convert.cuh"
 
 namespace megamoe {
 
 // Waits for every rank's results, then sums in slot order. A failed call leaves NaN.
 // Nothing waits for a sum, so a fixed share for each warp is safe even when blocks start late.
-template <int kChunks>
+template <int kChunks, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, Bf16* y,
-                                int warp, int num_warps) {
+                                int warp, int num_warps, Recorder record = {}) {
   constexpr int kSlotBatch = 8, kChunkValues = kChunkBytes / sizeof(Bf16);
   const Shape& shape = rank.shape;
   const int lane = WarpTeam().lane(), row_chunks = shape.hidden / kChunkValues;
@@ -23,7 +23,9 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
   // Warp 0 waits even with nothing to sum: the call must outlast every peer's use of its memory.
   if (warp >= num_units && warp != 0) return;
   int64_t id = id_for(warp);
+  record(Activity::kAwaitPeers);
   const bool complete = protocol.await_peers_done(WarpTeam());
+  record(Activity::kSum);
 
   for (uint32_t unit = warp; unit < num_units; unit += num_warps) {
     const uint32_t used = __ballot_sync(kWholeWarp, is_used(id, shape));

@@ -15,16 +15,19 @@ struct FusedShared {
   Schedule schedule;
   uint32_t call;
   uint32_t tickets[int(Queue::kCount)];
+  int marks_recorded[int(Track::kCount)];
   bool routing_lost;
 };
 
+template <class Recorder>
 class FusedBlock {
  public:
   MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared)
-      : rank_(rank), call_(call), shared_(shared), pipeline_(shared.pipeline, tables().end()) {}
+      : rank_(rank), call_(call), shared_(shared), pipeline_(shared.pipeline, tables().end()), record_(call.timeline, shared.marks_recorded) {}
 
   // All threads. The first ticket of every queue is drawn here, so that the round trips overlap.
   MEGAMOE_DEVICE void enter() const {
+    record_.start();
     if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kCount))
       shared_.tickets[WarpTeam().lane()] = DeviceProtocol::draw(rank_, Queue(WarpTeam().lane()));
     if (threadIdx.x == 2 * kWarpThreads) {
@@ -38,10 +41,11 @@ class FusedBlock {
   // Math warps.
 
   MEGAMOE_DEVICE void publish_inputs() const {
-    megamoe::publish_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.x, call_.routing, ticket(Queue::kInputs), tables().sort_offsets());
+    megamoe::publish_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.x, call_.routing, ticket(Queue::kInputs), tables().sort_offsets(), record_);
   }
 
   MEGAMOE_DEVICE void pull_head_rows() const {
+    record_(Activity::kAwaitRouting);
     await_plan();
     using Team = Crew<sm90::kMathWarps>;
     const int num_jobs = WarpTeam().first(schedule().head_rows / sm90::kMathWarps);
@@ -49,6 +53,7 @@ class FusedBlock {
       const uint32_t next = threadIdx.x == 0 ? protocol().draw(Queue::kHeadPulls) : 0;
       const auto rows = RowJob::at(tables().tiles(), job * sm90::kMathWarps + warp_index(), 1);
       if (WarpTeam().first(rows.num_rows) > 0) {
+        record_(Activity::kAwaitPeers);
         protocol().await_peers_ready(WarpTeam());
         pull<16>(rows, WholeWarp());
       }
@@ -57,7 +62,7 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void multiply() const {
-    sm90::run_tasks(pipeline_, [&](const sm90::Task& task, const sm90::OutputSlab& slab) {
+    sm90::run_tasks(pipeline_, record_, [&](const sm90::Task& task, const sm90::OutputSlab& slab) {
       if (Layer(WarpTeam().first(int(task.layer))) == Layer::kUp) {
         store_activations(slab, task.first_row);
       } else {
@@ -67,16 +72,18 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void sum() const {
-    sum_results<2>(rank_, protocol(), call_.routing, call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * sm90::kMathWarps);
+    sum_results<2>(rank_, protocol(), call_.routing, call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * sm90::kMathWarps, record_);
   }
 
   // Helper warps.
 
   MEGAMOE_DEVICE void plan() const {
+    record_(Activity::kAwaitRouting);
     const int thread = threadIdx.x - sm90::kMathThreads;
     if (!protocol().receive_route_offsets(tables().routes(), thread, sm90::kWarpgroupThreads)) shared_.routing_lost = true;
     ptx::barrier_sync(sm90::kHelperBarrier, sm90::kWarpgroupThreads);
     if (warp_index() == sm90::kMathWarps) {
+      record_(Activity::kPlan);
       tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles());
       if (thread == 0) {
         shared_.schedule = Schedule::of(rank_.shape, tables().tiles(), rank_.layout.ring_rows, rank_.num_workers);
@@ -85,19 +92,25 @@ class FusedBlock {
       __syncwarp();
     }
     await_plan();
+    record_(Activity::kNone);
   }
 
   MEGAMOE_DEVICE void load_operands() const {
-    if (!ptx::elect_one()) return;
+    if (WarpTeam().lane() != 0) return;
     sm90::Loader loader(pipeline_);
     for (uint32_t next = ticket(Queue::kGemms); next < schedule().num_items;) {
       const FusedItem item = schedule().item(tables().tiles(), next);
       loader.load(
           item.layer, item.gemm, schedule().ring_row(item.gemm.tile), [&](Layer layer) { return operands(layer); },
-          [&](auto meanwhile) { protocol().await_operand(item.layer, item.gemm.tile, meanwhile); },
+          [&](auto meanwhile) {
+record_(Activity::kAwaitTokens, item.gemm.tile.index);
+protocol().await_operand(item.layer, item.gemm.tile, meanwhile);
+record_(Activity::kLoad, item.gemm.tile.index);
+},
           [&] { next = protocol().draw(Queue::kGemms); });
     }
     loader.finish();
+    record_(Activity::kNone);
   }
 
   MEGAMOE_DEVICE void report_progress() const {
@@ -107,22 +120,27 @@ class FusedBlock {
     if (WarpTeam().lane() != 0) return;
     if (is_first && schedule().num_items == 0) protocol().finish_transfers(0, 0);
     sm90::report_tasks(pipeline_, [&](const sm90::Task& task) {
+      record_(Activity::kSignal, task.tile);
       protocol().finish_gemm(schedule(), task.layer, task.tile, task.num_blocks);
+      record_(Activity::kNone);
     });
   }
 
   MEGAMOE_DEVICE void pull_tokens() const {
     const int first_row = schedule().head_rows;
     if (first_row + ticket(Queue::kTransfers) * schedule().job_rows >= schedule().num_rows) return;
+    record_(Activity::kAwaitPeers);
     protocol().await_peers_ready(WarpTeam());
     for_each_row_job(Queue::kTransfers, first_row, [](const FusedBlock& block, const RowJob& job, auto lanes) {
+      block.record_(Activity::kAwaitRing, job.tile.index);
       block.protocol().await_ring_row(block.schedule(), block.tables().tiles(), job.first_row);
-      block.pull<6>(job, lanes);
+      block.template pull<6>(job, lanes);
     });
   }
 
   MEGAMOE_DEVICE void restage_activations() const {
     for_each_row_job(Queue::kRestages, 0, [](const FusedBlock& block, const RowJob& job, auto lanes) {
+      block.record_(Activity::kAwaitGemm1, job.tile.index);
       block.protocol().await_activations(block.schedule(), job.tile);
       block.restage(job, lanes);
     });
@@ -130,6 +148,7 @@ class FusedBlock {
 
   // All threads.
   MEGAMOE_DEVICE void leave() const {
+    record_(Activity::kNone);
     __syncwarp();
     __syncthreads();
     if (warp_index() == 0) protocol().leave(WarpTeam(), schedule().num_tiles);
@@ -165,11 +184,14 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void advance(const RowJob& job, Progress what) const {
     __syncwarp();
+    record_(Activity::kSignal, job.tile.index);
     if (WarpTeam().lane() == 0) protocol().advance(job.tile.index, what, job.num_rows);
+    record_(Activity::kNone);
   }
 
   template <int kBatch, class Lanes>
   MEGAMOE_DEVICE void pull(const RowJob& job, Lanes lanes) const {
+    record_(Activity::kPull, job.tile.index);
     pull_rows<kBatch>(rank_, tables().routes(), tables().tiles(), job, lanes, rank_.ring_inbox(schedule().ring_capacity()),
                       schedule().ring_row(job));
     advance(job, Progress::kPulled);
@@ -177,6 +199,7 @@ class FusedBlock {
 
   template <class Lanes>
   MEGAMOE_DEVICE void restage(const RowJob& job, Lanes lanes) const {
+    record_(Activity::kRestage, job.tile.index);
     __syncwarp();
     // A job lies within eight aligned rows, so lanes past its end convert padding, which nothing uses.
     const int row = schedule().ring_row(job) + lanes.row();
@@ -200,6 +223,7 @@ class FusedBlock {
   const FusedCall& call_;
   FusedShared& shared_;
   const sm90::Pipeline pipeline_;
+  const Recorder record_;
 };
 
 }  // namespace megamoe::kernels

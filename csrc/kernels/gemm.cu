@@ -34,14 +34,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
 
   if (helper < 0) {
     ptx::grow_registers<kMathRegisters>();
-    run_tasks(pipeline, [&](const Task& task, const OutputSlab& slab) {
+    run_tasks(pipeline, NoRecorder(), [&](const Task& task, const OutputSlab& slab) {
       Bf16* first = call.out + size_t(task.first_row) * call.weights.num_rows;
       slab.store(call.weights, [&](int token) { return first + token * call.weights.num_rows; });
     });
   } else {
     ptx::shrink_registers<kHelperRegisters>();
-    if (helper == 0 && ptx::elect_one()) load_items(pipeline, table, call);
-    if (helper == 1 && ptx::elect_one()) report_tasks(pipeline, [](const Task&) {});
+    if (helper == 0 && WarpTeam().lane() == 0) load_items(pipeline, table, call);
+    if (helper == 1 && WarpTeam().lane() == 0) report_tasks(pipeline, [](const Task&) {});
   }
 }
 

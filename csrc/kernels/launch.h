@@ -21,11 +21,13 @@ void preload(Kernel kernel, int shared_bytes = 0) {
 }
 
 void preload_fused();
+void preload_fused_with_timeline();
 void preload_gemm();
 void preload_exchange();
 void preload_rows();
 
 void launch(const Rank&, const FusedCall&, cudaStream_t);
+void launch_with_timeline(const Rank&, const FusedCall&, cudaStream_t);
 void launch(const Rank&, const DispatchCall&, cudaStream_t);
 void launch(const Rank&, const CombineCall&, cudaStream_t);
 void launch(const GemmCall&, cudaStream_t);

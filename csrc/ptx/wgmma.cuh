@@ -15,10 +15,11 @@ MEGAMOE_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// True in one lane of a converged warp. The compiler can then keep that lane's values in uniform registers.
-MEGAMOE_DEVICE bool elect_one() {
+// For lane 0, running alone: always true. Within such a branch ptxas knows that one thread is active,
+// and does not wrap each bulk copy in a loop over lanes.
+MEGAMOE_DEVICE bool elect_lane_zero() {
   uint32_t elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  asm volatile("{.reg .pred p; elect.sync _|p, 1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
 

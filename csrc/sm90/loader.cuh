@@ -1,6 +1,7 @@
 // The one thread that posts tasks and feeds their stages with bulk copies.
 #pragma once
 
+#include "ptx/wgmma.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace megamoe::sm90 {
@@ -20,34 +21,46 @@ class KStream {
         policy_(read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
         token_capacity_(operands.tokens.capacity),
         token_bytes_(task.staged_rows() * kBlockK),
-        weights_at_(KStage{task.width(), task.num_blocks}.weights_at()),
+        token_pitch_(task.k_stage().token_bytes()),
+        depth_(task.k_stage().depth()),
         second_block_(task.num_blocks == 2 ? task.k_blocks * kBlockBytes : 0),
-        stage_size_(KStage{task.width(), task.num_blocks}.size()),
-        remaining_(task.k_blocks) {}
+        stage_size_(task.k_stage().size()),
+        weights_left_(task.k_blocks),
+        tokens_left_(task.k_blocks) {}
 
   MEGAMOE_DEVICE uint32_t stage_size() const { return stage_size_; }
-  MEGAMOE_DEVICE int remaining() const { return remaining_; }
+  MEGAMOE_DEVICE bool has_more_than(int num_stages) const { return weights_left_ > num_stages * depth_; }
 
   // Each stage gets its weights, and then or later its tokens.
   MEGAMOE_DEVICE void load_weights(uint32_t stage, uint32_t barrier) {
-    ptx::mbarrier_arrive_expecting(barrier, token_bytes_ + (second_block_ ? 2 : 1) * kBlockBytes);
-    ptx::bulk_load(stage + weights_at_, weights_, kBlockBytes, barrier, policy_);
-    if (second_block_) ptx::bulk_load(stage + weights_at_ + kBlockBytes, weights_ + second_block_, kBlockBytes, barrier, policy_);
-    weights_ += kBlockBytes;
-    --remaining_;
+    const uint32_t k_blocks = lesser(depth_, weights_left_), bytes = k_blocks * kBlockBytes, to = stage + depth_ * token_pitch_;
+    ptx::mbarrier_arrive_expecting(barrier, k_blocks * token_bytes_ + (second_block_ ? 2 : 1) * bytes);
+    if (ptx::elect_lane_zero()) {
+      ptx::bulk_load(to, weights_, bytes, barrier, policy_);
+      if (second_block_) ptx::bulk_load(to + depth_ * kBlockBytes, weights_ + second_block_, bytes, barrier, policy_);
+    }
+    weights_ += bytes;
+    weights_left_ -= k_blocks;
   }
 
   MEGAMOE_DEVICE void load_tokens(uint32_t stage, uint32_t barrier) {
-    ptx::bulk_load(stage, tokens_, token_bytes_, barrier);
-    tokens_ += size_t(token_capacity_) * kBlockK;
+    const int end = greater(tokens_left_ - depth_, 0);
+#pragma unroll 1
+    do {
+      if (ptx::elect_lane_zero()) ptx::bulk_load(stage, tokens_, token_bytes_, barrier);
+      stage += token_pitch_;
+      tokens_ += size_t(token_capacity_) * kBlockK;
+    } while (--tokens_left_ > end);
   }
 
  private:
   const uint8_t* weights_;
   const Fp8* tokens_;
   uint64_t policy_;
-  uint32_t token_capacity_, token_bytes_, weights_at_, second_block_, stage_size_;
-  int remaining_;
+  uint32_t token_capacity_, token_bytes_, token_pitch_;
+  int depth_;
+  uint32_t second_block_, stage_size_;
+  int weights_left_, tokens_left_;  // K blocks
 };
 
 class Loader {
@@ -86,7 +99,7 @@ class Loader {
   MEGAMOE_DEVICE void finish() { post(Task{}); }
 
  private:
-  static constexpr int kNearEnd = 2;
+  static constexpr int kNearEnd = 1;  // stages
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);
@@ -99,7 +112,7 @@ class Loader {
     StageCursor behind = cursor_;
     await_tokens([&] {
 #pragma unroll 1
-      for (; stream.remaining() > 0 && claim<false>(stream.stage_size()); cursor_.step(stream.stage_size()))
+      for (; stream.has_more_than(0) && claim<false>(stream.stage_size()); cursor_.step(stream.stage_size()))
         stream.load_weights(cursor_.address, pipeline_.loaded().at(cursor_.count));
     });
     // The rows were written by ordinary stores.
@@ -111,9 +124,9 @@ class Loader {
     }
   }
 
-  MEGAMOE_DEVICE void load_until(KStream& stream, int remaining) {
+  MEGAMOE_DEVICE void load_until(KStream& stream, int stages_left) {
 #pragma unroll 1
-    for (; stream.remaining() > remaining; cursor_.step(stream.stage_size())) {
+    for (; stream.has_more_than(stages_left); cursor_.step(stream.stage_size())) {
       claim<true>(stream.stage_size());
       stream.load_weights(cursor_.address, pipeline_.loaded().at(cursor_.count));
       stream.load_tokens(cursor_.address, pipeline_.loaded().at(cursor_.count));

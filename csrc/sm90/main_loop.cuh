@@ -81,19 +81,20 @@ struct Sums {
   }
 };
 
-// A warpgroup's work on one K stage: kSlabs neighbouring slabs of four wgmma steps each. The steps
+// A warpgroup's work on one K block: kSlabs neighbouring slabs of four wgmma steps each. The steps
 // are issued in bursts, and each burst's weights are expanded while the one before runs.
 template <int kWidth, int kSlabs>
-class StageMultiplier {
+class BlockMultiplier {
  public:
-  static constexpr KStage kStage{kWidth, kSlabs};
+  MEGAMOE_DEVICE explicit BlockMultiplier(MathThread self) : self_(self) {}
 
-  MEGAMOE_DEVICE explicit StageMultiplier(MathThread self) : self_(self) {}
-
-  // Waits for the stage, and prepares its first burst.
-  MEGAMOE_DEVICE void begin(const Pipeline& pipeline, const StageCursor& cursor) {
-    pipeline.loaded().await(cursor.count);
-    stage_ = cursor.address;
+  // Waits for the stage, and prepares the first burst of its K block number `level`.
+  MEGAMOE_DEVICE void begin(const Pipeline& pipeline, const StageCursor& cursor, uint32_t level) {
+    constexpr KStage kStage{kWidth, kSlabs};
+    if (level == 0) pipeline.loaded().await(cursor.count);
+    tokens_ = cursor.address + level * kStage.token_bytes();
+    const uint32_t own = kSlabs == 1 ? kStage.block_at(0) + self_.group * kSlabBytes : kStage.block_at(self_.group);
+    slabs_ = cursor.address + own + level * kBlockBytes;
     prepare(0);
   }
 
@@ -105,7 +106,7 @@ class StageMultiplier {
       ptx::wgmma_fence();
 #pragma unroll
       for (int j = 0; j < kBurst; ++j)
-        ptx::wgmma<kWidth>(sums[first / kSteps].running, a_[j], ptx::swizzled_descriptor(stage_, (first + j) % kSteps * kStepK));
+        ptx::wgmma<kWidth>(sums[first / kSteps].running, a_[j], ptx::swizzled_descriptor(tokens_, (first + j) % kSteps * kStepK));
       ptx::wgmma_commit();
       if (first > 0) ptx::wgmma_wait<1>();
     }
@@ -120,10 +121,7 @@ class StageMultiplier {
   static constexpr int kBurst = X_BURST;
 
   MEGAMOE_DEVICE void prepare(int first) {
-    if (first % kSteps == 0) {
-      const int slab = self_.group * kSlabs + first / kSteps;
-      fragment_ = SlabFragment::load(stage_ + kStage.weights_at() + slab * kSlabBytes, self_.thread);
-    }
+    if (first % kSteps == 0) fragment_ = SlabFragment::load(slabs_ + first / kSteps * kSlabBytes, self_.thread);
 #pragma unroll
     for (int j = 0; j < kBurst; ++j) {
       fragment_.expand((first + j) % kSteps, a_[j]);
@@ -133,7 +131,7 @@ class StageMultiplier {
   }
 
   MathThread self_;
-  uint32_t stage_;
+  uint32_t tokens_, slabs_;
   SlabFragment fragment_;
   uint32_t a_[kBurst][4];
 };
@@ -142,19 +140,20 @@ class StageMultiplier {
 template <int kWidth, int kSlabs>
 MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
                              Sums<kWidth> (&sums)[kSlabs]) {
-  constexpr uint32_t kStageBytes = KStage{kWidth, kSlabs}.size();
-  StageMultiplier<kWidth, kSlabs> multiplier(self);
+  constexpr uint32_t kStageBytes = KStage{kWidth, kSlabs}.size(), kDepth = KStage{kWidth, kSlabs}.depth();
+  BlockMultiplier<kWidth, kSlabs> multiplier(self);
   auto pin_sums = [&] {
 #pragma unroll
     for (auto& slab_sums : sums) slab_sums.pin();
   };
 
   cursor.fit(pipeline, kStageBytes);
-  multiplier.begin(pipeline, cursor);
+  multiplier.begin(pipeline, cursor, 0);
   // No wgmma may be in flight at the top of a loop: ptxas would hold its A registers through the
-  // whole kernel, for every width, and then spill or serialize. The last stage is begun twice, so
+  // whole kernel, for every width, and then spill or serialize. The last K block is begun twice, so
   // that there is no early exit for the compiler to rotate the loop around.
   int remaining = k_blocks;
+  uint32_t level = 0;
   while (true) {
     int in_period = lesser(remaining, kCarryPeriod);
     pin_sums();
@@ -165,10 +164,12 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
       StageCursor next = cursor;
       next.step(kStageBytes);
       next.fit(pipeline, kStageBytes);
-      if (--remaining > 0) cursor = next;
-      multiplier.begin(pipeline, cursor);
+      const bool is_last = --remaining == 0, ends_stage = kDepth == 1 || level == kDepth - 1 || is_last;
+      level = ends_stage ? 0 : level + 1;
+      if (ends_stage && !is_last) cursor = next;
+      multiplier.begin(pipeline, cursor, level);
       ptx::wgmma_wait<0>();
-      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(running));
+      ptx::mbarrier_arrive_if(ends_stage && self.leads_warp(), pipeline.consumed().at(running));
     } while (--in_period > 0);
     pin_sums();
     if (remaining == 0) break;

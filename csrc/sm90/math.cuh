@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/quantize.cuh"
+#include "device/recorder.cuh"
 #include "sm90/main_loop.cuh"
 
 namespace megamoe::sm90 {
@@ -86,11 +87,12 @@ MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, uint32_t base, OutputSt
 }
 
 // Runs the loader's tasks until it finishes, calling epilogue(task, slab) for each slab.
-template <class Epilogue>
-MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Epilogue epilogue) {
+template <class Recorder, class Epilogue>
+MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogue epilogue) {
   const auto self = MathThread::self();
   auto cursor = StageCursor::start(pipeline);
   for (uint32_t count = 0;; ++count) {
+    record(Activity::kAwaitOperands);
     pipeline.posted().await(count);
     const Task& task = pipeline.task(count);
     // The shuffles tell the compiler that these are the same in every lane.
@@ -98,6 +100,8 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Epilogue epilogue) {
     const int num_rows = warp.first(task.num_rows);
     if (num_rows > 0) {
       const int k_blocks = warp.first(task.k_blocks);
+      if constexpr (!std::is_same_v<Recorder, NoRecorder>) pipeline.loaded().await(cursor.count);
+      record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
       with_tile_shape(tile_width(num_rows), warp.first(task.num_blocks), [&](auto width, auto slabs) {
         constexpr OutputStage kStage{width.value, slabs.value};
         Sums<width.value> sums[slabs.value];
@@ -107,6 +111,7 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Epilogue epilogue) {
 #pragma unroll
         for (int s = 0; s < slabs.value; ++s) write_slab(sums[s], cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
       });
+      record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
       // A bulk copy will overwrite what was just stored.
       ptx::fence_proxy_shared();
       ptx::barrier_sync(kFirstGroupBarrier + self.group, kWarpgroupThreads);

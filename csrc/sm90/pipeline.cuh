@@ -9,30 +9,26 @@
 namespace megamoe::sm90 {
 
 constexpr uint32_t kStageAlignment = 1024;  // the period of the swizzle
-constexpr uint32_t kMaxStages = 32;
+constexpr uint32_t kMaxStages = 16;
 constexpr uint32_t kTaskSlots = 4;
 
-// One or two weight blocks times one tile, over all of K.
-struct Task {
-  Layer layer;
-  int tile;
-  int expert;
-  int first_row;  // in the staged operand
-  int num_rows;   // zero ends the stream of tasks
-  int first_block;
-  int num_blocks;
-  int k_blocks;
-
-  MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
-  MEGAMOE_DEVICE int staged_rows() const { return round_up(num_rows, kRowAlignment); }
-};
-
-// A K stage holds the tile's tokens for one K block, then the weight blocks.
+// A K stage holds the tile's tokens for `depth` K blocks, then the weights for the same. Narrow tiles
+// get deep stages, because one thread issues every copy and could not keep up with small ones.
 struct KStage {
-  int width, num_blocks;
+#ifndef X_STAGE
+#define X_STAGE 41
+#endif
+  static constexpr uint32_t kMostBytes = X_STAGE * 1024;
+  uint32_t width, num_blocks;
 
-  MEGAMOE_INLINE constexpr uint32_t weights_at() const { return width * kBlockK; }
-  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(weights_at() + num_blocks * kBlockBytes, kStageAlignment); }
+  MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * kBlockK; }
+  MEGAMOE_INLINE constexpr uint32_t bytes_per_k_block() const { return token_bytes() + num_blocks * kBlockBytes; }
+  MEGAMOE_INLINE constexpr uint32_t depth() const {
+    const uint32_t bytes = bytes_per_k_block();
+    return 4 * bytes <= kMostBytes ? 4 : 3 * bytes <= kMostBytes ? 3 : 2 * bytes <= kMostBytes ? 2 : 1;
+  }
+  MEGAMOE_INLINE constexpr uint32_t block_at(int block) const { return depth() * (token_bytes() + block * kBlockBytes); }
+  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(depth() * bytes_per_k_block(), kStageAlignment); }
 };
 
 // A task's last stage brings its scales, and gives the epilogue room to transpose the sums.
@@ -50,7 +46,23 @@ struct OutputStage {
 };
 
 // A K stage is released during the next, so two must fit wherever the first one lies.
-constexpr uint32_t kLeastRingBytes = 3 * KStage{kMaxTileRows, 1}.size();
+constexpr uint32_t kLeastRingBytes = 3 * greater(KStage::kMostBytes, KStage{kMaxTileRows, 1}.size());
+
+// One or two weight blocks times one tile, over all of K.
+struct Task {
+  Layer layer;
+  int tile;
+  int expert;
+  int first_row;  // in the staged operand
+  int num_rows;   // zero ends the stream of tasks
+  int first_block;
+  int num_blocks;
+  int k_blocks;
+
+  MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
+  MEGAMOE_DEVICE KStage k_stage() const { return {uint32_t(width()), uint32_t(num_blocks)}; }
+  MEGAMOE_DEVICE int staged_rows() const { return round_up(num_rows, kRowAlignment); }
+};
 
 // An mbarrier for each of kSlots slots, used over and over by a running count.
 template <uint32_t kSlots>

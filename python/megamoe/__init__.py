@@ -5,6 +5,7 @@ from megamoe.buffer import CallFailedError, SymmBuffer, get_symm_buffer_for_mega
 from megamoe.fused import fp8_fp4_mega_moe, moe
 from megamoe.local import LocalRanks
 from megamoe.quantize import quantize_fp8, quantize_mxfp4
+from megamoe.timeline import record_timeline
 from megamoe.weights import pack_weights, transform_weights_for_mega_moe, validate_mxfp4
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __all__ = [
     "pack_weights",
     "quantize_fp8",
     "quantize_mxfp4",
+    "record_timeline",
     "reference",
     "transform_weights_for_mega_moe",
     "unfused",

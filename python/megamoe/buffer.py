@@ -32,6 +32,7 @@ class SymmBuffer:
         self.device = memory.local.device
         self.timeout_s = timeout_s
         self.num_sms = num_sms
+        self.timeline = _native.Timeline(0, 0)  # Off, except within record_timeline.
 
         layout = config.layout()
         self.num_bytes = layout.symmetric_bytes + layout.scratch_bytes

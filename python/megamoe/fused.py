@@ -87,4 +87,5 @@ def _launch(
         activation=activation,
         y=y.data_ptr(),
         statistics=optional_address(statistics),
+        timeline=buffer.timeline,
     )

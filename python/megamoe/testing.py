@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from megamoe._checks import Pair
+from megamoe.buffer import SymmBuffer
 
 _FP4_RMS = 2.93  # of uniformly random codes
 _FLUSH_BYTES = 256 << 20
@@ -42,6 +43,13 @@ def random_inputs(
     scores, ids = torch.randn(tokens, num_experts, device=device, generator=generator).topk(topk)
     masked = torch.rand(tokens, topk, device=device, generator=generator) < masked_ratio
     return Inputs(x, ids.masked_fill(masked, -1), scores.softmax(1))
+
+
+def fill_buffer(buffer: SymmBuffer, x: Pair, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> None:
+    """Copies quantized tokens and their routing to where `fp8_fp4_mega_moe` reads them."""
+    targets = (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights)
+    for target, source in zip(targets, (*x, topk_idx, topk_weights), strict=True):
+        target[: len(source)].copy_(source)
 
 
 def describe_mismatch(got: torch.Tensor, expected: torch.Tensor) -> str | None:

@@ -1,0 +1,47 @@
+// The whole layer in one persistent launch.
+#pragma once
+
+#include "kernels/fused_roles.cuh"
+#include "kernels/launch.h"
+
+namespace megamoe::kernels {
+
+static_assert(sizeof(FusedShared) + 4 * kMaxTableWords + sm90::kStageAlignment + sm90::kLeastRingBytes <= sm90::kSharedBytes);
+
+template <class Recorder>
+__global__ void __launch_bounds__(sm90::kBlockThreads, 1)
+    mega_moe_kernel(const __grid_constant__ Rank rank, const __grid_constant__ FusedCall call) {
+  extern __shared__ FusedShared fused_shared[];
+  const FusedBlock<Recorder> block(rank, call, *fused_shared);
+  const int helper = warp_index() - sm90::kMathWarps;
+
+  block.enter();
+  if (helper < 0) {
+    ptx::grow_registers<sm90::kMathRegisters>();
+    block.publish_inputs();
+    block.pull_head_rows();
+    block.multiply();
+    block.sum();
+    block.leave();
+  } else {
+    ptx::shrink_registers<sm90::kHelperRegisters>();
+    block.plan();
+    if (helper == 0) {
+      block.load_operands();
+    } else if (helper == 1) {
+      block.report_progress();
+    } else if (helper == 2) {
+      block.pull_tokens();
+    } else {
+      block.restage_activations();
+    }
+    block.leave();
+  }
+}
+
+template <class Recorder>
+void launch_fused(const Rank& rank, const FusedCall& call, cudaStream_t stream) {
+  mega_moe_kernel<Recorder><<<rank.num_workers, sm90::kBlockThreads, sm90::kSharedBytes, stream>>>(rank, call);
+}
+
+}  // namespace megamoe::kernels

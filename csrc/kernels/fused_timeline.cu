@@ -1,0 +1,11 @@
+#include "kernels/fused.cuh"
+
+namespace megamoe::kernels {
+
+void preload_fused_with_timeline() { preload(mega_moe_kernel<TimelineRecorder>, sm90::kSharedBytes); }
+
+void launch_with_timeline(const Rank& rank, const FusedCall& call, cudaStream_t stream) {
+  launch_fused<TimelineRecorder>(rank, call, stream);
+}
+
+}  // namespace megamoe::kernels

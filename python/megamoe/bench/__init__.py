@@ -1,0 +1,1 @@
+"""`megamoe bench`: spawns ranks, checks their results, and times them."""

@@ -1,0 +1,155 @@
+"""The harness's flags, and the defaults that suit this machine."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from megamoe import _native
+from megamoe._checks import check_range
+from megamoe._config import BufferConfig, check_timeout
+from megamoe._devices import require_supported, why_unsupported
+from megamoe._operands import make_activation
+from megamoe.bench.models import MODELS, Model, model_name
+
+_DEPLOYED_RANKS = 8
+_CPU_MODEL = Model(hidden=512, intermediate_hidden=256, num_experts=32, num_topk=2)
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    num_gpus: int
+    num_processes: int
+    num_experts: int
+    num_topk: int
+    hidden: int
+    intermediate_hidden: int
+    num_max_tokens_per_rank: int
+    num_tokens: int
+    num_max_removed_tokens: int
+    masked_ratio: float
+    activation_clamp: float
+    fast_math: bool
+    num_correctness_tests: int
+    seed: int
+    timeout_s: float
+    dump_profile_traces: str | None
+    ncu_profile_only: bool
+    local_rank_idx: int | None
+    under_torchrun: bool
+    json: str | None
+    notes: tuple[str, ...]  # what was picked for the user, and why
+
+    @property
+    def shares_device(self) -> bool:
+        return self.num_processes > (self.num_gpus if self.device == "cuda" else 1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", choices=["cuda", "cpu"], help="default: the GPUs if megamoe can use them, else the CPU")
+    add("--model", type=model_name, choices=list(MODELS), help="take the shape from a model; other flags override it")
+    add("--num-processes", type=int, help="ranks (default: one a GPU, or 2 on the CPU)")
+    add("--num-experts", type=int, help="on all ranks together")
+    add("--num-topk", type=int, help="experts a token")
+    add("--hidden", type=int, help="H, a multiple of 128")
+    add("--intermediate-hidden", type=int, help="I, a multiple of 128")
+    add("--num-max-tokens-per-rank", type=int, help="the buffer's capacity")
+    add("--num-tokens", type=int, default=0, help="on each rank; 0 is the capacity less the removed tokens")
+    add("--num-max-removed-tokens", type=int, default=0, help="with --num-tokens 0, each rank drops 0 to this many")
+    add("--masked-ratio", type=float, default=0.0, help="the share of slots set to -1")
+    add("--activation-clamp", type=float, default=10.0, help="default: 10; inf for none")
+    add("--fast-math", type=int, choices=[0, 1], default=1, help="approximate exp and division (default: 1)")
+    add("--num-correctness-tests", type=int, default=2, help="rounds of new inputs and weights to check (default: 2)")
+    add("--seed", type=int, default=0, help="of the random inputs")
+    add("--timeout-s", type=float, default=120.0, help="the limit on each wait for a peer (default: 120)")
+    add("--dump-profile-traces", metavar="FOLDER", help="write a Chrome trace for each rank there")
+    add("--ncu-profile-only", action="store_true", help="make one fused call and exit")
+    add("--local-rank-idx", type=int, metavar="I", help="run rank I alone here; start the others separately")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write the results as JSON, by default to standard output")
+
+
+def resolve(arguments: argparse.Namespace) -> Options:
+    """Fills in the defaults. Raises ValueError on bad flags, before any rank starts."""
+    notes: list[str] = []
+    device = _pick_device(arguments.device, notes)
+    num_gpus = torch.cuda.device_count() if device == "cuda" else 0
+    under_torchrun = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+    ranks = _pick_ranks(arguments, under_torchrun, num_gpus, notes)
+    model = _pick_model(arguments, device, ranks, notes)
+    capacity = arguments.num_max_tokens_per_rank
+    if capacity is None:
+        # The unfused path's scratch grows with the square of the ranks that share a GPU.
+        crowded = ranks > 2 * num_gpus
+        capacity = arguments.num_tokens if arguments.num_tokens > 0 else 128 if device == "cpu" else 1024 if crowded else 8192
+
+    given = {name: value for name, value in vars(arguments).items() if name in Options.__dataclass_fields__}
+    picked = {"device": device, "num_processes": ranks, "num_max_tokens_per_rank": capacity, **model._asdict()}
+    options = Options(**given | picked, num_gpus=num_gpus, under_torchrun=under_torchrun, notes=tuple(notes))
+    _check(options)
+    return options
+
+
+def _pick_device(wanted: str | None, notes: list[str]) -> str:
+    if wanted is not None:
+        require_supported("--device", torch.device(wanted))
+        return wanted
+    reason = why_unsupported(torch.device("cuda"))
+    if reason is None:
+        return "cuda"
+    notes.append(f"the CPU back end, because {reason.partition(';')[0]}")
+    return "cpu"
+
+
+def _pick_ranks(arguments: argparse.Namespace, under_torchrun: bool, num_gpus: int, notes: list[str]) -> int:
+    ranks: int | None = arguments.num_processes
+    if under_torchrun:
+        started = int(os.environ["WORLD_SIZE"])
+        if ranks not in (None, started):
+            raise ValueError(f"--num-processes is {ranks} but torchrun started {started}; leave it out")
+        if arguments.local_rank_idx is not None:
+            raise ValueError(f"--local-rank-idx is {arguments.local_rank_idx} but torchrun sets the rank; leave it out")
+        ranks = started
+    elif ranks is None:
+        ranks = num_gpus or 2
+        notes.append("one rank for each GPU" if num_gpus else "2 ranks")
+    check_range("--num-processes", ranks, 1, _native.MAX_RANKS)
+    return ranks
+
+
+def _pick_model(arguments: argparse.Namespace, device: str, ranks: int, notes: list[str]) -> Model:
+    given = {name: getattr(arguments, name) for name in Model._fields if getattr(arguments, name) is not None}
+    if arguments.model is not None:
+        return MODELS[arguments.model]._replace(**given)
+    model = MODELS["v4-pro"] if device == "cuda" else _CPU_MODEL
+    per_rank = min(model.num_experts // _DEPLOYED_RANKS, _native.MAX_EXPERTS // ranks)
+    if not given:
+        notes.append(f"V4-Pro's shape, with the {per_rank} experts a rank that it has on 8 GPUs" if device == "cuda" else "a small shape")
+    return model._replace(num_experts=per_rank * ranks)._replace(**given)
+
+
+def _check(options: Options) -> None:
+    capacity = options.num_max_tokens_per_rank
+    shape = (options.num_experts, capacity, options.num_topk, options.hidden, options.intermediate_hidden)
+    BufferConfig(options.num_processes, *shape, x_sf_format="ue8m0", ring_rows=None).validate()
+    make_activation("swiglu", options.activation_clamp, options.fast_math)
+    check_timeout(options.timeout_s)
+    check_range("--num-topk", options.num_topk, 1, options.num_experts)
+    check_range("--num-tokens", options.num_tokens, 0, capacity)
+    check_range("--num-max-removed-tokens", options.num_max_removed_tokens, 0, _native.MAX_SLOTS)
+    check_range("--num-correctness-tests", options.num_correctness_tests, 0, 10**9)
+    check_range("--seed", options.seed, 0, 2**31 - 1)
+    if not 0 <= options.masked_ratio <= 1:
+        raise ValueError(f"--masked-ratio is {options.masked_ratio}; use a number from 0 to 1")
+    if options.local_rank_idx is not None:
+        check_range("--local-rank-idx", options.local_rank_idx, 0, options.num_processes - 1)
+    if options.json is not None and options.json != "-":
+        if options.ncu_profile_only:
+            raise ValueError(f"--json is {options.json} but --ncu-profile-only measures nothing; leave one out")
+        if Path(options.json).is_dir() or not Path(options.json).parent.is_dir():
+            raise ValueError(f"--json is {options.json}; name a file in a folder that exists")
+    if options.dump_profile_traces and Path(options.dump_profile_traces).is_file():
+        raise ValueError(f"--dump-profile-traces is {options.dump_profile_traces}, which is a file; name a folder")

@@ -1,0 +1,34 @@
+import os
+
+# Several ranks on one GPU need a hardware queue each; CUDA reads this when it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+import pytest
+import torch
+
+from megamoe._devices import why_unsupported
+
+pytest.register_assert_rewrite("layers")
+
+
+def pytest_collection_modifyitems(items):
+    if reason := why_unsupported(torch.device("cuda")):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=f"needs a Hopper GPU: {reason.partition(';')[0]}"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def gpu():
+    yield torch.device("cuda", 0)
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def generator(device):
+    return torch.Generator(device).manual_seed(0)

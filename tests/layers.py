@@ -1,0 +1,83 @@
+"""A random layer, and the checks that most tests make on it."""
+
+import torch
+
+import megamoe
+from megamoe import testing
+
+CLAMP = 10.0
+# FP8 tokens and activations together cost about 4.6e-2.
+REFERENCE_LIMIT = 6e-2
+
+
+def assert_same_bits(got, expected):
+    assert testing.describe_mismatch(got, expected) is None
+
+
+def slice_inputs(inputs, rows):
+    return testing.Inputs(*(part[rows] for part in inputs))
+
+
+class Layer:
+    def __init__(self, device, experts=8, topk=2, hidden=256, intermediate=128, seed=0):
+        self.device, self.experts, self.topk = device, experts, topk
+        self.hidden, self.intermediate = hidden, intermediate
+        self.generator = torch.Generator(device).manual_seed(seed)
+        self.set_weights(*testing.random_experts(experts, hidden, intermediate, self.generator))
+
+    def set_weights(self, w1, w2):
+        self.w1, self.w2 = w1, w2
+        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(w1, w2)
+
+    def inputs(self, tokens, masked_ratio=0.0):
+        return testing.random_inputs(tokens, self.hidden, self.experts, self.topk, self.generator, masked_ratio)
+
+    def _sizes(self, capacity, options):
+        options.setdefault("timeout_s", 5 if self.device.type == "cuda" else 60)
+        return self.experts, max(capacity, 1), self.topk, self.hidden, self.intermediate, self.device
+
+    def buffer(self, capacity, group=None, **options):
+        return megamoe.get_symm_buffer_for_mega_moe(group, *self._sizes(capacity, options), **options)
+
+    def ranks(self, num_ranks, capacity, **options):
+        return megamoe.LocalRanks(num_ranks, *self._sizes(capacity, options), **options)
+
+    def weights_of(self, buffer):
+        own = slice(buffer.rank * buffer.num_local_experts, (buffer.rank + 1) * buffer.num_local_experts)
+        return [tuple(part[own] for part in packed) for packed in (self.l1, self.l2)]
+
+    def call(self, inputs, buffer, function=megamoe.moe, **options):
+        return function(*inputs, *self.weights_of(buffer), buffer, **{"activation_clamp": CLAMP} | options)
+
+    def reference(self, inputs, activation_clamp=CLAMP):
+        return megamoe.reference.moe(*inputs, self.w1, self.w2, activation_clamp=activation_clamp)
+
+    def check(self, ranks, inputs, sample=None, **options):
+        """Runs both paths on each rank's inputs, checks outputs and statistics, and returns the outputs."""
+        all_ids = torch.cat([part.topk_idx.flatten() for part in inputs]).long()
+        counts = torch.bincount(all_ids[(all_ids >= 0) & (all_ids < self.experts)], minlength=self.experts)
+
+        def run(function):
+            statistics = torch.full((len(inputs), self.experts // len(inputs)), 7, dtype=torch.int32, device=self.device)
+            outputs = [torch.full_like(part.x, torch.nan, memory_format=torch.contiguous_format) for part in inputs]
+            ranks.run(
+                lambda buffer: self.call(
+                    inputs[buffer.rank],
+                    buffer,
+                    function,
+                    cumulative_local_expert_recv_stats=statistics[buffer.rank],
+                    out=outputs[buffer.rank],
+                    **options,
+                )
+            )
+            assert statistics.flatten().tolist() == (counts + 7).tolist()
+            return outputs
+
+        fused, unfused = run(megamoe.moe), run(megamoe.unfused.moe)
+        for y, expected in zip(fused, unfused, strict=True):
+            assert_same_bits(y, expected)
+        joined = testing.Inputs(*(torch.cat(parts) for parts in zip(*inputs, strict=True)))
+        rows = slice(None, None, max(1, len(joined.x) // sample) if sample else 1)
+        expected = self.reference(slice_inputs(joined, rows), options.get("activation_clamp", CLAMP))
+        assert testing.relative_error(torch.cat(fused)[rows], expected) <= REFERENCE_LIMIT
+        return fused

@@ -1,0 +1,57 @@
+"""A token's bits depend on that token alone."""
+
+import pytest
+import torch
+from layers import Layer, assert_same_bits, slice_inputs
+
+
+@pytest.fixture
+def case(device):
+    # On the GPU, K is long enough for carries, and there are enough rows for the widest tiles.
+    on_gpu = device.type == "cuda"
+    layer = Layer(device, experts=8, topk=3, hidden=2304 if on_gpu else 256, intermediate=1152 if on_gpu else 128)
+    inputs = layer.inputs(1360 if on_gpu else 120, masked_ratio=0.05)
+    with layer.buffer(len(inputs.x)) as buffer:
+        yield layer, inputs, buffer, layer.call(inputs, buffer)
+
+
+def test_alone(case):
+    layer, inputs, buffer, expected = case
+    for token in (0, 1, 77, len(expected) - 1):
+        rows = slice(token, token + 1)
+        assert_same_bits(layer.call(slice_inputs(inputs, rows), buffer), expected[rows])
+
+
+def test_at_any_place_in_any_batch(case):
+    layer, inputs, buffer, expected = case
+    for size in [*range(3, len(expected), 41), len(expected)]:
+        rows = torch.randperm(len(expected), device=layer.device, generator=layer.generator)[:size]
+        assert_same_bits(layer.call(slice_inputs(inputs, rows), buffer), expected[rows])
+
+
+def test_beside_nan_and_huge_tokens(case):
+    layer, inputs, buffer, expected = case
+    x = inputs.x.clone()
+    x[0::3] = torch.nan
+    x[1::3] *= 1e20
+    y = layer.call(inputs._replace(x=x), buffer)
+    assert_same_bits(y[2::3], expected[2::3])
+    assert y[0::3][(inputs.topk_idx[0::3] >= 0).any(1)].isnan().all()
+
+
+@pytest.mark.parametrize("num_ranks", [2, 4, 8])
+def test_at_any_rank_count(case, num_ranks):
+    layer, inputs, _, expected = case
+    cuts = [len(expected) * rank**2 // num_ranks**2 for rank in range(num_ranks + 1)]
+    with layer.ranks(num_ranks, len(expected)) as ranks:
+        outputs = ranks.run(lambda buffer: layer.call(slice_inputs(inputs, slice(*cuts[buffer.rank : buffer.rank + 2])), buffer))
+    assert_same_bits(torch.cat(outputs), expected)
+
+
+@pytest.mark.parametrize("num_sms", [1, 2, 7, 64])
+@pytest.mark.parametrize("share", [1, 6])
+def test_with_any_num_sms(case, num_sms, share):
+    layer, inputs, _, expected = case
+    rows = slice(len(expected) // share)
+    with layer.buffer(len(expected), num_sms=num_sms) as buffer:
+        assert_same_bits(layer.call(slice_inputs(inputs, rows), buffer), expected[rows])

@@ -1,0 +1,163 @@
+"""Fused equals unfused, and both match the reference, over shapes and routings."""
+
+import pytest
+import torch
+from layers import CLAMP, Layer, assert_same_bits, slice_inputs
+
+import megamoe
+from megamoe import testing
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "topk", "hidden", "intermediate"),
+    [
+        ([1], 4, 2, 128, 128),
+        ([37], 1, 1, 384, 640),
+        ([300, 41], 4, 2, 256, 128),
+        ([9, 0, 30], 6, 3, 1408, 384),
+        ([5, 17, 0, 64, 1, 33, 8, 2], 16, 4, 256, 256),
+        ([40, 3], 64, 32, 128, 128),
+        ([20, 11], 2048, 8, 128, 128),
+        ([30], 2048, 8, 128, 128),
+        ([3], 2, 2, 16384, 128),
+        ([3], 2, 2, 128, 16384),
+    ],
+)
+def test_shapes(device, tokens, experts, topk, hidden, intermediate):
+    layer = Layer(device, experts, topk, hidden, intermediate)
+    with layer.ranks(len(tokens), max(tokens)) as ranks:
+        layer.check(ranks, [layer.inputs(count, masked_ratio=0.1) for count in tokens], sample=32)
+
+
+def test_64_ranks():
+    layer = Layer(torch.device("cpu"), experts=128, topk=4, hidden=128)
+    with layer.ranks(64, 3) as ranks:
+        layer.check(ranks, [layer.inputs(rank % 4) for rank in range(64)])
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_every_tile_width(device, paired):
+    # Many narrow tiles make the schedule pair weight blocks; 384 leaves one block over.
+    counts = [1, 8, 9, *range(17, 257, 16), 256, 257, 513] + [40] * (24 if paired else 0)
+    layer = Layer(device, experts=len(counts), topk=1, hidden=384, intermediate=1152 if device.type == "cuda" else 128)
+    inputs = layer.inputs(sum(counts))
+    ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    with layer.ranks(1, sum(counts), num_sms=3) as ranks:
+        layer.check(ranks, [inputs._replace(topk_idx=ids[:, None].to(device))])
+
+
+@pytest.mark.parametrize("ring_rows", [256, 768, 3072])
+@pytest.mark.parametrize("num_sms", [1, 5])
+def test_hot_rank_wraps_the_ring(device, ring_rows, num_sms):
+    layer = Layer(device, experts=16, topk=4, hidden=128)
+    inputs = [layer.inputs(count) for count in (600, 587, 600, 3)]
+    hot = [part._replace(topk_idx=part.topk_idx % 4) for part in inputs]
+    with layer.ranks(4, 600, ring_rows=ring_rows, num_sms=num_sms) as ranks:
+        layer.check(ranks, hot)
+        layer.check(ranks, inputs)
+
+
+def test_one_buffer_serves_changing_and_idle_ranks(device):
+    layer = Layer(device)
+    with layer.ranks(2, 40) as ranks:
+        for tokens in [(40, 40), (0, 17), (17, 0), (0, 0), (5, 5), (1, 40)]:
+            outputs = layer.check(ranks, [layer.inputs(count) for count in tokens])
+            assert [y.shape for y in outputs] == [(count, layer.hidden) for count in tokens]
+
+
+def test_a_rank_that_receives_nothing(device):
+    layer = Layer(device)
+    inputs = [layer.inputs(20), layer.inputs(13)]
+    with layer.ranks(2, 20) as ranks:
+        for first_id in (0, 4, -9):
+            layer.check(ranks, [part._replace(topk_idx=part.topk_idx % 4 + first_id) for part in inputs])
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_unused_slots_add_nothing(device, dtype):
+    layer = Layer(device)
+    beyond = 2**32 + 1 if dtype == torch.int64 else 2**31 - 1
+    ids = torch.tensor([[-1, 3], [5, 8], [9, -2], [beyond, -1]], dtype=dtype, device=device)
+    inputs = layer.inputs(4)
+    inputs = inputs._replace(topk_idx=ids, topk_weights=inputs.topk_weights.masked_fill((ids < 0) | (ids > 7), torch.nan))
+    with layer.ranks(1, 4) as ranks:
+        layer.check(ranks, [layer.inputs(4)])  # Leaves results in every slot.
+        (y,) = layer.check(ranks, [inputs])
+    assert y[:2].any(1).all()
+    assert not y[2:].any()
+
+
+def test_every_repeat_of_an_id_counts(device):
+    layer = Layer(device, experts=8, topk=8)
+    inputs = [part._replace(topk_idx=torch.zeros_like(part.topk_idx)) for part in (layer.inputs(48), layer.inputs(48))]
+    with layer.ranks(2, 48) as ranks:
+        layer.check(ranks, inputs)
+
+
+def test_zero_and_tiny_values_stay_finite(device):
+    layer = Layer(device)
+    layer.w1[0][0] = 0
+    layer.set_weights(layer.w1, layer.w2)
+    inputs = layer.inputs(16)
+    inputs.x[0] = 0
+    inputs.x[1] *= 1e-38
+    inputs.topk_weights[2] = 0
+    inputs.topk_weights[3] = 1e-9
+    with layer.ranks(1, 16) as ranks:
+        (y,) = layer.check(ranks, [inputs])
+    assert not y[[0, 2]].any()
+    assert testing.relative_error(y[3], layer.reference(inputs)[3]) <= 0.1
+
+
+@pytest.mark.parametrize("options", [{"activation_clamp": None}, {"activation_clamp": 3.0}, {"fast_math": False}], ids=str)
+def test_activation_options(device, options):
+    layer = Layer(device)
+    with layer.ranks(1, 64) as ranks:
+        layer.check(ranks, [layer.inputs(64)], **options)
+
+
+def test_gates_in_the_hundreds(device):
+    layer = Layer(device)
+    inputs = layer.inputs(32)
+    with layer.ranks(1, 32) as ranks:
+        layer.check(ranks, [inputs._replace(x=inputs.x * 128)], activation_clamp=None)
+
+
+@pytest.mark.parametrize("x_sf_format", ["ue8m0", "fp32"])
+def test_call_from_the_buffers_own_inputs(device, x_sf_format):
+    layer = Layer(device)
+    inputs = layer.inputs(21, masked_ratio=0.2)
+    quantized = inputs._replace(x=megamoe.quantize_fp8(inputs.x, x_sf_format))
+    y = torch.full_like(inputs.x, torch.nan)
+    statistics = torch.zeros(8, dtype=torch.int32, device=device)
+    with layer.buffer(32, x_sf_format=x_sf_format) as buffer:
+        buffer.topk_idx.fill_(1)  # Rows past len(y) must be ignored.
+        testing.fill_buffer(buffer, *quantized)
+        from_bf16 = layer.call(inputs, buffer)  # This must leave the buffer's inputs alone.
+        megamoe.fp8_fp4_mega_moe(y, layer.l1, layer.l2, buffer, activation_clamp=CLAMP, cumulative_local_expert_recv_stats=statistics)
+        assert_same_bits(y, layer.call(quantized, buffer, megamoe.unfused.moe))
+    assert statistics.sum() == (inputs.topk_idx >= 0).sum()
+    assert testing.relative_error(y, layer.reference(quantized)) <= 6e-2
+    if x_sf_format == "ue8m0":
+        assert_same_bits(y, from_bf16)
+
+
+def test_strided_misaligned_and_converted_inputs(device):
+    layer = Layer(device)
+    inputs = slice_inputs(layer.inputs(20), slice(None, None, 2))
+    inputs = inputs._replace(topk_weights=inputs.topk_weights.bfloat16())
+    dense = testing.Inputs(inputs.x.contiguous(), inputs.topk_idx.contiguous(), inputs.topk_weights.float())
+    shifted = torch.cat([dense.x.new_zeros(1), dense.x.flatten()])[1:].view_as(dense.x)
+    with layer.buffer(10) as buffer:
+        expected = layer.call(dense, buffer)
+        for function in (megamoe.moe, megamoe.unfused.moe):
+            assert_same_bits(layer.call(inputs, buffer, function), expected)
+            assert_same_bits(layer.call(dense._replace(x=shifted), buffer, function), expected)
+
+
+def test_output_may_overwrite_the_input(device):
+    layer = Layer(device)
+    inputs = layer.inputs(50)
+    with layer.buffer(50) as buffer:
+        expected = layer.call(inputs, buffer)
+        assert_same_bits(layer.call(inputs, buffer, out=inputs.x), expected)
