@@ -137,12 +137,12 @@ void bind_backends(py::module_& m) {
            }, without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "packed"_a)
       .def("fused", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
                        PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline) {
-             backend.fused(rank, {x, routing, up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
+             backend.fused(rank, {Inputs::of(rank, x, routing), up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
            }, without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a, "timeline"_a)
       .def("dispatch", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
                           Address routing_weights, Address homes, Address rows_per_expert, Address statistics) {
              const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
-             backend.dispatch(rank, {x, routing, inbox, at<int>(rows_per_expert), at<int>(statistics)});
+             backend.dispatch(rank, {Inputs::of(rank, x, routing), inbox, at<int>(rows_per_expert), at<int>(statistics)});
            }, without_gil, "rank"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a, "statistics"_a)
       .def("stage", [](const Backend& backend, TokenRows x, int num_rows, StagedRows out) {
              backend.stage({x, num_rows, out});

@@ -19,6 +19,7 @@ from megamoe import testing
         ([40, 3], 64, 32, 128, 128),
         ([20, 11], 2048, 8, 128, 128),
         ([30], 2048, 8, 128, 128),
+        ([1100, 700], 8, 8, 128, 128),
         ([3], 2, 2, 16384, 128),
         ([3], 2, 2, 128, 16384),
     ],
@@ -77,14 +78,13 @@ def test_a_rank_that_receives_nothing(device):
 def test_unused_slots_add_nothing(device, dtype):
     layer = Layer(device)
     beyond = 2**32 + 1 if dtype == torch.int64 else 2**31 - 1
-    ids = torch.tensor([[-1, 3], [5, 8], [9, -2], [beyond, -1]], dtype=dtype, device=device)
-    inputs = layer.inputs(4)
+    ids = torch.tensor([[-1, 3], [5, 8], [9, -2], [beyond, -1]], dtype=dtype, device=device).repeat(8, 1)
+    inputs = layer.inputs(32)
     inputs = inputs._replace(topk_idx=ids, topk_weights=inputs.topk_weights.masked_fill((ids < 0) | (ids > 7), torch.nan))
-    with layer.ranks(1, 4) as ranks:
-        layer.check(ranks, [layer.inputs(4)])  # Leaves results in every slot.
+    with layer.ranks(1, 32) as ranks:
+        layer.check(ranks, [layer.inputs(32)])  # Leaves results in every slot.
         (y,) = layer.check(ranks, [inputs])
-    assert y[:2].any(1).all()
-    assert not y[2:].any()
+    assert y.any(1).tolist() == [True, True, False, False] * 8
 
 
 def test_every_repeat_of_an_id_counts(device):

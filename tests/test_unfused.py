@@ -42,7 +42,7 @@ def test_gemm_accuracy_at_long_k(device, generator, kind, limit):
     if kind == "cosine 0.2":
         shared = 0.5 * torch.randn(k, device=device, generator=generator)
         w, x = w + shared, x + shared
-        assert torch.cosine_similarity(w[:rows], x).mean() == pytest.approx(0.2, abs=0.02)
+        assert torch.cosine_similarity(w[:rows], x).mean().item() == pytest.approx(0.2, abs=0.02)
     elif kind == "all positive":
         w, x = w.abs(), x.abs()
     weights, tokens = megamoe.quantize_mxfp4(w[None]), megamoe.quantize_fp8(x)

@@ -51,20 +51,17 @@ struct Activation {
   bool fast_math;
 };
 
-template <bool kFastMath>
-MEGAMOE_INLINE float silu(float gate) {
-#ifdef __CUDA_ARCH__
-  if constexpr (kFastMath) return __fdividef(gate, 1.0f + __expf(-gate));
-#endif
-  return gate / (1.0f + expf(-gate));
+// `Math` supplies min_or_nan, clip_or_nan and sigmoid; plain fminf would turn a NaN into the limit.
+template <class Math>
+MEGAMOE_INLINE float weighted_swiglu(float gate, float up, float routing_weight, float clamp) {
+  gate = Math::min_or_nan(gate, clamp);
+  return gate * Math::sigmoid(gate) * Math::clip_or_nan(up, clamp) * routing_weight;
 }
 
-template <bool kFastMath>
-MEGAMOE_INLINE float weighted_swiglu(float gate, float up, float routing_weight, float clamp) {
-  // Comparisons, because fminf would turn a NaN into the limit.
-  gate = gate > clamp ? clamp : gate;
-  up = fabsf(up) > clamp ? copysignf(clamp, up) : up;
-  return silu<kFastMath>(gate) * up * routing_weight;
-}
+struct ExactMath {
+  MEGAMOE_INLINE static float min_or_nan(float value, float limit) { return value > limit ? limit : value; }
+  MEGAMOE_INLINE static float clip_or_nan(float value, float limit) { return fabsf(value) > limit ? copysignf(limit, value) : value; }
+  MEGAMOE_INLINE static float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
+};
 
 }  // namespace megamoe

@@ -70,15 +70,14 @@ struct BufferLayout {
   template <class T>
   using Scratch = Region<T, Space::kScratch>;
 
-  // Written by peers.
-  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][local expert + 1]
-  Symmetric<uint32_t> ready_flags;    // [peer]
-  Symmetric<uint32_t> done_flags;     // [peer]
-  Symmetric<Bf16> results;            // [slot][H]
-  // Read by peers.
-  Symmetric<Route> routes;
-  Symmetric<Fp8> outbox;  // [token][H], K permuted
-  Symmetric<float> outbox_scales;
+  // The small regions come first, so that a call can prefetch them together.
+  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][local expert + 1], written by peers
+  Symmetric<uint32_t> ready_flags;    // [peer], written by peers
+  Symmetric<uint32_t> done_flags;     // [peer], written by peers
+  Symmetric<float> outbox_scales;     // read by peers
+  Symmetric<Route> routes;            // read by peers
+  Symmetric<Fp8> outbox;              // [token][H], K permuted, read by peers
+  Symmetric<Bf16> results;            // [slot][H], written by peers
   // Filled by the caller of fp8_fp4_mega_moe.
   Symmetric<Fp8> x;
   Symmetric<uint32_t> x_sf;
@@ -88,14 +87,14 @@ struct BufferLayout {
   Scratch<Control> control;
   Scratch<TileProgress> progress;
   // The ring, a row for each row in flight.
-  Scratch<Fp8> tokens;
   Scratch<float> token_scales;
   Scratch<float> routing_weights;
   Scratch<Home> homes;
+  Scratch<float> activation_scales;
+  Scratch<Fp8> tokens;
   Scratch<Fp8> activations;               // [row][I], as GEMM 1's epilogue leaves them
   Scratch<uint8_t> activation_exponents;  // [row][I / 32]
   Scratch<Fp8> staged_activations;
-  Scratch<float> activation_scales;
 
   int ring_rows;
   size_t symmetric_bytes;
@@ -118,24 +117,24 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
   return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1),
           .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
-          .results = symmetric.take<Bf16>(s.max_slots(), s.hidden),
+          .outbox_scales = symmetric.take<float>(s.max_tokens),
           .routes = symmetric.take<Route>(s.max_slots()),
           .outbox = symmetric.take<Fp8>(s.max_tokens, s.hidden),
-          .outbox_scales = symmetric.take<float>(s.max_tokens),
+          .results = symmetric.take<Bf16>(s.max_slots(), s.hidden),
           .x = symmetric.take<Fp8>(s.max_tokens, s.hidden),
           .x_sf = symmetric.take<uint32_t>(s.max_tokens, s.hidden / kBlockK),
           .topk_idx = symmetric.take<int64_t>(s.max_slots()),
           .topk_weights = symmetric.take<float>(s.max_slots()),
           .control = scratch.take<Control>(1),
           .progress = scratch.take<TileProgress>(s.max_rows() / kMaxTileRows + s.local_experts),
-          .tokens = scratch.take<Fp8>(rows, s.hidden),
           .token_scales = scratch.take<float>(rows),
           .routing_weights = scratch.take<float>(rows),
           .homes = scratch.take<Home>(rows),
+          .activation_scales = scratch.take<float>(rows),
+          .tokens = scratch.take<Fp8>(rows, s.hidden),
           .activations = scratch.take<Fp8>(rows, s.intermediate),
           .activation_exponents = scratch.take<uint8_t>(rows, s.intermediate / kGroupK),
           .staged_activations = scratch.take<Fp8>(rows, s.intermediate),
-          .activation_scales = scratch.take<float>(rows),
           .ring_rows = ring_rows,
           .symmetric_bytes = symmetric.size(),
           .scratch_bytes = scratch.size()};

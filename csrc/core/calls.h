@@ -5,7 +5,7 @@
 #include "core/arithmetic.h"
 #include "core/packing.h"
 #include "core/rank.h"
-#include "core/tiling.h"
+#include "core/schedule.h"
 #include "core/timeline.h"
 
 namespace megamoe {
@@ -22,6 +22,8 @@ struct TokenRows {
   const void* scales;
   TokenFormat format;
   int k;
+
+  MEGAMOE_INLINE uint32_t row_bytes() const { return k * (format == TokenFormat::kBf16 ? sizeof(Bf16) : sizeof(Fp8)); }
 
   // `group` counts through all rows.
   MEGAMOE_INLINE float group_scale(size_t group) const {
@@ -68,9 +70,19 @@ struct Grouping {
   }
 };
 
-struct FusedCall {
+// A rank's own tokens.
+struct Inputs {
   TokenRows x;
   Routing routing;
+  InputJobs jobs;
+
+  static Inputs of(const Rank& rank, const TokenRows& x, const Routing& routing) {
+    return {x, routing, InputJobs::of(rank.shape, routing.num_tokens, rank.num_workers)};
+  }
+};
+
+struct FusedCall {
+  Inputs inputs;
   PackedWeights up, down;
   Activation activation;
   Bf16* y;
@@ -79,8 +91,7 @@ struct FusedCall {
 };
 
 struct DispatchCall {
-  TokenRows x;
-  Routing routing;
+  Inputs inputs;
   Inbox inbox;
   int* rows_per_expert;
   int* statistics;  // may be null

@@ -12,6 +12,13 @@
 #define MEGAMOE_INLINE inline
 #endif
 
+// For short loops that run once a call: on the GPU, fetching cold instructions costs more than looping.
+#ifdef __CUDA_ARCH__
+#define MEGAMOE_ROLLED _Pragma("unroll 1")
+#else
+#define MEGAMOE_ROLLED
+#endif
+
 namespace megamoe {
 
 using Bf16 = uint16_t;

@@ -43,6 +43,7 @@ class Protocol {
     constexpr int kBatch = 4;  // loads in flight
     const int num_words = RouteTable::num_words(rank_.shape);
     const uint64_t* inbox = route_offsets(rank_.index);
+    MEGAMOE_ROLLED
     for (; first < num_words; first += kBatch * stride) {
       const bool arrived = wait(WaitSite::kPeerRouting, call_, [&] {
         uint64_t words[kBatch];
@@ -132,6 +133,7 @@ class Protocol {
     Control& c = control();
     const bool others_remain = team.lane() == 0 && Memory::add_acq_rel(&c.workers_exited.value, 1) + 1 != uint32_t(rank_.num_workers);
     if (!team.all(!others_remain)) return;
+    MEGAMOE_ROLLED
     for (int t = team.lane(); t < num_tiles; t += Team::kSize) rank_.own(rank_.layout.progress)[t] = {};
     if (team.lane() != 0) return;
     for (Counter& tickets : c.tickets) tickets.value = 0;
@@ -168,6 +170,7 @@ class Protocol {
   template <class Team>
   MEGAMOE_INLINE bool await_peers(const Team& team, Flags flags, WaitSite site) const {
     bool reached = true;
+    MEGAMOE_ROLLED
     for (int peer = team.lane(); peer < rank_.shape.num_ranks; peer += Team::kSize) {
       reached &= wait(site, call_, [&] {
         const uint32_t seen = Memory::acquire_from_peer(rank_.own(flags) + peer);
@@ -182,6 +185,7 @@ class Protocol {
   MEGAMOE_INLINE bool wait(WaitSite site, uint32_t expected, Look look) const {
     constexpr uint32_t kPollsPerCheck = 32;
     uint64_t deadline = 0;
+    MEGAMOE_ROLLED
     for (uint32_t polls = 1;; ++polls) {
       const Sight sight = look();
       if (sight.reached) return true;

@@ -22,6 +22,7 @@ struct RouteTable {
   MEGAMOE_INLINE void tile(const Team& team, const Shape& shape, bool complete, const TileTable& table) const {
     table.build(team, shape.max_rows(), [&](int expert) {
       int total = 0;
+      MEGAMOE_ROLLED
       for (int source = 0; complete && source < shape.num_ranks; ++source) total += count(source, expert);
       return total;
     });
@@ -53,10 +54,12 @@ struct CallTables {
   const Shape& shape;
 
   MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) {
-    return shape.num_experts + 1 + RouteTable::num_words(shape) + TileTable::num_words(shape.local_experts);
+    return 2 * shape.num_experts + 1 + RouteTable::num_words(shape) + TileTable::num_words(shape.local_experts);
   }
+  // A router's: where each expert's routes begin, and where the next of its own share goes.
   MEGAMOE_INLINE int* sort_offsets() const { return words; }
-  MEGAMOE_INLINE RouteTable routes() const { return {words + shape.num_experts + 1, shape.local_experts + 1}; }
+  MEGAMOE_INLINE int* sort_cursors() const { return words + shape.num_experts + 1; }
+  MEGAMOE_INLINE RouteTable routes() const { return {sort_cursors() + shape.num_experts, shape.local_experts + 1}; }
   MEGAMOE_INLINE TileTable tiles() const { return {routes().words + RouteTable::num_words(shape), shape.local_experts}; }
   MEGAMOE_INLINE int* end() const { return words + num_words(shape); }
 };

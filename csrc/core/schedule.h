@@ -83,16 +83,31 @@ struct RowJob {
   }
 };
 
-// Job 0 of the input queue routes; each later one stages a run of this rank's tokens.
+// The input queue. Its first jobs each route a share of this rank's slots, and the rest each stage a
+// run of its tokens. There is at most one job a worker, unless there is only one worker.
 struct InputJobs {
+  int num_tokens;
+  int num_routers;
+  int tokens_per_router;
   int tokens_per_job;
   int count;
 
-  MEGAMOE_INLINE static InputJobs of(int num_tokens, int num_workers) {
-    const int tokens_per_job = greater(ceil_div(num_tokens, greater(num_workers - 1, 1)), 1);
-    return {tokens_per_job, 1 + ceil_div(num_tokens, tokens_per_job)};
+  static InputJobs of(const Shape& shape, int num_tokens, int num_workers) {
+    constexpr int kSlotsPerRouter = 3072, kMostRouters = 8;
+    const int routers = clamped(ceil_div(num_tokens * shape.topk, kSlotsPerRouter), 1, clamped(num_workers / 2, 1, kMostRouters));
+    const int tokens_per_job = greater(ceil_div(num_tokens, greater(num_workers - routers, 1)), 1);
+    return {num_tokens, routers, ceil_div(num_tokens, routers), tokens_per_job, routers + ceil_div(num_tokens, tokens_per_job)};
   }
-  MEGAMOE_INLINE int first_token(int job) const { return (job - 1) * tokens_per_job; }
+
+  struct Tokens {
+    int begin, end;
+  };
+
+  MEGAMOE_INLINE Tokens tokens(int job) const {
+    const int size = job < num_routers ? tokens_per_router : tokens_per_job;
+    const int begin = (job < num_routers ? job : job - num_routers) * size;
+    return {lesser(begin, num_tokens), lesser(begin + size, num_tokens)};
+  }
 };
 
 enum class Layer : int { kUp, kDown };

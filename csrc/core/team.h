@@ -24,8 +24,10 @@ MEGAMOE_INLINE void exclusive_scan(const Team& team, int* values, int n, uint32_
   const int begin = lesser(team.lane() * share, n), end = lesser(begin + share, n);
   team.sync();
   uint32_t sum = 0;
+  MEGAMOE_ROLLED
   for (int i = begin; i < end; ++i) sum = lesser(sum + values[i], limit);
   sum = team.sum_before(sum, limit);
+  MEGAMOE_ROLLED
   for (int i = begin; i < end; ++i) {
     const uint32_t value = values[i];
     values[i] = sum;

@@ -48,11 +48,13 @@ struct TileTable {
   // Counts come from device memory, so rows past `max_rows` are cut off and never touched.
   template <class Team, class CountOf>
   MEGAMOE_INLINE void build(const Team& team, int max_rows, CountOf count_of) const {
+    MEGAMOE_ROLLED
     for (int e = team.lane(); e < num_experts; e += Team::kSize) {
       counts()[e] = clamped(count_of(e), 0, max_rows);
       first_rows()[e] = lesser(round_up(counts()[e], kRowAlignment), max_rows);
     }
     exclusive_scan(team, first_rows(), num_experts, max_rows);
+    MEGAMOE_ROLLED
     for (int e = team.lane(); e < num_experts; e += Team::kSize) {
       counts()[e] = lesser(counts()[e], max_rows - first_rows()[e]);
       first_tiles()[e] = ceil_div(counts()[e], kMaxTileRows);
@@ -62,6 +64,7 @@ struct TileTable {
 
   template <class Team>
   MEGAMOE_INLINE void add_counts_to(const Team& team, int* totals) const {
+    MEGAMOE_ROLLED
     for (int e = team.lane(); e < num_experts; e += Team::kSize) totals[e] += uint32_t(counts()[e]);
   }
 

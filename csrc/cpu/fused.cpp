@@ -11,7 +11,7 @@ class FusedWorker : Worker {
   FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank), call_(call) {}
 
   void run(int worker) {
-    publish_inputs(call_.x, call_.routing);
+    publish_inputs(call_.inputs);
     receive_routing();
     schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers);
     {
@@ -19,7 +19,7 @@ class FusedWorker : Worker {
       const std::jthread restager([&] { restage_activations(); });
       pull_rows(Queue::kHeadPulls, 0, schedule_.head_rows);
       run_gemms();
-      sum(call_.routing, call_.y, worker);
+      sum(call_.inputs.routing, call_.y, worker);
     }
     protocol.leave(SoloTeam(), schedule_.num_tiles);
   }

@@ -27,7 +27,7 @@ Group quantize(ValueAt value_at) {
 
 inline Group activate(const Bf16* gate, const Bf16* up, float routing_weight, Activation activation) {
   return quantize([&](int i) {
-    return weighted_swiglu<false>(bf16_to_float(gate[i]), bf16_to_float(up[i]), routing_weight, activation.clamp);
+    return weighted_swiglu<ExactMath>(bf16_to_float(gate[i]), bf16_to_float(up[i]), routing_weight, activation.clamp);
   });
 }
 

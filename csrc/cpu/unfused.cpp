@@ -27,7 +27,7 @@ void CpuBackend::pack(const PackCall& call) const {
 void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
   run_threads(rank.num_workers, [&](int) {
     Worker worker(rank);
-    worker.publish_inputs(call.x, call.routing);
+    worker.publish_inputs(call.inputs);
     worker.receive_routing();
     const TileTable table = worker.tables().tiles();
     auto report_counts = [&] {

@@ -23,14 +23,15 @@ class Worker {
     for (uint32_t ticket; (ticket = protocol.draw(queue)) < num_jobs;) run(int(ticket));
   }
 
-  void publish_inputs(const TokenRows& x, const Routing& routing) {
-    const auto jobs = InputJobs::of(routing.num_tokens, rank.num_workers);
+  void publish_inputs(const Inputs& inputs) {
+    const InputJobs& jobs = inputs.jobs;
     drain(Queue::kInputs, jobs.count, [&](int job) {
-      if (job == 0) {
-        route(routing);
+      const auto [begin, end] = jobs.tokens(job);
+      if (job < jobs.num_routers) {
+        route(inputs.routing, begin * rank.shape.topk, end * rank.shape.topk);
       } else {
-        for (int token = jobs.first_token(job); token < lesser(jobs.first_token(job + 1), routing.num_tokens); ++token)
-          rank.own(rank.layout.outbox_scales)[token] = restage(read_row(x, token), rank.outbox_row(rank.index, token));
+        for (int token = begin; token < end; ++token)
+          rank.own(rank.layout.outbox_scales)[token] = restage(read_row(inputs.x, token), rank.outbox_row(rank.index, token));
       }
       protocol.finish_inputs(1, jobs.count);
     });
@@ -67,16 +68,22 @@ class Worker {
   }
 
  private:
-  void route(const Routing& routing) {
+  void route(const Routing& routing, int begin, int end) {
     const Shape& shape = rank.shape;
-    const int num_slots = routing.num_tokens * shape.topk;
-    int* offsets = tables().sort_offsets();
-    for (int slot = 0; slot < num_slots; ++slot)
-      if (is_used(routing.id(slot), shape)) ++offsets[routing.id(slot)];
+    int *offsets = tables().sort_offsets(), *cursors = tables().sort_cursors();
+    std::fill_n(offsets, shape.num_experts, 0);
+    std::fill_n(cursors, shape.num_experts, 0);
+    for (int slot = 0; slot < routing.num_tokens * shape.topk; ++slot) {
+      if (!is_used(routing.id(slot), shape)) continue;
+      ++offsets[routing.id(slot)];
+      cursors[routing.id(slot)] += slot < begin;
+    }
     exclusive_scan(SoloTeam(), offsets, shape.num_experts);
-    for (int word = 0; word < RouteTable::num_words(shape); ++word) protocol.send_route_offset(word, offsets);
-    for (int slot = 0; slot < num_slots; ++slot)
-      if (is_used(routing.id(slot), shape)) rank.own(rank.layout.routes)[offsets[routing.id(slot)]++] = {slot, routing.weights[slot]};
+    for (int word = 0; begin == 0 && word < RouteTable::num_words(shape); ++word) protocol.send_route_offset(word, offsets);
+    for (int slot = begin; slot < end; ++slot) {
+      const int64_t id = routing.id(slot);
+      if (is_used(id, shape)) rank.own(rank.layout.routes)[offsets[id] + cursors[id]++] = {slot, routing.weights[slot]};
+    }
   }
 
   std::vector<int> words_;

@@ -5,6 +5,7 @@
 #include "device/recorder.cuh"
 #include "device/staging.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/copy.cuh"
 
 namespace megamoe {
 
@@ -29,64 +30,113 @@ struct Crew {
   }
 };
 
-// Calls visit(slot, expert, weight) for each used slot.
-template <int kThreads, bool kWithWeights, class Visit>
-MEGAMOE_DEVICE void for_each_used_slot(const Shape& shape, const Routing& routing, Visit visit) {
-  constexpr int kBatch = 12;  // loads in flight
-  const int num_slots = routing.num_tokens * shape.topk;
-  for (int first = threadIdx.x; first < num_slots; first += kBatch * kThreads) {
+// A whole crew on one row, for stage_row(). A lone warp would take several microseconds.
+template <int kWarps>
+struct CrewLanes {
+  static constexpr int lines = Crew<kWarps>::kThreads / kChunksPerBlock;
+  int* scratch;  // shared, a word for each warp
+
+  MEGAMOE_DEVICE static int chunk() { return threadIdx.x % kChunksPerBlock; }
+  MEGAMOE_DEVICE static int line() { return threadIdx.x / kChunksPerBlock; }
+  MEGAMOE_DEVICE float largest(float magnitude) const {
+    const WarpTeam warp;
+    Crew<kWarps>::sync();
+    scratch[threadIdx.x / kWarpThreads] = warp.max(__float_as_int(magnitude));
+    Crew<kWarps>::sync();
+    return __int_as_float(warp.max(scratch[warp.lane() % kWarps]));
+  }
+};
+
+// What a crew keeps in shared memory for the input queue.
+struct InputState {
+  uint32_t ticket;
+  int scratch[kWarpThreads];
+};
+
+// Calls visit(slot, expert, weight) for each used slot from `begin` to `end`, with kBatch loads in flight.
+template <int kThreads, int kBatch, bool kWithWeights, class Visit>
+MEGAMOE_DEVICE void for_each_used_slot(const Shape& shape, const Routing& routing, int begin, int end, Visit visit) {
+#pragma unroll 1
+  for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
     int64_t ids[kBatch];
     float weights[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int slot = first + i * kThreads;
-      ids[i] = slot < num_slots ? routing.id(slot) : -1;
-      weights[i] = kWithWeights && slot < num_slots ? routing.weights[slot] : 0;
+      const int slot = lesser(first + i * kThreads, end - 1);
+      ids[i] = routing.id(slot);
+      weights[i] = kWithWeights ? routing.weights[slot] : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      if (is_used(ids[i], shape)) visit(first + i * kThreads, int(ids[i]), weights[i]);
+      if (first + i * kThreads < end && is_used(ids[i], shape)) visit(first + i * kThreads, int(ids[i]), weights[i]);
   }
 }
 
-// A counting sort. The order within an expert varies from call to call, and no result depends on it.
-template <int kWarps>
-MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, int* offsets) {
+// A counting sort of the slots from `begin` to `end`. Every router counts all slots, so that none
+// waits for another. The order within an expert varies from call to call, and no result depends on it.
+template <int kWarps, int kBatch>
+MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, int begin, int end,
+                          const CallTables& tables) {
   using Team = Crew<kWarps>;
   const Shape& shape = rank.shape;
-  for (int e = threadIdx.x; e < shape.num_experts; e += Team::kThreads) offsets[e] = 0;
+  int *offsets = tables.sort_offsets(), *cursors = tables.sort_cursors();
+#pragma unroll 1
+  for (int e = threadIdx.x; e < shape.num_experts; e += Team::kThreads) offsets[e] = cursors[e] = 0;
   Team::sync();
-  for_each_used_slot<Team::kThreads, false>(shape, routing, [&](int, int expert, float) { atomicAdd(&offsets[expert], 1); });
+  for_each_used_slot<Team::kThreads, kBatch, false>(shape, routing, 0, routing.num_tokens * shape.topk, [&](int slot, int expert, float) {
+    atomicAdd(slot < begin ? &cursors[expert] : &offsets[expert], 1);
+  });
   Team::sync();
-  if (warp_index() == 0) exclusive_scan(WarpTeam(), offsets, shape.num_experts);
+  if (warp_index() == 0) {
+#pragma unroll 1
+    for (int e = threadIdx.x; begin > 0 && e < shape.num_experts; e += kWarpThreads) offsets[e] += cursors[e];
+    exclusive_scan(WarpTeam(), offsets, shape.num_experts);
+  }
   Team::sync();
-  for (int word = threadIdx.x; word < RouteTable::num_words(shape); word += Team::kThreads)
+#pragma unroll 1
+  for (int word = threadIdx.x; begin == 0 && word < RouteTable::num_words(shape); word += Team::kThreads)
     protocol.send_route_offset(word, offsets);
-  Team::sync();
   Route* routes = rank.own(rank.layout.routes);
-  for_each_used_slot<Team::kThreads, true>(shape, routing, [&](int slot, int expert, float weight) {
-    routes[atomicAdd(&offsets[expert], 1)] = {slot, weight};
+  for_each_used_slot<Team::kThreads, lesser(kBatch, 12), true>(shape, routing, begin, end, [&](int slot, int expert, float weight) {
+    routes[offsets[expert] + atomicAdd(&cursors[expert], 1)] = {slot, weight};
   });
 }
 
-// Runs input jobs until none is left. `ticket` is in shared memory and holds the block's first.
+template <int kBatch, class Lanes>
+MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, int first, int end, int stride, Lanes lanes) {
+  const bool leads = lanes.line() == 0 && lanes.chunk() == 0;
+#pragma unroll 1
+  for (int token = first; token < end; token += stride) {
+    if (leads && token + stride < end)
+      ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token + stride) * x.row_bytes(), x.row_bytes());
+    const float scale = stage_token<kBatch>(x, token, lanes, StoreContiguous{rank.outbox_row(rank.index, token)});
+    if (leads) rank.own(rank.layout.outbox_scales)[token] = scale;
+  }
+}
+
+// Runs input jobs until none is left; `state` holds the block's first ticket. Small jobs have short
+// code of their own, because fetching cold instructions takes them longer than the work does.
 template <int kWarps, int kBatch, class Recorder = NoRecorder>
-MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const TokenRows& x,
-                                   const Routing& routing, uint32_t& ticket, int* sort_offsets, Recorder record = {}) {
-  const auto jobs = InputJobs::of(routing.num_tokens, rank.num_workers);
-  for (int job = Crew<kWarps>::read(ticket); job < jobs.count;) {
-    record(job == 0 ? Activity::kRoute : Activity::kStageInputs);
-    if (job == 0) {
-      route<kWarps>(rank, protocol, routing, sort_offsets);
+MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
+                                   InputState& state, const CallTables& tables, Recorder record = {}) {
+  using Team = Crew<kWarps>;
+  constexpr int kFewSlotsPerThread = 3;
+  const InputJobs& jobs = inputs.jobs;
+  const int topk = rank.shape.topk;
+  for (int job = Team::read(state.ticket); job < jobs.count;) {
+    const auto [begin, end] = jobs.tokens(job);
+    record(job < jobs.num_routers ? Activity::kRoute : Activity::kStageInputs);
+    if (job >= jobs.num_routers && jobs.tokens_per_job <= 4) {
+      fill_outbox<16 / kWarps>(rank, inputs.x, begin, end, 1, CrewLanes<kWarps>{state.scratch});
+    } else if (job >= jobs.num_routers) {
+      fill_outbox<kBatch>(rank, inputs.x, begin + warp_index(), end, kWarps, WholeWarp());
+    } else if (jobs.num_tokens * topk <= kFewSlotsPerThread * Team::kThreads) {
+      route<kWarps, kFewSlotsPerThread>(rank, protocol, inputs.routing, 0, end * topk, tables);
     } else {
-      const int end = lesser(jobs.first_token(job + 1), routing.num_tokens);
-      for (int token = jobs.first_token(job) + warp_index(); token < end; token += kWarps) {
-        const float scale = stage_token<kBatch>(x, token, StoreContiguous{rank.outbox_row(rank.index, token)});
-        if (WarpTeam().lane() == 0) rank.own(rank.layout.outbox_scales)[token] = scale;
-      }
+      route<kWarps, 3 * kBatch>(rank, protocol, inputs.routing, begin * topk, end * topk, tables);
     }
     record(Activity::kSignal);
-    job = Crew<kWarps>::renew(ticket, [&] {
+    job = Team::renew(state.ticket, [&] {
       const uint32_t next = protocol.draw(Queue::kInputs);
       protocol.finish_inputs(1, jobs.count);
       return next;

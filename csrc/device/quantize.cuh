@@ -4,6 +4,7 @@
 #include "core/arithmetic.h"
 #include "device/memory_model.cuh"
 #include "ptx/convert.cuh"
+#include "ptx/math.cuh"
 
 namespace megamoe {
 
@@ -46,15 +47,26 @@ MEGAMOE_DEVICE Piece quantize(const Values& values) {
   return piece;
 }
 
-MEGAMOE_DEVICE Piece activate(const Bf16Piece& gate, const Bf16Piece& up, float routing_weight, Activation activation) {
-  float values[kPieceValues];
-  if (activation.fast_math) {
-#pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) values[i] = weighted_swiglu<true>(gate[i], up[i], routing_weight, activation.clamp);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) values[i] = weighted_swiglu<false>(gate[i], up[i], routing_weight, activation.clamp);
+struct FastMath {
+  MEGAMOE_DEVICE static float min_or_nan(float value, float limit) { return ptx::min_or_nan(value, limit); }
+  MEGAMOE_DEVICE static float clip_or_nan(float value, float limit) { return ptx::clip_or_nan(value, limit); }
+  MEGAMOE_DEVICE static float sigmoid(float value) {
+    return ptx::approximate_reciprocal(1.0f + ptx::approximate_exp2(value * -1.44269504f));
   }
+};
+
+// Calls run(FastMath or ExactMath).
+template <class Run>
+MEGAMOE_DEVICE void with_math(Activation activation, Run run) {
+  if (__builtin_expect(activation.fast_math, true)) return run(FastMath());
+  run(ExactMath());
+}
+
+template <class Math>
+MEGAMOE_DEVICE Piece activate(const Bf16Piece& gate, const Bf16Piece& up, float routing_weight, float clamp) {
+  float values[kPieceValues];
+#pragma unroll
+  for (int i = 0; i < kPieceValues; ++i) values[i] = weighted_swiglu<Math>(gate[i], up[i], routing_weight, clamp);
   return quantize(values);
 }
 

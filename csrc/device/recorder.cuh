@@ -26,6 +26,9 @@ class TimelineRecorder {
   MEGAMOE_DEVICE void operator()(Activity activity, int tile = 0) const {
     if (!writes() || counts_[track()] == timeline_.marks_per_track) return;
     const size_t at = (size_t(blockIdx.x) * int(Track::kCount) + track()) * timeline_.marks_per_track + counts_[track()]++;
+#ifdef X_CLOCK
+    tile = clock();
+#endif
     timeline_.marks[at] = {ptx::global_timer_ns(), activity, uint32_t(tile)};
   }
 

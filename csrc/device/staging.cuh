@@ -46,17 +46,18 @@ struct Fp8Source {
   }
 };
 
+template <class Math>
 struct SwigluSource {
   struct Raw {
     Bf16Piece gate, up;
   };
   Bf16Source gate, up;
   float routing_weight;
-  Activation activation;
+  float clamp;
 
-  MEGAMOE_DEVICE SwigluSource from(uint32_t piece) const { return {gate.from(piece), up.from(piece), routing_weight, activation}; }
+  MEGAMOE_DEVICE SwigluSource from(uint32_t piece) const { return {gate.from(piece), up.from(piece), routing_weight, clamp}; }
   MEGAMOE_DEVICE Raw load(int k_blocks) const { return {gate.load(k_blocks), up.load(k_blocks)}; }
-  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return activate(raw.gate, raw.up, routing_weight, activation); }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return activate<Math>(raw.gate, raw.up, routing_weight, clamp); }
 };
 
 // Splits a warp between 1, 2 or 4 rows. Eight lanes take a line of 128 bytes, a chunk each.
@@ -69,6 +70,13 @@ struct RowLanes {
   MEGAMOE_DEVICE static int line() { return threadIdx.x / kChunksPerBlock % lines; }
   MEGAMOE_DEVICE static int row() { return threadIdx.x / kChunksPerBlock / lines % kRows; }
   MEGAMOE_DEVICE static bool leads_row() { return line() == 0 && chunk() == 0; }
+  MEGAMOE_DEVICE static float largest(float magnitude) {
+    if constexpr (kRows == 1) return __int_as_float(WarpTeam().max(__float_as_int(magnitude)));
+#pragma unroll
+    for (int distance = 1; distance < lines * kChunksPerBlock; distance *= 2)
+      magnitude = fmaxf(magnitude, __shfl_xor_sync(kWholeWarp, magnitude, distance));
+    return magnitude;
+  }
 };
 
 using WholeWarp = RowLanes<1>;
@@ -123,8 +131,8 @@ MEGAMOE_DEVICE uint4 permute_k(Piece piece) {
 
 MEGAMOE_DEVICE int permuted_chunk(int piece) { return piece % 2 * 4 + piece / 2; }
 
-// Calls store(K block, chunk, codes) for each chunk of the row, and returns the row's scale. The
-// whole warp must call this. A row of up to kBatch pieces a lane is read once, and a longer one twice.
+// Calls store(K block, chunk, codes) for each chunk of the row, and returns the row's scale. All
+// of `lanes` must call this. A row of up to kBatch pieces a lane is read once, and a longer one twice.
 template <int kBatch, class Source, class Lanes, class Store>
 MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, Store store) {
   const int k_blocks = k / kBlockK, span = kBatch * lanes.lines;
@@ -147,10 +155,7 @@ MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, Store s
 #pragma unroll
     for (const Piece& piece : held) largest = fmaxf(largest, largest_magnitude(piece));
   } while (first + span < k_blocks);
-#pragma unroll
-  for (int distance = 1; distance < lanes.lines * kChunksPerBlock; distance *= 2)
-    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
-  const auto scale = Fp8Scale::covering(largest);
+  const auto scale = Fp8Scale::covering(lanes.largest(largest));
 
   while (true) {
 #pragma unroll
@@ -166,10 +171,9 @@ MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, Store s
   }
 }
 
-// One warp stages row `index` of `rows`, whatever their format.
-template <int kBatch, class Store>
-MEGAMOE_DEVICE float stage_token(const TokenRows& rows, int index, Store store) {
-  const WholeWarp lanes;
+// Stages row `index` of `rows`, whatever their format.
+template <int kBatch, class Lanes, class Store>
+MEGAMOE_DEVICE float stage_token(const TokenRows& rows, int index, Lanes lanes, Store store) {
   if (rows.format == TokenFormat::kBf16) return stage_row<kBatch>(Bf16Source::of(rows, index), rows.k, lanes, store);
   if (rows.format == TokenFormat::kFp8Ue8m0)
     return stage_row<kBatch>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(rows, index), rows.k, lanes, store);

@@ -33,20 +33,21 @@ MEGAMOE_DEVICE void transfer_rows(const Rank& rank, const DeviceProtocol& protoc
 
 __global__ void __launch_bounds__(kThreads, 1)
     dispatch_kernel(const __grid_constant__ Rank rank, const __grid_constant__ DispatchCall call) {
-  __shared__ int words[kMaxTableWords];
-  __shared__ uint32_t input_ticket, jobs_finished;
-  const CallTables tables{words, rank.shape};
+  extern __shared__ int table_words[];
+  __shared__ InputState input_state;
+  __shared__ uint32_t jobs_finished;
+  const CallTables tables{table_words, rank.shape};
   const TileTable table = tables.tiles();
   const WarpTeam warp;
   const DeviceProtocol protocol(rank, DeviceProtocol::current_call(rank));
   const uint32_t drawn = draw_for_warp(rank, Queue::kTransfers);
   if (threadIdx.x == 0) {
-    input_ticket = protocol.draw(Queue::kInputs);
+    input_state.ticket = protocol.draw(Queue::kInputs);
     jobs_finished = 0;
   }
   __syncthreads();
 
-  publish_inputs<kWarps, 8>(rank, protocol, call.x, call.routing, input_ticket, tables.sort_offsets());
+  publish_inputs<kWarps, 8>(rank, protocol, call.inputs, input_state, tables);
   const bool complete = __syncthreads_and(protocol.receive_route_offsets(tables.routes(), threadIdx.x, kThreads));
   if (warp_index() == 0) tables.routes().tile(warp, rank.shape, complete, table);
   __syncthreads();
@@ -93,12 +94,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 void preload_exchange() {
-  preload(dispatch_kernel);
+  preload(dispatch_kernel, kMaxTableWords * sizeof(int));
   preload(combine_kernel);
 }
 
 void launch(const Rank& rank, const DispatchCall& call, cudaStream_t stream) {
-  dispatch_kernel<<<rank.num_workers, kThreads, 0, stream>>>(rank, call);
+  dispatch_kernel<<<rank.num_workers, kThreads, CallTables::num_words(rank.shape) * sizeof(int), stream>>>(rank, call);
 }
 
 void launch(const Rank& rank, const CombineCall& call, cudaStream_t stream) {

@@ -13,6 +13,7 @@ namespace megamoe::kernels {
 struct FusedShared {
   sm90::PipelineStorage pipeline;
   Schedule schedule;
+  InputState inputs;
   uint32_t call;
   uint32_t tickets[int(Queue::kCount)];
   int marks_recorded[int(Track::kCount)];
@@ -29,11 +30,12 @@ class FusedBlock {
   MEGAMOE_DEVICE void enter() const {
     record_.start();
     if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kCount))
-      shared_.tickets[WarpTeam().lane()] = DeviceProtocol::draw(rank_, Queue(WarpTeam().lane()));
+      ticket(Queue(WarpTeam().lane())) = DeviceProtocol::draw(rank_, Queue(WarpTeam().lane()));
     if (threadIdx.x == 2 * kWarpThreads) {
       shared_.call = DeviceProtocol::current_call(rank_);
       shared_.routing_lost = false;
     }
+    if (warp_index() == 3) prefetch_inputs();
     pipeline_.init(rank_.timeout_ns);
     __syncthreads();
   }
@@ -41,7 +43,7 @@ class FusedBlock {
   // Math warps.
 
   MEGAMOE_DEVICE void publish_inputs() const {
-    megamoe::publish_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.x, call_.routing, ticket(Queue::kInputs), tables().sort_offsets(), record_);
+    megamoe::publish_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
   }
 
   MEGAMOE_DEVICE void pull_head_rows() const {
@@ -72,14 +74,15 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void sum() const {
-    sum_results<2>(rank_, protocol(), call_.routing, call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * sm90::kMathWarps, record_);
+    sum_results<2>(rank_, protocol(), call_.inputs.routing, call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * sm90::kMathWarps, record_);
   }
 
   // Helper warps.
 
   MEGAMOE_DEVICE void plan() const {
-    record_(Activity::kAwaitRouting);
     const int thread = threadIdx.x - sm90::kMathThreads;
+    if (thread >= sm90::kWarpgroupThreads - kWarpThreads) prefetch_bookkeeping();
+    record_(Activity::kAwaitRouting);
     if (!protocol().receive_route_offsets(tables().routes(), thread, sm90::kWarpgroupThreads)) shared_.routing_lost = true;
     ptx::barrier_sync(sm90::kHelperBarrier, sm90::kWarpgroupThreads);
     if (warp_index() == sm90::kMathWarps) {
@@ -157,10 +160,30 @@ record_(Activity::kLoad, item.gemm.tile.index);
  private:
   MEGAMOE_DEVICE DeviceProtocol protocol() const { return {rank_, shared_.call}; }
   MEGAMOE_DEVICE const Schedule& schedule() const { return shared_.schedule; }
-  MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const { return shared_.tickets[int(queue)]; }
+  MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const { return queue == Queue::kInputs ? shared_.inputs.ticket : shared_.tickets[int(queue)]; }
   MEGAMOE_DEVICE void await_plan() const { pipeline_.planned().await(0); }
 
   MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape}; }
+
+  // Whichever block gets a job will find its first inputs in L2.
+  MEGAMOE_DEVICE void prefetch_inputs() const {
+    const auto& [x, routing, jobs] = call_.inputs;
+    const int token = blockIdx.x * jobs.tokens_per_job, slot = blockIdx.x * 16;
+    if (WarpTeam().lane() != 0) return;
+    if (slot < routing.num_tokens * rank_.shape.topk) {
+      ptx::prefetch_line(static_cast<const int32_t*>(routing.ids) + (routing.ids_are_64_bit ? 2 : 1) * slot);
+      ptx::prefetch_line(routing.weights + slot);
+    }
+    if (token < routing.num_tokens) ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token) * x.row_bytes(), x.row_bytes());
+  }
+
+  // Once weights are streaming, a miss on a counter or a half-written sector waits behind them all.
+  MEGAMOE_DEVICE void prefetch_bookkeeping() const {
+    const BufferLayout& layout = rank_.layout;
+    const size_t at = (blockIdx.x * kWarpThreads + WarpTeam().lane()) * 128;
+    if (at < lesser(layout.outbox.offset, layout.routes.offset + call_.inputs.routing.num_tokens * rank_.shape.topk * sizeof(Route))) ptx::prefetch_line(rank_.symmetric[rank_.index] + at);
+    if (at < layout.tokens.offset) ptx::prefetch_line(rank_.scratch + at);
+  }
 
   MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {
     const Inbox inbox = rank_.ring_inbox(schedule().ring_capacity());
@@ -211,12 +234,13 @@ record_(Activity::kLoad, item.gemm.tile.index);
   }
 
   MEGAMOE_DEVICE void store_activations(const sm90::OutputSlab& slab, int first_row) const {
-    slab.swiglu(call_.activation, [&](int token, int half, const Piece& piece) {
+    const auto store = [&](int token, int half, const Piece& piece) {
       const size_t at = rank_.activation_group(first_row + token, slab.first_weight_row / kSlabRows);
       auto* codes = reinterpret_cast<uint4*>(rank_.own(rank_.layout.activations)) + 2 * at + half;
       __stcg(codes, bits_as<uint4>(piece.codes));
       if (half == 0) __stcg(rank_.own(rank_.layout.activation_exponents) + at, scale_to_exponent(piece.scale));
-    });
+    };
+    with_math(call_.activation, [&](auto math) { slab.swiglu(math, call_.activation.clamp, store); });
   }
 
   const Rank& rank_;

@@ -30,6 +30,12 @@ MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes,
       : "memory");
 }
 
+// Both are hints. The bulk one needs its address and size to be multiples of 16.
+MEGAMOE_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+MEGAMOE_DEVICE void bulk_prefetch(const void* from, uint32_t num_bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(num_bytes));
+}
+
 // These order ordinary accesses with bulk copies of the same memory.
 MEGAMOE_DEVICE void fence_proxy_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 MEGAMOE_DEVICE void fence_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

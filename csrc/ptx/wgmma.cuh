@@ -47,10 +47,10 @@ MEGAMOE_DEVICE void wgmma_wait() {
 MEGAMOE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 MEGAMOE_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// Describes a tile of 128-byte rows under the 128-byte swizzle, from byte `column` of each row on.
-// The tile is aligned to 1024 bytes.
-MEGAMOE_DEVICE uint64_t swizzled_descriptor(uint32_t tile, uint32_t column) {
-  return uint64_t(1 << 30 | 1024 >> 4) << 32 | (((tile & 0x3FFFF) >> 4) + (column >> 4));
+// Describes a tile of 128-byte rows under the 128-byte swizzle, from `offset` bytes on.
+// The tile is aligned to 1024 bytes, and the offset leads into a row that is too.
+MEGAMOE_DEVICE uint64_t swizzled_descriptor(uint32_t tile, uint32_t offset) {
+  return uint64_t(1 << 30 | 1024 >> 4) << 32 | (((tile & 0x3FFFF) >> 4) + (offset >> 4));
 }
 
 // sums[64 x kWidth] += a[64 x 32] * b[kWidth x 32], all E4M3, with a in registers.

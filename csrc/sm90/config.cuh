@@ -30,6 +30,10 @@ constexpr int kSharedBytes = 227 * 1024;
 // K blocks between two carries of the sum. Changing it changes every result's bits.
 constexpr int kCarryPeriod = 8;
 
+// Up to this width the latency of a K block, not the tensor cores, sets the pace, so the main loop
+// overlaps all the K blocks of a stage.
+constexpr int kMaxUnrolledWidth = 32;
+
 // Barrier 0 is __syncthreads() and 1 is the Crew's.
 constexpr int kHelperBarrier = 2;
 constexpr int kFirstGroupBarrier = 3;

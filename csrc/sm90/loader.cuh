@@ -20,7 +20,7 @@ class KStream {
         tokens_(operands.tokens.line(0, task.first_row)),
         policy_(read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
         token_capacity_(operands.tokens.capacity),
-        token_bytes_(task.staged_rows() * kBlockK),
+        token_bytes_(task.num_rows * kBlockK),
         token_pitch_(task.k_stage().token_bytes()),
         depth_(task.k_stage().depth()),
         second_block_(task.num_blocks == 2 ? task.k_blocks * kBlockBytes : 0),

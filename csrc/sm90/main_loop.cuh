@@ -81,19 +81,18 @@ struct Sums {
   }
 };
 
-// A warpgroup's work on one K block: kSlabs neighbouring slabs of four wgmma steps each. The steps
-// are issued in bursts, and each burst's weights are expanded while the one before runs.
-template <int kWidth, int kSlabs>
-class BlockMultiplier {
+// A warpgroup's work on kLevels K blocks of one stage: in each, kSlabs neighbouring slabs of four wgmma
+// steps. The steps are issued in bursts, and each burst's weights are expanded while the one before runs.
+template <int kWidth, int kSlabs, int kLevels>
+class Multiplier {
  public:
-  MEGAMOE_DEVICE explicit BlockMultiplier(MathThread self) : self_(self) {}
+  MEGAMOE_DEVICE explicit Multiplier(MathThread self) : self_(self) {}
 
   // Waits for the stage, and prepares the first burst of its K block number `level`.
   MEGAMOE_DEVICE void begin(const Pipeline& pipeline, const StageCursor& cursor, uint32_t level) {
-    constexpr KStage kStage{kWidth, kSlabs};
     if (level == 0) pipeline.loaded().await(cursor.count);
-    tokens_ = cursor.address + level * kStage.token_bytes();
-    const uint32_t own = kSlabs == 1 ? kStage.block_at(0) + self_.group * kSlabBytes : kStage.block_at(self_.group);
+    tokens_ = cursor.address + level * stage().token_bytes();
+    const uint32_t own = kSlabs == 1 ? stage().block_at(0) + self_.group * kSlabBytes : stage().block_at(self_.group);
     slabs_ = cursor.address + own + level * kBlockBytes;
     prepare(0);
   }
@@ -101,30 +100,35 @@ class BlockMultiplier {
   // Leaves the last burst running.
   MEGAMOE_DEVICE void issue(Sums<kWidth> (&sums)[kSlabs]) {
 #pragma unroll
-    for (int first = 0; first < kSlabs * kSteps; first += kBurst) {
+    for (int first = 0; first < kLevels * kSlabs * kSteps; first += kBurst) {
       if (first > 0) prepare(first);
+      const int level = first / (kSlabs * kSteps), slab = first / kSteps % kSlabs;
       ptx::wgmma_fence();
 #pragma unroll
       for (int j = 0; j < kBurst; ++j)
-        ptx::wgmma<kWidth>(sums[first / kSteps].running, a_[j], ptx::swizzled_descriptor(tokens_, (first + j) % kSteps * kStepK));
+        ptx::wgmma<kWidth>(sums[slab].running, a_[j], ptx::swizzled_descriptor(tokens_, level * stage().token_bytes() + (first + j) % kSteps * kStepK));
       ptx::wgmma_commit();
       if (first > 0) ptx::wgmma_wait<1>();
     }
   }
 
  private:
+  static_assert(kLevels == 1 || kSlabs == 1);
   static constexpr int kSteps = 4, kStepK = kBlockK / kSteps;
   // As long as the registers allow: two bursts of A operands are live at once.
-#ifndef X_BURST
-#define X_BURST (kWidth * kSlabs > 224 ? 1 : kSlabs == 2 && kWidth <= 96 ? 4 : 2)
-#endif
-  static constexpr int kBurst = X_BURST;
+  static constexpr int kBurst = kWidth * kSlabs > 224 ? 1 : kLevels > 1 || (kSlabs == 2 && kWidth <= 96) ? 4 : 2;
+
+  MEGAMOE_DEVICE static constexpr KStage stage() { return {kWidth, kSlabs}; }
 
   MEGAMOE_DEVICE void prepare(int first) {
-    if (first % kSteps == 0) fragment_ = SlabFragment::load(slabs_ + first / kSteps * kSlabBytes, self_.thread);
+    const int level = first / (kSlabs * kSteps), slab = first / kSteps % kSlabs;
+    if (first % kSteps == 0 && level == 0) {
+#pragma unroll
+      for (int i = 0; i < kLevels; ++i) fragments_[i] = SlabFragment::load(slabs_ + slab * kSlabBytes + i * kBlockBytes, self_.thread);
+    }
 #pragma unroll
     for (int j = 0; j < kBurst; ++j) {
-      fragment_.expand((first + j) % kSteps, a_[j]);
+      fragments_[level].expand((first + j) % kSteps, a_[j]);
 #pragma unroll
       for (uint32_t& word : a_[j]) ptx::pin(word);
     }
@@ -132,16 +136,17 @@ class BlockMultiplier {
 
   MathThread self_;
   uint32_t tokens_, slabs_;
-  SlabFragment fragment_;
+  SlabFragment fragments_[kLevels];
   uint32_t a_[kBurst][4];
 };
 
-// Adds up all of a task's K stages.
-template <int kWidth, int kSlabs>
+// Adds up all of a task's K stages, kLevels K blocks at a time: 1, or a stage's depth if that divides K.
+template <int kLevels, int kWidth, int kSlabs>
 MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
                              Sums<kWidth> (&sums)[kSlabs]) {
   constexpr uint32_t kStageBytes = KStage{kWidth, kSlabs}.size(), kDepth = KStage{kWidth, kSlabs}.depth();
-  BlockMultiplier<kWidth, kSlabs> multiplier(self);
+  static_assert(kCarryPeriod % kLevels == 0);
+  Multiplier<kWidth, kSlabs, kLevels> multiplier(self);
   auto pin_sums = [&] {
 #pragma unroll
     for (auto& slab_sums : sums) slab_sums.pin();
@@ -152,10 +157,10 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
   // No wgmma may be in flight at the top of a loop: ptxas would hold its A registers through the
   // whole kernel, for every width, and then spill or serialize. The last K block is begun twice, so
   // that there is no early exit for the compiler to rotate the loop around.
-  int remaining = k_blocks;
+  int remaining = k_blocks / kLevels;
   uint32_t level = 0;
   while (true) {
-    int in_period = lesser(remaining, kCarryPeriod);
+    int in_period = lesser(remaining, kCarryPeriod / kLevels);
     pin_sums();
 #pragma unroll 1
     do {
@@ -164,7 +169,7 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
       StageCursor next = cursor;
       next.step(kStageBytes);
       next.fit(pipeline, kStageBytes);
-      const bool is_last = --remaining == 0, ends_stage = kDepth == 1 || level == kDepth - 1 || is_last;
+      const bool is_last = --remaining == 0, ends_stage = kDepth == kLevels || level == kDepth - 1 || is_last;
       level = ends_stage ? 0 : level + 1;
       if (ends_stage && !is_last) cursor = next;
       multiplier.begin(pipeline, cursor, level);
@@ -174,7 +179,11 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
     pin_sums();
     if (remaining == 0) break;
 #pragma unroll
-    for (auto& slab_sums : sums) slab_sums.carry();
+    for (auto& slab_sums : sums) {
+#ifndef X_NO_CARRY
+slab_sums.carry();
+#endif
+}
   }
   cursor.step(kStageBytes);
 }

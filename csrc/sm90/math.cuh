@@ -33,6 +33,7 @@ struct OutputSlab {
   MEGAMOE_DEVICE void store(const PackedWeights& weights, RowOf row_of) const {
     constexpr int kBatch = 4, kStride = kWarpgroupThreads / kLineChunks;
     const int index = thread % kLineChunks, column = weights.original_row(first_weight_row + index * kChunkValues);
+#pragma unroll 1
     for (int first = thread / kLineChunks; first < num_tokens; first += kBatch * kStride) {
       uint4 values[kBatch];
       Bf16* rows[kBatch];
@@ -49,15 +50,16 @@ struct OutputSlab {
   }
 
   // For gated weights: calls store(token, half, piece) with both halves of each token's group.
-  template <class Store>
-  MEGAMOE_DEVICE void swiglu(Activation activation, Store store) const {
+  template <class Math, class Store>
+  MEGAMOE_DEVICE void swiglu(Math, float clamp, Store store) const {
     const int half = thread % 2;
     // Whole warps take part, because quantizing shuffles.
+#pragma unroll 1
     for (int first = WarpTeam().first(thread / kWarpThreads) * 16; first < num_tokens; first += kWarpgroupThreads / 2) {
       const int wanted = first + thread % kWarpThreads / 2, token = lesser(wanted, num_tokens - 1);
       const Bf16Piece gate{{chunk(token, 2 * half), chunk(token, 2 * half + 1)}};
       const Bf16Piece up{{chunk(token, 4 + 2 * half), chunk(token, 5 + 2 * half)}};
-      const Piece piece = activate(gate, up, tag<float>(token), activation);
+      const Piece piece = activate<Math>(gate, up, tag<float>(token), clamp);
       if (wanted == token) store(token, half, piece);
     }
   }
@@ -105,7 +107,12 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
       with_tile_shape(tile_width(num_rows), warp.first(task.num_blocks), [&](auto width, auto slabs) {
         constexpr OutputStage kStage{width.value, slabs.value};
         Sums<width.value> sums[slabs.value];
-        multiply(pipeline, cursor, self.afresh(), k_blocks, sums);
+        constexpr int kDepth = KStage{width.value, slabs.value}.depth();
+        if (width.value <= kMaxUnrolledWidth && k_blocks % kDepth == 0) {
+          multiply<width.value <= kMaxUnrolledWidth ? kDepth : 1>(pipeline, cursor, self.afresh(), k_blocks, sums);
+        } else {
+          multiply<1>(pipeline, cursor, self.afresh(), k_blocks, sums);
+        }
         cursor.fit(pipeline, kStage.size());
         pipeline.loaded().await(cursor.count);
 #pragma unroll

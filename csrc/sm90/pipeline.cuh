@@ -16,16 +16,16 @@ constexpr uint32_t kTaskSlots = 4;
 // get deep stages, because one thread issues every copy and could not keep up with small ones.
 struct KStage {
 #ifndef X_STAGE
-#define X_STAGE 41
+#define X_STAGE 49
 #endif
   static constexpr uint32_t kMostBytes = X_STAGE * 1024;
-  uint32_t width, num_blocks;
+  int width, num_blocks;
 
   MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * kBlockK; }
   MEGAMOE_INLINE constexpr uint32_t bytes_per_k_block() const { return token_bytes() + num_blocks * kBlockBytes; }
   MEGAMOE_INLINE constexpr uint32_t depth() const {
     const uint32_t bytes = bytes_per_k_block();
-    return 4 * bytes <= kMostBytes ? 4 : 3 * bytes <= kMostBytes ? 3 : 2 * bytes <= kMostBytes ? 2 : 1;
+    return 4 * bytes <= kMostBytes ? 4 : 2 * bytes <= kMostBytes ? 2 : 1;
   }
   MEGAMOE_INLINE constexpr uint32_t block_at(int block) const { return depth() * (token_bytes() + block * kBlockBytes); }
   MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(depth() * bytes_per_k_block(), kStageAlignment); }
@@ -60,7 +60,7 @@ struct Task {
   int k_blocks;
 
   MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
-  MEGAMOE_DEVICE KStage k_stage() const { return {uint32_t(width()), uint32_t(num_blocks)}; }
+  MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks}; }
   MEGAMOE_DEVICE int staged_rows() const { return round_up(num_rows, kRowAlignment); }
 };
 
