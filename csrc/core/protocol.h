@@ -102,9 +102,9 @@ class Protocol {
 
   // Pairs with the pulls, for GEMM 1, or the restaging, for GEMM 2, of the tile's rows.
   template <class Meanwhile>
-  MEGAMOE_INLINE void await_operand(Layer layer, const Tile& tile, Meanwhile meanwhile) const {
+  MEGAMOE_INLINE void await_operand(Layer layer, int tile, int num_rows, Meanwhile meanwhile) const {
     const bool up = layer == Layer::kUp;
-    await(tile.index, up ? Progress::kPulled : Progress::kRestaged, tile.num_rows,
+    await(tile, up ? Progress::kPulled : Progress::kRestaged, num_rows,
           up ? WaitSite::kRowsPulled : WaitSite::kRowsRestaged, meanwhile);
   }
 

@@ -54,12 +54,12 @@ struct CallTables {
   const Shape& shape;
 
   MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) {
-    return 2 * shape.num_experts + 1 + RouteTable::num_words(shape) + TileTable::num_words(shape.local_experts);
+    return 2 * (shape.num_experts + 1) + RouteTable::num_words(shape) + TileTable::num_words(shape.local_experts);
   }
   // A router's: where each expert's routes begin, and where the next of its own share goes.
   MEGAMOE_INLINE int* sort_offsets() const { return words; }
   MEGAMOE_INLINE int* sort_cursors() const { return words + shape.num_experts + 1; }
-  MEGAMOE_INLINE RouteTable routes() const { return {sort_cursors() + shape.num_experts, shape.local_experts + 1}; }
+  MEGAMOE_INLINE RouteTable routes() const { return {sort_cursors() + shape.num_experts + 1, shape.local_experts + 1}; }
   MEGAMOE_INLINE TileTable tiles() const { return {routes().words + RouteTable::num_words(shape), shape.local_experts}; }
   MEGAMOE_INLINE int* end() const { return words + num_words(shape); }
 };

@@ -31,11 +31,7 @@ struct GemmOrder {
     const int64_t tiles = table.num_tiles(), rows = table.num_rows();
     const bool suits_pairs = rows >= tiles * kMinPairedRows && rows <= tiles * kMaxPairedRows;
     const bool plenty = tiles * row_blocks >= 4 * num_workers;
-#ifdef X_NO_PAIR
-    const int blocks_per_item = 1;
-#else
     const int blocks_per_item = suits_pairs && plenty ? 2 : 1;
-#endif
     return {row_blocks, blocks_per_item, ceil_div(row_blocks, blocks_per_item), band_tiles};
   }
 
@@ -54,7 +50,7 @@ struct GemmOrder {
     const Band band = band_of(tile);
     if (band.num_tiles > 1) {
       const uint32_t in_band = (step - band.first_tile) * items_per_tile + index;
-      tile = table.tile(band.first_tile + in_band % band.num_tiles);
+      tile = table.sibling(tile, band.first_tile + in_band % band.num_tiles);
       index = in_band / band.num_tiles;
     }
     const int first_block = index * blocks_per_item;
@@ -93,7 +89,7 @@ struct InputJobs {
   int count;
 
   static InputJobs of(const Shape& shape, int num_tokens, int num_workers) {
-    constexpr int kSlotsPerRouter = 3072, kMostRouters = 8;
+    constexpr int kSlotsPerRouter = 1024, kMostRouters = 12;
     const int routers = clamped(ceil_div(num_tokens * shape.topk, kSlotsPerRouter), 1, clamped(num_workers / 2, 1, kMostRouters));
     const int tokens_per_job = greater(ceil_div(num_tokens, greater(num_workers - routers, 1)), 1);
     return {num_tokens, routers, ceil_div(num_tokens, routers), tokens_per_job, routers + ceil_div(num_tokens, tokens_per_job)};

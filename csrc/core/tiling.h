@@ -73,6 +73,10 @@ struct TileTable {
     return tile_of_expert(expert, cut(expert), index - first_tiles()[expert]);
   }
 
+  MEGAMOE_INLINE Tile sibling(const Tile& tile, int index) const {
+    return tile_of_expert(tile.expert, cut(tile.expert), index - tile.index + tile.index_in_expert);
+  }
+
   // A padding row belongs to the tile that it follows.
   MEGAMOE_INLINE Tile tile_of_row(int row) const {
     const int expert = last_at_most(first_rows(), row);

@@ -59,7 +59,7 @@ class FusedWorker : Worker {
       if (ticket == 0 && call_.statistics) tables().tiles().add_counts_to(SoloTeam(), call_.statistics);
       if (schedule_.num_items == 0) return protocol.finish_transfers(0, 0);
       const auto [layer, item] = schedule_.item(tables().tiles(), ticket);
-      protocol.await_operand(layer, item.tile, [] {});
+      protocol.await_operand(layer, item.tile.index, item.tile.num_rows, [] {});
       if (layer == Layer::kUp) {
         multiply_up(item);
       } else {

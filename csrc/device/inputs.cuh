@@ -53,39 +53,55 @@ struct InputState {
   int scratch[kWarpThreads];
 };
 
-// Calls visit(slot, expert, weight) for each used slot from `begin` to `end`, with kBatch loads in flight.
-template <int kThreads, int kBatch, bool kWithWeights, class Visit>
-MEGAMOE_DEVICE void for_each_used_slot(const Shape& shape, const Routing& routing, int begin, int end, Visit visit) {
+// Adds the slots from `begin` to `end` to their experts' counts, and unused ones to a spare count after those.
+template <int kThreads, class Id>
+MEGAMOE_DEVICE void count_slots(const Shape& shape, const Id* ids, int begin, int end, int* counts) {
+  constexpr int kBatch = 12;  // loads in flight
 #pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
-    int64_t ids[kBatch];
-    float weights[kBatch];
+    Id batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = first + i * kThreads < end ? ids[first + i * kThreads] : -1;
+#pragma unroll
+    for (Id id : batch) atomicAdd(&counts[is_used(id, shape) ? int(id) : shape.num_experts], 1);
+  }
+}
+
+template <int kThreads, class Id>
+MEGAMOE_DEVICE void place_slots(const Rank& rank, const Id* ids, const float* weights, int begin, int end, const CallTables& tables) {
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
+    Id batch[kBatch];
+    Route routes[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int slot = lesser(first + i * kThreads, end - 1);
-      ids[i] = routing.id(slot);
-      weights[i] = kWithWeights ? routing.weights[slot] : 0;
+      const int slot = first + i * kThreads;
+      batch[i] = slot < end ? ids[slot] : -1;
+      routes[i] = {slot, slot < end ? weights[slot] : 0};
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      if (first + i * kThreads < end && is_used(ids[i], shape)) visit(first + i * kThreads, int(ids[i]), weights[i]);
+      if (is_used(batch[i], rank.shape))
+        rank.own(rank.layout.routes)[tables.sort_offsets()[batch[i]] + atomicAdd(&tables.sort_cursors()[batch[i]], 1)] = routes[i];
   }
 }
 
 // A counting sort of the slots from `begin` to `end`. Every router counts all slots, so that none
 // waits for another. The order within an expert varies from call to call, and no result depends on it.
-template <int kWarps, int kBatch>
+template <int kWarps, class Id>
 MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, int begin, int end,
                           const CallTables& tables) {
   using Team = Crew<kWarps>;
   const Shape& shape = rank.shape;
+  const auto* ids = static_cast<const Id*>(routing.ids);
   int *offsets = tables.sort_offsets(), *cursors = tables.sort_cursors();
 #pragma unroll 1
   for (int e = threadIdx.x; e < shape.num_experts; e += Team::kThreads) offsets[e] = cursors[e] = 0;
   Team::sync();
-  for_each_used_slot<Team::kThreads, kBatch, false>(shape, routing, 0, routing.num_tokens * shape.topk, [&](int slot, int expert, float) {
-    atomicAdd(slot < begin ? &cursors[expert] : &offsets[expert], 1);
-  });
+#pragma unroll 1
+  for (int before = 0; before <= (begin > 0); ++before)
+    count_slots<Team::kThreads>(shape, ids, before ? 0 : begin, before ? begin : routing.num_tokens * shape.topk, before ? cursors : offsets);
   Team::sync();
   if (warp_index() == 0) {
 #pragma unroll 1
@@ -96,10 +112,7 @@ MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, cons
 #pragma unroll 1
   for (int word = threadIdx.x; begin == 0 && word < RouteTable::num_words(shape); word += Team::kThreads)
     protocol.send_route_offset(word, offsets);
-  Route* routes = rank.own(rank.layout.routes);
-  for_each_used_slot<Team::kThreads, lesser(kBatch, 12), true>(shape, routing, begin, end, [&](int slot, int expert, float weight) {
-    routes[offsets[expert] + atomicAdd(&cursors[expert], 1)] = {slot, weight};
-  });
+  place_slots<Team::kThreads>(rank, ids, routing.weights, begin, end, tables);
 }
 
 template <int kBatch, class Lanes>
@@ -114,13 +127,11 @@ MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, int first,
   }
 }
 
-// Runs input jobs until none is left; `state` holds the block's first ticket. Small jobs have short
-// code of their own, because fetching cold instructions takes them longer than the work does.
+// Runs input jobs until none is left; `state` holds the block's first ticket. 
 template <int kWarps, int kBatch, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
                                    InputState& state, const CallTables& tables, Recorder record = {}) {
   using Team = Crew<kWarps>;
-  constexpr int kFewSlotsPerThread = 3;
   const InputJobs& jobs = inputs.jobs;
   const int topk = rank.shape.topk;
   for (int job = Team::read(state.ticket); job < jobs.count;) {
@@ -130,10 +141,10 @@ MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& proto
       fill_outbox<16 / kWarps>(rank, inputs.x, begin, end, 1, CrewLanes<kWarps>{state.scratch});
     } else if (job >= jobs.num_routers) {
       fill_outbox<kBatch>(rank, inputs.x, begin + warp_index(), end, kWarps, WholeWarp());
-    } else if (jobs.num_tokens * topk <= kFewSlotsPerThread * Team::kThreads) {
-      route<kWarps, kFewSlotsPerThread>(rank, protocol, inputs.routing, 0, end * topk, tables);
+    } else if (inputs.routing.ids_are_64_bit) {
+      route<kWarps, int64_t>(rank, protocol, inputs.routing, begin * topk, end * topk, tables);
     } else {
-      route<kWarps, 3 * kBatch>(rank, protocol, inputs.routing, begin * topk, end * topk, tables);
+      route<kWarps, int32_t>(rank, protocol, inputs.routing, begin * topk, end * topk, tables);
     }
     record(Activity::kSignal);
     job = Team::renew(state.ticket, [&] {

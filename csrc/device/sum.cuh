@@ -22,19 +22,20 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 
   // Warp 0 waits even with nothing to sum: the call must outlast every peer's use of its memory.
   if (warp >= num_units && warp != 0) return;
-  int64_t id = id_for(warp);
-  record(Activity::kAwaitPeers);
-  const bool complete = protocol.await_peers_done(WarpTeam());
-  record(Activity::kSum);
+  int64_t id = -1;
+  bool complete = false;
 
-  for (uint32_t unit = warp; unit < num_units; unit += num_warps) {
+  // The first pass loads and stores nothing. It fetches this code while the last results are still on their way.
+#pragma unroll 1
+  for (int pass = 0, unit = 0; pass == 0 || unit < num_units; unit = pass++ == 0 ? warp : unit + num_warps) {
     const uint32_t used = __ballot_sync(kWholeWarp, is_used(id, shape));
-    id = id_for(unit + num_warps);
+    id = id_for(pass == 0 ? warp : unit + num_warps);
     const int token = unit / segments, first_chunk = unit % segments * kChunks * kWarpThreads + lane;
     const auto* slots = reinterpret_cast<const uint4*>(rank.result_row(Home::of(rank.index, token * shape.topk)));
-    auto in_row = [&](int c) { return first_chunk + c * kWarpThreads < row_chunks; };
+    auto in_row = [&](int c) { return pass > 0 && first_chunk + c * kWarpThreads < row_chunks; };
 
     float2 sums[kChunks][4] = {};
+#pragma unroll 1
     for (int first = 0; first < shape.topk; first += kSlotBatch) {
       uint4 loaded[kSlotBatch][kChunks] = {};
 #pragma unroll
@@ -61,6 +62,11 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
     for (int c = 0; c < kChunks; ++c) {
       auto word = [&](int i) { return complete ? ptx::to_bf16_pair(sums[c][i].x, sums[c][i].y) : kBf16Nan * 0x10001u; };
       if (in_row(c)) out[c * kWarpThreads] = {word(0), word(1), word(2), word(3)};
+    }
+    if (pass == 0) {
+      record(Activity::kAwaitPeers);
+      complete = protocol.await_peers_done(WarpTeam());
+      record(Activity::kSum);
     }
   }
 }

@@ -65,7 +65,7 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void multiply() const {
     sm90::run_tasks(pipeline_, record_, [&](const sm90::Task& task, const sm90::OutputSlab& slab) {
-      if (Layer(WarpTeam().first(int(task.layer))) == Layer::kUp) {
+      if (task.layer == Layer::kUp) {
         store_activations(slab, task.first_row);
       } else {
         slab.store(call_.down, [&](int token) { return rank_.result_row(slab.tag<Home>(token)); });
@@ -100,19 +100,8 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void load_operands() const {
     if (WarpTeam().lane() != 0) return;
-    sm90::Loader loader(pipeline_);
-    for (uint32_t next = ticket(Queue::kGemms); next < schedule().num_items;) {
-      const FusedItem item = schedule().item(tables().tiles(), next);
-      loader.load(
-          item.layer, item.gemm, schedule().ring_row(item.gemm.tile), [&](Layer layer) { return operands(layer); },
-          [&](auto meanwhile) {
-record_(Activity::kAwaitTokens, item.gemm.tile.index);
-protocol().await_operand(item.layer, item.gemm.tile, meanwhile);
-record_(Activity::kLoad, item.gemm.tile.index);
-},
-          [&] { next = protocol().draw(Queue::kGemms); });
-    }
-    loader.finish();
+    ItemSource source{*this, ticket(Queue::kGemms)};
+    sm90::Loader(pipeline_).run(source);
     record_(Activity::kNone);
   }
 
@@ -158,6 +147,33 @@ record_(Activity::kLoad, item.gemm.tile.index);
   }
 
  private:
+  struct ItemSource {
+    const FusedBlock& block;
+    uint32_t ticket;
+
+    MEGAMOE_DEVICE void draw() { ticket = block.protocol().draw(Queue::kGemms); }
+
+    MEGAMOE_DEVICE void post_next(sm90::Loader& loader) const {
+      const Schedule& schedule = block.schedule();
+      if (ticket >= schedule.num_items) return loader.finish();
+      const auto [layer, item] = schedule.item(block.tables().tiles(), ticket);
+      loader.post(layer, item, schedule.ring_row(item.tile), operands(layer).weights.k_blocks());
+    }
+
+    MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {
+      const Inbox inbox = block.rank_.ring_inbox(block.schedule().ring_capacity());
+      if (layer == Layer::kUp) return {block.call_.up, inbox.tokens, inbox.routing_weights};
+      return {block.call_.down, block.rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes};
+    }
+
+    template <class Meanwhile>
+    MEGAMOE_DEVICE void await_tokens(const sm90::Task& task, Meanwhile meanwhile) const {
+      block.record_(Activity::kAwaitTokens, task.tile);
+      block.protocol().await_operand(task.layer, task.tile, task.num_rows, meanwhile);
+      block.record_(Activity::kLoad, task.tile);
+    }
+  };
+
   MEGAMOE_DEVICE DeviceProtocol protocol() const { return {rank_, shared_.call}; }
   MEGAMOE_DEVICE const Schedule& schedule() const { return shared_.schedule; }
   MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const { return queue == Queue::kInputs ? shared_.inputs.ticket : shared_.tickets[int(queue)]; }
@@ -183,12 +199,6 @@ record_(Activity::kLoad, item.gemm.tile.index);
     const size_t at = (blockIdx.x * kWarpThreads + WarpTeam().lane()) * 128;
     if (at < lesser(layout.outbox.offset, layout.routes.offset + call_.inputs.routing.num_tokens * rank_.shape.topk * sizeof(Route))) ptx::prefetch_line(rank_.symmetric[rank_.index] + at);
     if (at < layout.tokens.offset) ptx::prefetch_line(rank_.scratch + at);
-  }
-
-  MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {
-    const Inbox inbox = rank_.ring_inbox(schedule().ring_capacity());
-    if (layer == Layer::kUp) return {call_.up, inbox.tokens, inbox.routing_weights};
-    return {call_.down, rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes};
   }
 
   template <class Run>

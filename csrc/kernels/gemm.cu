@@ -10,16 +10,27 @@ using namespace sm90;
 // Nothing here waits on another block, so only a bug can use this up.
 constexpr uint64_t kTimeoutNs = 10'000'000'000;
 
-MEGAMOE_DEVICE void load_items(const Pipeline& pipeline, const TileTable& table, const GemmCall& call) {
-  Loader loader(pipeline);
-  const auto order = GemmOrder::of(table, call.weights.row_blocks(), kMaxBandTiles, gridDim.x);
-  const uint32_t per_tile = order.items_per_tile, num_items = table.num_tiles() * per_tile;
-  for (uint32_t index = blockIdx.x; index < num_items; index += gridDim.x) {
+// Blocks take the items in turn.
+struct ItemSource {
+  const GemmCall& call;
+  TileTable table;
+  GemmOrder order = GemmOrder::of(table, call.weights.row_blocks(), kMaxBandTiles, gridDim.x);
+  uint32_t index = blockIdx.x;
+
+  MEGAMOE_DEVICE void draw() { index += gridDim.x; }
+
+  MEGAMOE_DEVICE void post_next(Loader& loader) const {
+    const uint32_t per_tile = order.items_per_tile;
+    if (index >= table.num_tiles() * per_tile) return loader.finish();
     const GemmItem item = order.item(table, index / per_tile, index % per_tile);
-    loader.load(Layer{}, item, item.tile.first_row, [&](Layer) { return Operands{call.weights, call.tokens, nullptr}; }, [](auto) {}, [] {});
+    loader.post(Layer{}, item, item.tile.first_row, call.weights.k_blocks());
   }
-  loader.finish();
-}
+
+  MEGAMOE_DEVICE Operands operands(Layer) const { return {call.weights, call.tokens, nullptr}; }
+
+  template <class Meanwhile>
+  MEGAMOE_DEVICE void await_tokens(const Task&, Meanwhile) const {}
+};
 
 __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __grid_constant__ GemmCall call) {
   extern __shared__ PipelineStorage gemm_shared[];
@@ -40,7 +51,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
     });
   } else {
     ptx::shrink_registers<kHelperRegisters>();
-    if (helper == 0 && WarpTeam().lane() == 0) load_items(pipeline, table, call);
+    if (helper == 0 && WarpTeam().lane() == 0) {
+      ItemSource source{call, table};
+      Loader(pipeline).run(source);
+    }
     if (helper == 1 && WarpTeam().lane() == 0) report_tasks(pipeline, [](const Task&) {});
   }
 }

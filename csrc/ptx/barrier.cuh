@@ -41,6 +41,7 @@ MEGAMOE_DEVICE bool mbarrier_test(uint32_t barrier, uint32_t parity) {
 }
 
 // Traps once the upper word of the nanosecond timer has advanced by more than the word at `patience`.
+// The hint lets the warp sleep in the barrier unit, where a spin would take issue slots from the others.
 MEGAMOE_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity, uint32_t patience) {
   asm volatile(
       "{.reg .pred p; .reg .u32 deadline, now;\n"
@@ -49,7 +50,11 @@ MEGAMOE_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity, uint32_t pa
       "ld.shared.u32 deadline, [%2];\n"
       "mov.u32 now, %%globaltimer_hi;\n"
       "add.u32 deadline, deadline, now;\n"
+#ifdef X_NO_HINT
       "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+#else
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 100000;\n"
+#endif
       "@p bra DONE;\n"
       "mov.u32 now, %%globaltimer_hi;\n"
       "setp.le.u32 p, now, deadline;\n"

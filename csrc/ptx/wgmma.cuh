@@ -46,6 +46,7 @@ MEGAMOE_DEVICE void wgmma_wait() {
 // Keeps the compiler from moving a register's ordinary uses across this point.
 MEGAMOE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 MEGAMOE_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+MEGAMOE_DEVICE void pin(const uint8_t*& pointer) { asm volatile("" : "+l"(pointer)::"memory"); }
 
 // Describes a tile of 128-byte rows under the 128-byte swizzle, from `offset` bytes on.
 // The tile is aligned to 1024 bytes, and the offset leads into a row that is too.

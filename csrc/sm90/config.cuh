@@ -39,7 +39,7 @@ constexpr int kHelperBarrier = 2;
 constexpr int kFirstGroupBarrier = 3;
 
 // The wgmma N for a tile.
-MEGAMOE_INLINE constexpr int tile_width(int num_rows) { return num_rows <= 8 ? 8 : round_up(num_rows, kTileStep); }
+MEGAMOE_INLINE constexpr int tile_width(int num_rows) { return num_rows <= 8 ? 8 : round_up<uint32_t>(num_rows, kTileStep); }
 
 MEGAMOE_INLINE constexpr bool can_pair(int width) { return width >= kMinPairedRows && width <= kMaxPairedRows; }
 

@@ -12,94 +12,152 @@ struct Operands {
   const void* tags;  // a word for each staged row that the epilogue wants, or null
 };
 
-// The copies that fill one task's K stages.
+// The copies that fill one task's K stages. A stage gets its weights, and then or later its tokens.
 class KStream {
  public:
-  MEGAMOE_DEVICE KStream(const Task& task, const Operands& operands, bool read_once)
+  MEGAMOE_DEVICE KStream(const Task& task, const Operands& operands)
       : weights_(operands.weights.block(task.expert, task.first_block, 0)),
         tokens_(operands.tokens.line(0, task.first_row)),
-        policy_(read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
+        policy_(task.weights_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
         token_capacity_(operands.tokens.capacity),
         token_bytes_(task.num_rows * kBlockK),
         token_pitch_(task.k_stage().token_bytes()),
-        depth_(task.k_stage().depth()),
         second_block_(task.num_blocks == 2 ? task.k_blocks * kBlockBytes : 0),
         stage_size_(task.k_stage().size()),
-        weights_left_(task.k_blocks),
-        tokens_left_(task.k_blocks) {}
-
-  MEGAMOE_DEVICE uint32_t stage_size() const { return stage_size_; }
-  MEGAMOE_DEVICE bool has_more_than(int num_stages) const { return weights_left_ > num_stages * depth_; }
-
-  // Each stage gets its weights, and then or later its tokens.
-  MEGAMOE_DEVICE void load_weights(uint32_t stage, uint32_t barrier) {
-    const uint32_t k_blocks = lesser(depth_, weights_left_), bytes = k_blocks * kBlockBytes, to = stage + depth_ * token_pitch_;
-    ptx::mbarrier_arrive_expecting(barrier, k_blocks * token_bytes_ + (second_block_ ? 2 : 1) * bytes);
-    if (ptx::elect_lane_zero()) {
-      ptx::bulk_load(to, weights_, bytes, barrier, policy_);
-      if (second_block_) ptx::bulk_load(to + depth_ * kBlockBytes, weights_ + second_block_, bytes, barrier, policy_);
-    }
-    weights_ += bytes;
-    weights_left_ -= k_blocks;
+        depth_(task.k_stage().depth()),
+        k_blocks_(task.k_blocks) {
+    // Or the compiler would work these out again for every stage.
+    ptx::pin(weights_);
+    ptx::pin(tokens_);
   }
 
-  MEGAMOE_DEVICE void load_tokens(uint32_t stage, uint32_t barrier) {
-    const int end = greater(tokens_left_ - depth_, 0);
+  MEGAMOE_DEVICE uint32_t stage_size() const { return stage_size_; }
+  MEGAMOE_DEVICE int depth() const { return depth_; }
+  MEGAMOE_DEVICE int k_blocks() const { return k_blocks_; }
+
+  // Both take the stages in order; this one starts at K block `first`. kDeep may be false when the depth is 1.
+  template <bool kDeep = true>
+  MEGAMOE_DEVICE void load_weights(int first, uint32_t stage, uint32_t barrier) {
+    const uint32_t depth = kDeep ? depth_ : 1, count = kDeep ? lesser(depth_, k_blocks_ - first) : 1;
+    const uint32_t bytes = count * kBlockBytes, to = stage + depth * token_pitch_;
+    ptx::mbarrier_arrive_expecting(barrier, count * (token_bytes_ + (second_block_ ? 2 : 1) * kBlockBytes));
+    ptx::bulk_load(to, weights_, bytes, barrier, policy_);
+    if (second_block_) ptx::bulk_load(to + depth * kBlockBytes, weights_ + second_block_, bytes, barrier, policy_);
+    weights_ += bytes;
+  }
+
+  template <bool kDeep = true>
+  MEGAMOE_DEVICE void load_tokens(int first, uint32_t stage, uint32_t barrier) {
+    int count = kDeep ? lesser(depth_, k_blocks_ - first) : 1;
 #pragma unroll 1
     do {
-      if (ptx::elect_lane_zero()) ptx::bulk_load(stage, tokens_, token_bytes_, barrier);
-      stage += token_pitch_;
+      ptx::bulk_load(stage, tokens_, token_bytes_, barrier);
       tokens_ += size_t(token_capacity_) * kBlockK;
-    } while (--tokens_left_ > end);
+      stage += token_pitch_;
+    } while (--count > 0);
   }
 
  private:
   const uint8_t* weights_;
   const Fp8* tokens_;
   uint64_t policy_;
-  uint32_t token_capacity_, token_bytes_, token_pitch_;
-  int depth_;
-  uint32_t second_block_, stage_size_;
-  int weights_left_, tokens_left_;  // K blocks
+  uint32_t token_capacity_, token_bytes_, token_pitch_, second_block_, stage_size_;
+  int depth_, k_blocks_;
 };
 
+// Hands out stages as the math warps give them back.
+class StageAllocator {
+ public:
+  MEGAMOE_DEVICE explicit StageAllocator(const Pipeline& pipeline)
+      : cursor(StageCursor::start(pipeline)), free_until_(pipeline.ring_end()) {}
+
+  StageCursor cursor;
+
+  // Fits the cursor to `size` free bytes. Without kBlocking, returns false if they are still in use.
+  template <bool kBlocking>
+  MEGAMOE_DEVICE bool claim(const Pipeline& pipeline, uint32_t size) {
+    const uint32_t ring_bytes = pipeline.ring_end() - pipeline.ring_begin();
+    // Positions count on through the laps, so that a plain difference shows an overlap.
+    if (cursor.fit(pipeline, size)) lap_ += ring_bytes;
+    const uint32_t start = lap_ + cursor.address;
+    pipeline.reused_at(cursor.count) = start + ring_bytes;
+#pragma unroll 1
+    while (int32_t(start + size - free_until_) > 0) {
+      const uint32_t then_free_until = pipeline.reused_at(oldest_ + 1);
+      if constexpr (kBlocking) {
+        pipeline.consumed().await(oldest_);
+      } else if (!pipeline.consumed().has_passed(oldest_)) {
+        return false;
+      }
+      ++oldest_;
+      free_until_ = then_free_until;
+    }
+    // The math warps read these bytes with ordinary loads.
+    ptx::fence_proxy_shared();
+    return true;
+  }
+
+ private:
+  uint32_t free_until_;
+  uint32_t lap_ = 0;
+  uint32_t oldest_ = 0;  // the first stage not known to be consumed
+};
+
+// One thread's instructions are slow beside the math warps', so its loop over stages is kept short.
 class Loader {
  public:
-  MEGAMOE_DEVICE explicit Loader(const Pipeline& pipeline) : pipeline_(pipeline), cursor_(StageCursor::start(pipeline)) {}
+  MEGAMOE_DEVICE explicit Loader(const Pipeline& pipeline) : pipeline_(pipeline), stages_(pipeline) {}
 
-  // operands_of(layer) gives a GEMM's Operands.
-  // await_tokens(meanwhile) returns once the tile's rows are staged; weights load in the meantime.
-  // near_end() is called shortly before the item's last load.
-  template <class OperandsOf, class AwaitTokens, class NearEnd>
-  MEGAMOE_DEVICE void load(Layer layer, const GemmItem& item, int first_row, OperandsOf operands_of,
-                           AwaitTokens await_tokens, NearEnd near_end) {
-    const Tile& tile = item.tile;
-    const bool splits = item.num_blocks == 2 && !can_pair(tile_width(tile.num_rows));
-    const bool read_once = tile.tiles_in_expert == 1;
-    post({layer, tile.index, tile.expert, first_row, tile.num_rows, item.first_block, splits ? 1 : item.num_blocks,
-          operands_of(layer).weights.k_blocks()});
+  // Lane 0 runs this alone. `source` has:
+  //   draw()                          starts to fetch the next item
+  //   post_next(loader)               posts that item, or finishes
+  //   operands(layer)
+  //   await_tokens(task, meanwhile)   returns once the tile's rows are staged
+  template <class Source>
+  MEGAMOE_DEVICE void run(Source& source) {
+    source.post_next(*this);
 #pragma unroll 1
-    for (bool is_first = true;; is_first = false) {
+    for (uint32_t count = 0;; ++count) {
       // The task is read back from shared memory, which spares this warp's few registers.
-      const Task& task = pipeline_.task(num_posted_ - 1);
-      KStream stream(task, operands_of(task.layer), read_once);
-      if (is_first) load_weights_ahead(stream, await_tokens);
-      const bool is_last = !is_first || !splits;
-      load_until(stream, kNearEnd);
-      if (is_last) near_end();
-      load_until(stream, 0);
-      load_output_stage(task, operands_of(task.layer));
-      if (is_last) return;
-      Task second = task;
-      ++second.first_block;
-      post(second);
+      const Task& task = pipeline_.task(count);
+      if (task.num_rows == 0) return;
+      KStream stream(task, source.operands(task.layer));
+      int first = load_weights_ahead(stream, task, source);
+
+      // The next item is fetched while the ring is still full, not in the gap between two tasks.
+      const bool fetches = num_posted_ == count + 1;
+#pragma unroll 1
+      for (int stages_left = kFetchStages; stages_left >= 0; stages_left -= kFetchStages / 2) {
+        first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth());
+        if (fetches && stages_left == kFetchStages) source.draw();
+        if (fetches && stages_left == kFetchStages / 2) source.post_next(*this);
+      }
+      load_output_stage(task, source.operands(task.layer));
     }
+  }
+
+  MEGAMOE_DEVICE void post(Layer layer, const GemmItem& item, int first_row, int k_blocks) {
+    const Tile& tile = item.tile;
+    const int blocks_per_task = can_pair(tile_width(tile.num_rows)) ? item.num_blocks : 1;
+#pragma unroll 1
+    for (int done = 0; done < item.num_blocks; done += blocks_per_task)
+      post({layer, tile.index, tile.expert, first_row, tile.num_rows, item.first_block + done, blocks_per_task, k_blocks,
+            tile.tiles_in_expert == 1});
   }
 
   MEGAMOE_DEVICE void finish() { post(Task{}); }
 
  private:
-  static constexpr int kNearEnd = 1;  // stages
+#ifndef X_FETCH
+#define X_FETCH 2
+#endif
+  static constexpr int kFetchStages = X_FETCH;
+  // About one SM's share of HBM. Weights requested faster than that would queue in front of the
+  // very accesses that the tokens are waiting for.
+#ifndef X_PACE
+#define X_PACE 13
+#endif
+  static constexpr uint32_t kAheadBytesPerCycle = X_PACE;
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);
@@ -107,75 +165,68 @@ class Loader {
     pipeline_.posted().arrive(num_posted_++);
   }
 
-  template <class AwaitTokens>
-  MEGAMOE_DEVICE void load_weights_ahead(KStream& stream, AwaitTokens await_tokens) {
-    StageCursor behind = cursor_;
-    await_tokens([&] {
-#pragma unroll 1
-      for (; stream.has_more_than(0) && claim<false>(stream.stage_size()); cursor_.step(stream.stage_size()))
-        stream.load_weights(cursor_.address, pipeline_.loaded().at(cursor_.count));
+  MEGAMOE_DEVICE uint32_t barrier(const StageCursor& cursor) const { return pipeline_.loaded().at(cursor.count); }
+
+  // Loads weights for as long as the tokens are not there. Returns the first K block not yet loaded.
+  template <class Source>
+  MEGAMOE_DEVICE int load_weights_ahead(KStream& stream, const Task& task, Source& source) {
+    StageCursor behind = stages_.cursor;
+    int ahead = 0;
+    uint32_t due = clock();
+    source.await_tokens(task, [&] {
+      if (ahead >= stream.k_blocks() || int32_t(uint32_t(clock()) - due) < 0) return;
+      if (!stages_.claim<false>(pipeline_, stream.stage_size())) return;
+      if (ptx::elect_lane_zero()) stream.load_weights(ahead, stages_.cursor.address, barrier(stages_.cursor));
+      stages_.cursor.step(stream.stage_size());
+      ahead += stream.depth();
+      due += stream.stage_size() / kAheadBytesPerCycle;
     });
     // The rows were written by ordinary stores.
     ptx::fence_proxy_global();
+    if (ptx::elect_lane_zero()) {
 #pragma unroll 1
-    for (; behind.count != cursor_.count; behind.step(stream.stage_size())) {
-      behind.fit(pipeline_, stream.stage_size());
-      stream.load_tokens(behind.address, pipeline_.loaded().at(behind.count));
+      for (int first = 0; first < ahead; first += stream.depth(), behind.step(stream.stage_size())) {
+        behind.fit(pipeline_, stream.stage_size());
+        stream.load_tokens(first, behind.address, barrier(behind));
+      }
     }
+    return ahead;
   }
 
-  MEGAMOE_DEVICE void load_until(KStream& stream, int stages_left) {
+  template <bool kDeep>
+  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end) {
 #pragma unroll 1
-    for (; stream.has_more_than(stages_left); cursor_.step(stream.stage_size())) {
-      claim<true>(stream.stage_size());
-      stream.load_weights(cursor_.address, pipeline_.loaded().at(cursor_.count));
-      stream.load_tokens(cursor_.address, pipeline_.loaded().at(cursor_.count));
+    for (; first < end; first += kDeep ? stream.depth() : 1, stages_.cursor.step(stream.stage_size())) {
+      stages_.claim<true>(pipeline_, stream.stage_size());
+      stream.load_weights<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
+      stream.load_tokens<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
     }
+    return first;
+  }
+
+  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end) {
+    if (!ptx::elect_lane_zero()) return first;
+    return stream.depth() == 1 ? load_stages<false>(stream, first, end) : load_stages<true>(stream, first, end);
   }
 
   MEGAMOE_DEVICE void load_output_stage(const Task& task, const Operands& operands) {
     const OutputStage stage{task.width(), task.num_blocks};
-    claim<true>(stage.size());
-    const uint32_t barrier = pipeline_.loaded().at(cursor_.count), base = cursor_.address;
-    const uint32_t per_token = task.staged_rows() * 4, per_row = task.num_blocks * kBlockRows * 4;
-    ptx::mbarrier_arrive_expecting(barrier, per_row + (operands.tags ? 2 : 1) * per_token);
-    ptx::bulk_load(base + stage.row_scales_at(), operands.weights.row_scale(task.expert, task.first_block * kBlockRows), per_row, barrier);
-    ptx::bulk_load(base + stage.token_scales_at(), operands.tokens.scales + task.first_row, per_token, barrier);
-    if (operands.tags) ptx::bulk_load(base + stage.tags_at(), static_cast<const uint32_t*>(operands.tags) + task.first_row, per_token, barrier);
-    cursor_.step(stage.size());
-  }
-
-  // Makes the next `size` bytes of the ring free, or without kBlocking says whether they are.
-  template <bool kBlocking>
-  MEGAMOE_DEVICE bool claim(uint32_t size) {
-    const uint32_t ring_bytes = pipeline_.ring_end() - pipeline_.ring_begin();
-    StageCursor next = cursor_;
-    // Positions count on through the laps, so that a plain difference shows an overlap.
-    const uint32_t lap = lap_ + (next.fit(pipeline_, size) ? ring_bytes : 0), start = lap + next.address;
-#pragma unroll 1
-    for (; oldest_ != next.count; ++oldest_) {
-      const bool overlaps = start + size - pipeline_.stage_start(oldest_) > ring_bytes;
-      if (!overlaps && next.count - oldest_ < kMaxStages) break;
-      if constexpr (kBlocking) {
-        pipeline_.consumed().await(oldest_);
-      } else if (!pipeline_.consumed().has_passed(oldest_)) {
-        return false;
-      }
+    stages_.claim<true>(pipeline_, stage.size());
+    const uint32_t loaded = barrier(stages_.cursor), base = stages_.cursor.address;
+    const uint32_t per_token = round_up<uint32_t>(task.num_rows, kRowAlignment) * 4, per_row = task.num_blocks * kBlockRows * 4;
+    const float* row_scales = operands.weights.row_scale(task.expert, task.first_block * kBlockRows);
+    const int row = task.first_row;
+    if (ptx::elect_lane_zero()) {
+      ptx::mbarrier_arrive_expecting(loaded, per_row + (operands.tags ? 2 : 1) * per_token);
+      ptx::bulk_load(base + stage.row_scales_at(), row_scales, per_row, loaded);
+      ptx::bulk_load(base + stage.token_scales_at(), operands.tokens.scales + row, per_token, loaded);
+      if (operands.tags) ptx::bulk_load(base + stage.tags_at(), static_cast<const uint32_t*>(operands.tags) + row, per_token, loaded);
     }
-    // The math warps read these bytes with ordinary loads.
-#ifndef X_NO_FENCE
-    ptx::fence_proxy_shared();
-#endif
-    pipeline_.stage_start(next.count) = start;
-    cursor_ = next;
-    lap_ = lap;
-    return true;
+    stages_.cursor.step(stage.size());
   }
 
   const Pipeline pipeline_;
-  StageCursor cursor_;
-  uint32_t lap_ = 0;
-  uint32_t oldest_ = 0;  // the first stage not known to be consumed
+  StageAllocator stages_;
   uint32_t num_posted_ = 0;
 };
 

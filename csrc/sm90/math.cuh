@@ -55,12 +55,12 @@ struct OutputSlab {
     const int half = thread % 2;
     // Whole warps take part, because quantizing shuffles.
 #pragma unroll 1
-    for (int first = WarpTeam().first(thread / kWarpThreads) * 16; first < num_tokens; first += kWarpgroupThreads / 2) {
-      const int wanted = first + thread % kWarpThreads / 2, token = lesser(wanted, num_tokens - 1);
+    for (int first = WarpTeam().first(thread / kWarpThreads) * 16; first < greater(num_tokens, 1); first += kWarpgroupThreads / 2) {
+      const int wanted = first + thread % kWarpThreads / 2, token = wanted < num_tokens ? wanted : 0;
       const Bf16Piece gate{{chunk(token, 2 * half), chunk(token, 2 * half + 1)}};
       const Bf16Piece up{{chunk(token, 4 + 2 * half), chunk(token, 5 + 2 * half)}};
       const Piece piece = activate<Math>(gate, up, tag<float>(token), clamp);
-      if (wanted == token) store(token, half, piece);
+      if (wanted < num_tokens) store(token, half, piece);
     }
   }
 };
@@ -88,52 +88,73 @@ MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, uint32_t base, OutputSt
   }
 }
 
+// Leaves the task's outputs in its output stage, at the cursor.
+MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task) {
+  with_tile_shape(task.width(), task.num_blocks, [&](auto width, auto slabs) {
+    constexpr OutputStage kStage{width.value, slabs.value};
+    constexpr int kLevels = width.value <= kMaxUnrolledWidth ? KStage{width.value, slabs.value}.depth() : 1;
+    Sums<width.value> sums[slabs.value];
+    if (task.k_blocks % kLevels == 0) {
+      multiply<kLevels>(pipeline, cursor, self.afresh(), task.k_blocks, sums);
+    } else {
+      multiply<1>(pipeline, cursor, self.afresh(), task.k_blocks, sums);
+    }
+    cursor.fit(pipeline, kStage.size());
+    pipeline.loaded().await(cursor.count);
+#pragma unroll
+    for (int s = 0; s < slabs.value; ++s) write_slab(sums[s], cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
+  });
+  // A bulk copy will overwrite what was just stored.
+  ptx::fence_proxy_shared();
+  ptx::barrier_sync(kFirstGroupBarrier + self.group, kWarpgroupThreads);
+}
+
+// The shuffles tell the compiler that the fields are the same in every lane.
+MEGAMOE_DEVICE Task read_task(const Pipeline& pipeline, uint32_t count) {
+  const WarpTeam warp;
+  const Task& task = pipeline.task(count);
+  return {Layer(warp.first(int(task.layer))), task.tile, 0, warp.first(task.first_row), warp.first(task.num_rows),
+          warp.first(task.first_block), warp.first(task.num_blocks), warp.first(task.k_blocks)};
+}
+
 // Runs the loader's tasks until it finishes, calling epilogue(task, slab) for each slab.
 template <class Recorder, class Epilogue>
 MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogue epilogue) {
   const auto self = MathThread::self();
   auto cursor = StageCursor::start(pipeline);
-  for (uint32_t count = 0;; ++count) {
+  // While the first operands are on their way, the epilogue is rehearsed on no tokens. Its code would
+  // otherwise be fetched from HBM later, behind all the weights in flight.
+#ifdef X_NO_REHEARSE
+  bool rehearsing = false;
+#else
+  bool rehearsing = !WarpTeam().first(pipeline.loaded().has_passed(0));
+#endif
+  for (uint32_t count = 0;;) {
     record(Activity::kAwaitOperands);
-    pipeline.posted().await(count);
-    const Task& task = pipeline.task(count);
-    // The shuffles tell the compiler that these are the same in every lane.
-    const WarpTeam warp;
-    const int num_rows = warp.first(task.num_rows);
-    if (num_rows > 0) {
-      const int k_blocks = warp.first(task.k_blocks);
+    Task task{.layer = Layer::kUp, .num_blocks = 1};
+    if (!rehearsing) {
+      pipeline.posted().await(count);
+      task = read_task(pipeline, count);
+      if (task.num_rows == 0) return ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
       if constexpr (!std::is_same_v<Recorder, NoRecorder>) pipeline.loaded().await(cursor.count);
       record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
-      with_tile_shape(tile_width(num_rows), warp.first(task.num_blocks), [&](auto width, auto slabs) {
-        constexpr OutputStage kStage{width.value, slabs.value};
-        Sums<width.value> sums[slabs.value];
-        constexpr int kDepth = KStage{width.value, slabs.value}.depth();
-        if (width.value <= kMaxUnrolledWidth && k_blocks % kDepth == 0) {
-          multiply<width.value <= kMaxUnrolledWidth ? kDepth : 1>(pipeline, cursor, self.afresh(), k_blocks, sums);
-        } else {
-          multiply<1>(pipeline, cursor, self.afresh(), k_blocks, sums);
-        }
-        cursor.fit(pipeline, kStage.size());
-        pipeline.loaded().await(cursor.count);
-#pragma unroll
-        for (int s = 0; s < slabs.value; ++s) write_slab(sums[s], cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
-      });
+      multiply_task(pipeline, cursor, self, task);
+      task = read_task(pipeline, count);  // again, which keeps it out of the main loop's registers
       record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
-      // A bulk copy will overwrite what was just stored.
-      ptx::fence_proxy_shared();
-      ptx::barrier_sync(kFirstGroupBarrier + self.group, kWarpgroupThreads);
-
-      const OutputStage stage{task.width(), warp.first(task.num_blocks)};
-#pragma unroll 1
-      for (int slab = self.group * stage.num_blocks; slab < (self.group + 1) * stage.num_blocks; ++slab)
-        epilogue(task, OutputSlab{cursor.address + stage.slab_at(slab), cursor.address + stage.tags_at(),
-                                  task.first_block * kBlockRows + slab * kSlabRows, num_rows, self.afresh().thread});
-      __syncwarp();
-      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(cursor.count));
-      cursor.step(warp.first(stage.size()));
     }
-    ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
-    if (num_rows == 0) return;
+
+    const OutputStage stage{task.width(), task.num_blocks};
+#pragma unroll 1
+    for (int slab = self.group * task.num_blocks; slab < (self.group + 1) * task.num_blocks; ++slab)
+      epilogue(task, OutputSlab{cursor.address + stage.slab_at(slab), cursor.address + stage.tags_at(),
+                                task.first_block * kBlockRows + slab * kSlabRows, task.num_rows, self.afresh().thread});
+    __syncwarp();
+    if (!rehearsing) {
+      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(cursor.count));
+      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count++));
+      cursor.step(stage.size());
+    }
+    rehearsing = false;
   }
 }
 

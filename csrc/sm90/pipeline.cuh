@@ -9,16 +9,13 @@
 namespace megamoe::sm90 {
 
 constexpr uint32_t kStageAlignment = 1024;  // the period of the swizzle
-constexpr uint32_t kMaxStages = 16;
+constexpr uint32_t kMaxStages = 32;
 constexpr uint32_t kTaskSlots = 4;
 
 // A K stage holds the tile's tokens for `depth` K blocks, then the weights for the same. Narrow tiles
 // get deep stages, because one thread issues every copy and could not keep up with small ones.
 struct KStage {
-#ifndef X_STAGE
-#define X_STAGE 49
-#endif
-  static constexpr uint32_t kMostBytes = X_STAGE * 1024;
+  static constexpr uint32_t kMostBytes = 49 * 1024;
   int width, num_blocks;
 
   MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * kBlockK; }
@@ -48,8 +45,11 @@ struct OutputStage {
 // A K stage is released during the next, so two must fit wherever the first one lies.
 constexpr uint32_t kLeastRingBytes = 3 * greater(KStage::kMostBytes, KStage{kMaxTileRows, 1}.size());
 
+// K stages take over half of kMostBytes and each task has one, so the ring runs out before the barriers do.
+static_assert(2 * (kSharedBytes / (KStage::kMostBytes / 2) + 1) < kMaxStages);
+
 // One or two weight blocks times one tile, over all of K.
-struct Task {
+struct alignas(16) Task {
   Layer layer;
   int tile;
   int expert;
@@ -58,10 +58,10 @@ struct Task {
   int first_block;
   int num_blocks;
   int k_blocks;
+  bool weights_read_once;
 
   MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
   MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks}; }
-  MEGAMOE_DEVICE int staged_rows() const { return round_up(num_rows, kRowAlignment); }
 };
 
 // An mbarrier for each of kSlots slots, used over and over by a running count.
@@ -92,7 +92,7 @@ struct PipelineStorage {
   TaskBarriers::Storage posted, stored, retired;
   BarrierRing<1>::Storage planned;
   Task tasks[kTaskSlots];
-  uint32_t stage_starts[kMaxStages];  // the loader's own
+  uint32_t reused_at[kMaxStages];  // the loader's own
   uint32_t patience;
 };
 
@@ -127,7 +127,7 @@ class Pipeline {
   MEGAMOE_DEVICE BarrierRing<1> planned() const { return {base_ + uint32_t(offsetof(PipelineStorage, planned)), patience()}; }
 
   MEGAMOE_DEVICE Task& task(uint32_t count) const { return storage().tasks[count % kTaskSlots]; }
-  MEGAMOE_DEVICE uint32_t& stage_start(uint32_t count) const { return storage().stage_starts[count % kMaxStages]; }
+  MEGAMOE_DEVICE uint32_t& reused_at(uint32_t count) const { return storage().reused_at[count % kMaxStages]; }
   MEGAMOE_DEVICE uint32_t ring_begin() const { return ring_begin_; }
   MEGAMOE_DEVICE uint32_t ring_end() const { return base_ + kSharedBytes; }
 
