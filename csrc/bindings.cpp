@@ -76,6 +76,7 @@ void bind_buffer(py::module_& m) {
       .def(py::init(&make_layout), "shape"_a, "ring_rows"_a)
       .def_readonly("symmetric_bytes", &BufferLayout::symmetric_bytes)
       .def_readonly("scratch_bytes", &BufferLayout::scratch_bytes)
+      .def_property_readonly("outbox", [](const BufferLayout& l) { return l.outbox.offset; })
       .def_property_readonly("x", [](const BufferLayout& l) { return l.x.offset; })
       .def_property_readonly("x_sf", [](const BufferLayout& l) { return l.x_sf.offset; })
       .def_property_readonly("topk_idx", [](const BufferLayout& l) { return l.topk_idx.offset; })
@@ -84,11 +85,12 @@ void bind_buffer(py::module_& m) {
   py::class_<Rank>(m, "Rank")
       .def(py::init([](const Shape& shape, const BufferLayout& layout, int index, int num_workers, uint64_t timeout_ns,
                        Address failure, Address scratch, const std::vector<Address>& symmetric) {
-             Rank rank{shape, layout, index, num_workers, timeout_ns, at<Failure>(failure), at<std::byte>(scratch), {}};
+             Rank rank{shape, layout, index, num_workers, timeout_ns, at<Failure>(failure), layout.outbox, at<std::byte>(scratch), {}};
              for (int peer = 0; peer < shape.num_ranks; ++peer) rank.symmetric[peer] = at<std::byte>(symmetric.at(peer));
              return rank;
            }),
            "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "timeout_ns"_a, "failure"_a, "scratch"_a, "symmetric"_a)
+      .def("pull_from", [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); }, "outbox"_a)
       .def("failure", [](const Rank& rank) -> std::optional<py::tuple> {
         const Failure& failure = *rank.failure;
         const WaitSite site = std::atomic_ref(rank.failure->site).load(std::memory_order_acquire);

@@ -39,6 +39,8 @@ struct Rank {
   int num_workers;  // blocks on the GPU
   uint64_t timeout_ns;
   Failure* failure;
+  // The outbox. A benchmark points this at a copy in host memory, to stand in for a slow link.
+  BufferLayout::Symmetric<Fp8> pulled;
   std::byte* scratch;
   std::byte* symmetric[kMaxRanks];
 
@@ -55,9 +57,8 @@ struct Rank {
     return reinterpret_cast<T*>(scratch + region.offset);
   }
 
-  MEGAMOE_INLINE Fp8* outbox_row(int peer, int token) const {
-    return on(peer, layout.outbox) + size_t(token) * shape.hidden;
-  }
+  MEGAMOE_INLINE Fp8* outbox_row(int token) const { return own(layout.outbox) + size_t(token) * shape.hidden; }
+  MEGAMOE_INLINE const Fp8* pulled_row(int peer, int token) const { return on(peer, pulled) + size_t(token) * shape.hidden; }
   MEGAMOE_INLINE Bf16* result_row(Home home) const {
     return on(home.rank(), layout.results) + size_t(home.slot()) * shape.hidden;
   }

@@ -44,7 +44,7 @@ struct RouteTable {
       inbox.homes[inbox_row] = Home::of(source, route.slot);
       inbox.tokens.scales[inbox_row] = rank.on(source, rank.layout.outbox_scales)[token];
     }
-    return rank.outbox_row(source, token);
+    return rank.pulled_row(source, token);
   }
 };
 

@@ -122,7 +122,6 @@ struct Schedule {
   int lag;
   int num_items;
   int ring_rows;
-  int head_rows;  // what the first wave of items needs; every idle warp helps to pull these
   int job_rows;
 
   MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers) {
@@ -143,14 +142,16 @@ struct Schedule {
     // ring rows. A quarter of the ring is left for the pulls to run ahead.
     const int most_lag = wraps ? ring_tiles - ring_tiles / 4 - 2 * band_tiles + 1 : num_tiles;
     s.lag = lesser(band_tiles - 1 + s.steps_in_flight(shape, num_workers), lesser(most_lag, num_tiles));
-
-    s.head_rows = 0;
-    if (num_tiles > 0) {
-      const auto band = s.up.band_of(table.tile(lesser((num_workers - 1) / s.up.items_per_tile, num_tiles - 1)));
-      const Tile last = table.tile(band.first_tile + band.num_tiles - 1);
-      s.head_rows = lesser(round_up(last.first_row + last.num_rows, kRowAlignment), ring_rows);
-    }
     return s;
+  }
+
+  // The rows that the first wave of items needs. Every idle warp helps to pull these.
+  MEGAMOE_INLINE int head_rows(const TileTable& table, int num_workers) const {
+    if (num_rows <= num_workers) return lesser(num_rows, ring_rows);
+    const Tile tile = table.tile(lesser((num_workers - 1) / up.items_per_tile, num_tiles - 1));
+    const auto band = up.band_of(tile);
+    const Tile last = table.sibling(tile, band.first_tile + band.num_tiles - 1);
+    return lesser(round_up(last.first_row + last.num_rows, kRowAlignment), ring_rows);
   }
 
   MEGAMOE_INLINE FusedItem item(const TileTable& table, uint32_t ticket) const {

@@ -14,10 +14,11 @@ class FusedWorker : Worker {
     publish_inputs(call_.inputs);
     receive_routing();
     schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers);
+    const int head_rows = schedule_.head_rows(tables().tiles(), rank.num_workers);
     {
-      const std::jthread puller([&] { pull_rows(Queue::kTransfers, schedule_.head_rows, schedule_.num_rows); });
+      const std::jthread puller([&] { pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows); });
       const std::jthread restager([&] { restage_activations(); });
-      pull_rows(Queue::kHeadPulls, 0, schedule_.head_rows);
+      pull_rows(Queue::kHeadPulls, 0, head_rows);
       run_gemms();
       sum(call_.inputs.routing, call_.y, worker);
     }

@@ -122,7 +122,7 @@ MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, int first,
   for (int token = first; token < end; token += stride) {
     if (leads && token + stride < end)
       ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token + stride) * x.row_bytes(), x.row_bytes());
-    const float scale = stage_token<kBatch>(x, token, lanes, StoreContiguous{rank.outbox_row(rank.index, token)});
+    const float scale = stage_token<kBatch>(x, token, lanes, StoreContiguous{rank.outbox_row(token)});
     if (leads) rank.own(rank.layout.outbox_scales)[token] = scale;
   }
 }

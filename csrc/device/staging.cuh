@@ -71,7 +71,6 @@ struct RowLanes {
   MEGAMOE_DEVICE static int row() { return threadIdx.x / kChunksPerBlock / lines % kRows; }
   MEGAMOE_DEVICE static bool leads_row() { return line() == 0 && chunk() == 0; }
   MEGAMOE_DEVICE static float largest(float magnitude) {
-    if constexpr (kRows == 1) return __int_as_float(WarpTeam().max(__float_as_int(magnitude)));
 #pragma unroll
     for (int distance = 1; distance < lines * kChunksPerBlock; distance *= 2)
       magnitude = fmaxf(magnitude, __shfl_xor_sync(kWholeWarp, magnitude, distance));

@@ -7,6 +7,9 @@
 #include "sm90/loader.cuh"
 #include "sm90/math.cuh"
 
+#ifndef X_PULL
+#define X_PULL 8
+#endif
 namespace megamoe::kernels {
 
 // The start of a block's shared memory. The tables follow it, and then the ring of stages.
@@ -50,14 +53,14 @@ class FusedBlock {
     record_(Activity::kAwaitRouting);
     await_plan();
     using Team = Crew<sm90::kMathWarps>;
-    const int num_jobs = WarpTeam().first(schedule().head_rows / sm90::kMathWarps);
+    const int num_jobs = WarpTeam().first(head_rows() / sm90::kMathWarps);
     for (int job = Team::read(ticket(Queue::kHeadPulls)); job < num_jobs;) {
       const uint32_t next = threadIdx.x == 0 ? protocol().draw(Queue::kHeadPulls) : 0;
       const auto rows = RowJob::at(tables().tiles(), job * sm90::kMathWarps + warp_index(), 1);
       if (WarpTeam().first(rows.num_rows) > 0) {
         record_(Activity::kAwaitPeers);
         protocol().await_peers_ready(WarpTeam());
-        pull<16>(rows, WholeWarp());
+        pull<X_PULL>(rows, WholeWarp());
       }
       job = Team::renew(ticket(Queue::kHeadPulls), [&] { return next; });
     }
@@ -119,7 +122,7 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void pull_tokens() const {
-    const int first_row = schedule().head_rows;
+    const int first_row = head_rows();
     if (first_row + ticket(Queue::kTransfers) * schedule().job_rows >= schedule().num_rows) return;
     record_(Activity::kAwaitPeers);
     protocol().await_peers_ready(WarpTeam());
@@ -131,10 +134,16 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void restage_activations() const {
-    for_each_row_job(Queue::kRestages, 0, [](const FusedBlock& block, const RowJob& job, auto lanes) {
-      block.record_(Activity::kAwaitGemm1, job.tile.index);
-      block.protocol().await_activations(block.schedule(), job.tile);
-      block.restage(job, lanes);
+    bool rehearsing = true;
+    for_each_row_job(Queue::kRestages, 0, [&](const FusedBlock& block, const RowJob& job, auto lanes) {
+      // The first job runs once without effect, to fetch this code while there is time.
+#pragma unroll 1
+      for (;; rehearsing = false) {
+        block.record_(Activity::kAwaitGemm1, job.tile.index);
+        if (!rehearsing) block.protocol().await_activations(block.schedule(), job.tile);
+        block.restage(job, lanes, !rehearsing);
+        if (!rehearsing) return block.advance(job, Progress::kRestaged);
+      }
     });
   }
 
@@ -177,6 +186,7 @@ class FusedBlock {
   MEGAMOE_DEVICE DeviceProtocol protocol() const { return {rank_, shared_.call}; }
   MEGAMOE_DEVICE const Schedule& schedule() const { return shared_.schedule; }
   MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const { return queue == Queue::kInputs ? shared_.inputs.ticket : shared_.tickets[int(queue)]; }
+  MEGAMOE_DEVICE int head_rows() const { return schedule().head_rows(tables().tiles(), rank_.num_workers); }
   MEGAMOE_DEVICE void await_plan() const { pipeline_.planned().await(0); }
 
   MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape}; }
@@ -231,16 +241,17 @@ class FusedBlock {
   }
 
   template <class Lanes>
-  MEGAMOE_DEVICE void restage(const RowJob& job, Lanes lanes) const {
-    record_(Activity::kRestage, job.tile.index);
+  MEGAMOE_DEVICE void restage(const RowJob& job, Lanes lanes, bool stores) const {
+    if (stores) record_(Activity::kRestage, job.tile.index);
     __syncwarp();
     // A job lies within eight aligned rows, so lanes past its end convert padding, which nothing uses.
     const int row = schedule().ring_row(job) + lanes.row();
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
-    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes, StoreStaged{to, row});
-    if (lanes.leads_row()) to.scales[row] = scale;
-    advance(job, Progress::kRestaged);
+    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes, [&](int k_block, int chunk, uint4 codes) {
+      if (stores) StoreStaged{to, row}(k_block, chunk, codes);
+    });
+    if (stores && lanes.leads_row()) to.scales[row] = scale;
   }
 
   MEGAMOE_DEVICE void store_activations(const sm90::OutputSlab& slab, int first_row) const {

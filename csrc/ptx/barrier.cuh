@@ -50,11 +50,7 @@ MEGAMOE_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity, uint32_t pa
       "ld.shared.u32 deadline, [%2];\n"
       "mov.u32 now, %%globaltimer_hi;\n"
       "add.u32 deadline, deadline, now;\n"
-#ifdef X_NO_HINT
-      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
-#else
       "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 100000;\n"
-#endif
       "@p bra DONE;\n"
       "mov.u32 now, %%globaltimer_hi;\n"
       "setp.le.u32 p, now, deadline;\n"

@@ -149,13 +149,13 @@ class Loader {
 
  private:
 #ifndef X_FETCH
-#define X_FETCH 2
+#define X_FETCH 4
 #endif
   static constexpr int kFetchStages = X_FETCH;
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
 #ifndef X_PACE
-#define X_PACE 13
+#define X_PACE 11
 #endif
   static constexpr uint32_t kAheadBytesPerCycle = X_PACE;
 
@@ -172,14 +172,19 @@ class Loader {
   MEGAMOE_DEVICE int load_weights_ahead(KStream& stream, const Task& task, Source& source) {
     StageCursor behind = stages_.cursor;
     int ahead = 0;
+    const uint32_t period = stream.stage_size() / kAheadBytesPerCycle;
+#ifdef X_NO_STAGGER
     uint32_t due = clock();
+#else
+    uint32_t due = uint32_t(clock()) + blockIdx.x % 4 * period / 4;
+#endif
     source.await_tokens(task, [&] {
       if (ahead >= stream.k_blocks() || int32_t(uint32_t(clock()) - due) < 0) return;
       if (!stages_.claim<false>(pipeline_, stream.stage_size())) return;
       if (ptx::elect_lane_zero()) stream.load_weights(ahead, stages_.cursor.address, barrier(stages_.cursor));
       stages_.cursor.step(stream.stage_size());
       ahead += stream.depth();
-      due += stream.stage_size() / kAheadBytesPerCycle;
+      due += period;
     });
     // The rows were written by ordinary stores.
     ptx::fence_proxy_global();
@@ -197,6 +202,10 @@ class Loader {
   MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end) {
 #pragma unroll 1
     for (; first < end; first += kDeep ? stream.depth() : 1, stages_.cursor.step(stream.stage_size())) {
+#ifndef X_FLIGHT
+#define X_FLIGHT 2
+#endif
+      if (kDeep && X_FLIGHT && stages_.cursor.count >= X_FLIGHT) pipeline_.loaded().await(stages_.cursor.count - X_FLIGHT);
       stages_.claim<true>(pipeline_, stream.stage_size());
       stream.load_weights<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
       stream.load_tokens<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));

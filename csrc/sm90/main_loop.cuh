@@ -18,6 +18,8 @@ struct MathThread {
   MEGAMOE_DEVICE bool leads_warp() const { return thread % kWarpThreads == 0; }
 };
 
+MEGAMOE_DEVICE uint32_t opaque(uint32_t v) { return gridDim.y + (v - 1); }
+
 // One thread's share of a slab: a scale group of each of two rows.
 struct SlabFragment {
   uint4 words[2];
@@ -43,8 +45,13 @@ struct SlabFragment {
       const uint32_t steps[] = {words[half].x, words[half].y, words[half].z, words[half].w};
       const uint32_t word = steps[step], magnitudes = word & kMagnitudeBits;
       const MagnitudeTable& table = tables[half];
+#ifdef X_IMAD
+      a[half] = ptx::prmt(table.low, table.high, magnitudes) | (word * opaque(16) & 0x80808080);
+      a[2 + half] = ptx::prmt(table.low, table.high, __umulhi(magnitudes, opaque(1 << 16))) | (word & 0x80808080);
+#else
       a[half] = ptx::prmt(table.low, table.high, magnitudes) | (word << 4 & 0x80808080);
       a[2 + half] = ptx::prmt(table.low, table.high, magnitudes >> 16) | (word & 0x80808080);
+#endif
     }
   }
 };
@@ -179,11 +186,7 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
     pin_sums();
     if (remaining == 0) break;
 #pragma unroll
-    for (auto& slab_sums : sums) {
-#ifndef X_NO_CARRY
-slab_sums.carry();
-#endif
-}
+    for (auto& slab_sums : sums) slab_sums.carry();
   }
   cursor.step(kStageBytes);
 }

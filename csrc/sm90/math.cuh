@@ -124,11 +124,7 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
   auto cursor = StageCursor::start(pipeline);
   // While the first operands are on their way, the epilogue is rehearsed on no tokens. Its code would
   // otherwise be fetched from HBM later, behind all the weights in flight.
-#ifdef X_NO_REHEARSE
-  bool rehearsing = false;
-#else
   bool rehearsing = !WarpTeam().first(pipeline.loaded().has_passed(0));
-#endif
   for (uint32_t count = 0;;) {
     record(Activity::kAwaitOperands);
     Task task{.layer = Layer::kUp, .num_blocks = 1};

@@ -29,6 +29,7 @@ class Shape:
 class Layout:
     symmetric_bytes: int
     scratch_bytes: int
+    outbox: int
     x: int
     x_sf: int
     topk_idx: int
@@ -39,6 +40,7 @@ class Rank:
     def __init__(
         self, shape: Shape, layout: Layout, index: int, num_workers: int, timeout_ns: int, failure: int, scratch: int, symmetric: list[int]
     ) -> None: ...
+    def pull_from(self, outbox: int) -> None: ...
     def failure(self) -> tuple[str, int, int, int] | None: ...
 
 class TokenFormat(Enum):

@@ -1,0 +1,64 @@
+"""What a benchmark runs: one rank's share of a model, and a batch routed over it."""
+
+from dataclasses import dataclass
+
+import torch
+
+import megamoe
+from megamoe import testing
+from megamoe.bench.models import MODELS
+
+CLAMP = 10.0
+ROUTINGS = ("uniform", "zipf", "hot")
+_CHECKED_TOKENS = 4
+
+
+class Experts:
+    """An eighth of a model's experts, which is the arithmetic of one rank of eight."""
+
+    def __init__(self, model: str, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.hidden, self.intermediate, all_experts, self.topk = MODELS[model]
+        # The smallest models get more, so that a token still has a choice.
+        self.count = max(all_experts // 8, 2 * self.topk)
+        generator = torch.Generator(device).manual_seed(0)
+        self.w1, self.w2 = testing.random_experts(self.count, self.hidden, self.intermediate, generator)
+        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
+
+    def buffer(self, capacity: int) -> megamoe.SymmBuffer:
+        sizes = (self.count, capacity, self.topk, self.hidden, self.intermediate)
+        return megamoe.get_symm_buffer_for_mega_moe(None, *sizes, device=self.device, timeout_s=30)
+
+    def batch(self, tokens: int, routing: str = "uniform") -> "Batch":
+        generator = torch.Generator(self.device).manual_seed(tokens)
+        x, topk_idx, topk_weights = testing.random_inputs(tokens, self.hidden, self.count, self.topk, generator)
+        if routing != "uniform":
+            popularity = torch.ones(self.count, device=self.device)
+            if routing == "zipf":
+                popularity /= torch.randperm(self.count, device=self.device, generator=generator) + 1
+            else:
+                popularity[self.count // 2] = 1e12
+            topk_idx = torch.multinomial(popularity.expand(tokens, -1), self.topk, generator=generator)
+        return Batch(self, x, topk_idx, topk_weights)
+
+
+@dataclass
+class Batch:
+    experts: Experts
+    x: torch.Tensor
+    topk_idx: torch.Tensor
+    topk_weights: torch.Tensor
+
+    @property
+    def flops(self) -> int:
+        return 6 * self.topk_idx.numel() * self.experts.hidden * self.experts.intermediate
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the experts that the batch touches, as MXFP4."""
+        return len(self.topk_idx.unique()) * 3 * self.experts.hidden * self.experts.intermediate * 17 // 32
+
+    def sample_reference(self) -> tuple[slice, torch.Tensor]:
+        rows = slice(None, None, max(1, len(self.x) // _CHECKED_TOKENS))
+        inputs = (self.x[rows], self.topk_idx[rows], self.topk_weights[rows])
+        return rows, megamoe.reference.moe(*inputs, self.experts.w1, self.experts.w2, activation_clamp=CLAMP)

@@ -1,0 +1,115 @@
+"""Each way to run the layer. A contender prepares its weights once, and then makes a call for each batch."""
+
+import importlib
+import types
+from collections.abc import Callable
+
+import torch
+from cases import CLAMP, Batch, Experts
+
+import megamoe
+from megamoe import testing
+
+Call = Callable[[], torch.Tensor]
+MakeCall = Callable[[Batch], Call]
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def fused_call(batch: Batch, buffer: megamoe.SymmBuffer) -> Call:
+    y = torch.empty_like(batch.x)
+    testing.fill_buffer(buffer, megamoe.quantize_fp8(batch.x), batch.topk_idx, batch.topk_weights)
+
+    def call() -> torch.Tensor:
+        megamoe.fp8_fp4_mega_moe(y, batch.experts.l1, batch.experts.l2, buffer, activation_clamp=CLAMP)
+        return y
+
+    return call
+
+
+def fused(experts: Experts) -> MakeCall:
+    return lambda batch: fused_call(batch, experts.buffer(len(batch.x)))
+
+
+def _from_tensors(experts: Experts, function: Callable[..., torch.Tensor], quantized: bool) -> MakeCall:
+    def make_call(batch: Batch) -> Call:
+        x, buffer = megamoe.quantize_fp8(batch.x) if quantized else batch.x, experts.buffer(len(batch.x))
+        return lambda: function(x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer, activation_clamp=CLAMP)
+
+    return make_call
+
+
+def _dequantized(weights: Pair, convert: Callable[[torch.Tensor], Pair | tuple[torch.Tensor]]) -> list[torch.Tensor]:
+    converted = [convert(megamoe.reference.dequantize_mxfp4(*expert)) for expert in zip(*weights, strict=True)]
+    return [torch.stack(parts) for parts in zip(*converted, strict=True)]
+
+
+def _to_block_fp8(weights: torch.Tensor) -> Pair:
+    # Power-of-two scales keep these weights exact, so that every contender has the same reference.
+    blocks = weights.float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
+    return (blocks / scales).to(torch.float8_e4m3fn).view(weights.shape), scales[:, 0, :, 0]
+
+
+def _deep_gemm(experts: Experts, block_fp8: bool) -> MakeCall:
+    deep_gemm = importlib.import_module("deep_gemm")
+    if block_fp8:
+        weights = [tuple(_dequantized(pair, _to_block_fp8)) for pair in (experts.w1, experts.w2)]
+    else:
+        weights = [(codes.view(torch.int8), scales.view(torch.int32).mT.contiguous().mT) for codes, scales in (experts.w1, experts.w2)]
+    l1, l2 = deep_gemm.transform_weights_for_mega_moe(*weights)
+    group = types.SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)
+
+    def make_call(batch: Batch) -> Call:
+        sizes = (experts.count, len(batch.x), experts.topk, experts.hidden, experts.intermediate)
+        buffer = deep_gemm.get_symm_buffer_for_mega_moe(group, *sizes, mma_type="fp8xfp8" if block_fp8 else "fp8xfp4")
+        values, scales = megamoe.quantize_fp8(batch.x, "fp32")
+        testing.fill_buffer(buffer, (values, scales.view(buffer.x_sf.dtype)), batch.topk_idx, batch.topk_weights)
+        y = torch.empty_like(batch.x)
+
+        def call() -> torch.Tensor:
+            deep_gemm.fp8_fp4_mega_moe(y, l1, l2, buffer, activation_clamp=CLAMP)
+            return y
+
+        return call
+
+    return make_call
+
+
+def pytorch(experts: Experts) -> MakeCall:
+    (w1,), (w2,) = (_dequantized(pair, lambda w: (w.bfloat16(),)) for pair in (experts.w1, experts.w2))
+    ids = torch.arange(experts.count, device=experts.device)
+
+    def layer(batch: Batch) -> torch.Tensor:
+        sorted_ids, slots = batch.topk_idx.flatten().sort()
+        ends = torch.searchsorted(sorted_ids, ids, right=True, out_int32=True)
+        gate, up = torch.nn.functional.grouped_mm(batch.x[slots // experts.topk], w1.mT, offs=ends).chunk(2, 1)
+        hidden = torch.nn.functional.silu(gate.clamp(max=CLAMP)) * up.clamp(-CLAMP, CLAMP)
+        hidden *= batch.topk_weights.flatten()[slots, None]
+        rows = torch.nn.functional.grouped_mm(hidden, w2.mT, offs=ends)
+        return rows[slots.argsort()].unflatten(0, (-1, experts.topk)).sum(1)
+
+    return lambda batch: lambda: layer(batch)
+
+
+CONTENDERS: dict[str, Callable[[Experts], MakeCall]] = {
+    "fused": fused,
+    "fused-bf16-in": lambda experts: _from_tensors(experts, megamoe.moe, quantized=False),
+    "unfused": lambda experts: _from_tensors(experts, megamoe.unfused.moe, quantized=True),
+    "vllm-mxfp4": lambda experts: _deep_gemm(experts, block_fp8=False),
+    "vllm-block-fp8": lambda experts: _deep_gemm(experts, block_fp8=True),
+    "pytorch-bf16": pytorch,
+}
+OURS = ("fused", "fused-bf16-in", "unfused")
+
+
+def why_missing(name: str, device: torch.device) -> str | None:
+    if not name.startswith("vllm"):
+        return None
+    if device.type != "cuda":
+        return "it needs a GPU"
+    torch.zeros(1, device=device)  # deep_gemm's library uses the CUDA runtime that this loads.
+    try:
+        deep_gemm = importlib.import_module("deep_gemm")
+    except ImportError as error:
+        return f"{error}; see third-party/README.md"
+    return None if hasattr(deep_gemm, "fp8_fp4_mega_moe") else "this deep_gemm has no Mega MoE; see third-party/README.md"

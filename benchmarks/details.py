@@ -1,0 +1,138 @@
+"""Measurements that the sweep does not make, on one GPU. With no names, it makes them all."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from cases import CLAMP, Experts
+from contenders import fused_call
+
+import megamoe
+from megamoe import testing, unfused
+from megamoe._devices import resolve_device
+from megamoe.bench.models import MODELS, model_name
+
+
+def stages(experts: Experts) -> None:
+    """The unfused path, a kernel at a time, each with a cold L2."""
+
+    def stage_times(tokens: int) -> dict[str, float]:
+        batch, buffer = experts.batch(tokens), experts.buffer(tokens)
+        x = megamoe.quantize_fp8(batch.x)
+        received = unfused.dispatch(x, batch.topk_idx, batch.topk_weights, buffer)
+        counts = received.rows_per_expert
+        gate_up = unfused.grouped_gemm(received.tokens, experts.l1, counts)
+        hidden = unfused.swiglu(gate_up, received.routing_weights, counts, activation_clamp=CLAMP)
+        rows = unfused.grouped_gemm(hidden, experts.l2, counts)
+        steps: dict[str, Callable[[], object]] = {
+            "dispatch": lambda: unfused.dispatch(x, batch.topk_idx, batch.topk_weights, buffer),
+            "GEMM 1": lambda: unfused.grouped_gemm(received.tokens, experts.l1, counts),
+            "SwiGLU": lambda: unfused.swiglu(gate_up, received.routing_weights, counts, activation_clamp=CLAMP),
+            "GEMM 2": lambda: unfused.grouped_gemm(hidden, experts.l2, counts),
+            "combine": lambda: unfused.combine(rows, received, buffer),
+        }
+        return {name: testing.time_us(step, experts.device) for name, step in steps.items()}
+
+    for tokens in (1, 128, 2048, 8192):
+        print(f"{tokens:5} tokens:", ", ".join(f"{name} {us:.0f} us" for name, us in stage_times(tokens).items()))
+
+
+def capacity(experts: Experts) -> None:
+    """One token in a small buffer and a large one, and a batch ten times the usual largest."""
+    one = experts.batch(1)
+    calls = [fused_call(one, experts.buffer(size)) for size in (1, 8192)]
+    rounds = [[testing.time_us(call, experts.device) for call in calls] for _ in range(5)]
+    small, large = (statistics.median(times) for times in zip(*rounds, strict=True))
+    print(f"1 token: {small:.1f} us at capacity 1, {large:.1f} us at 8,192 ({large / small - 1:+.1%})")
+
+    # The same tokens in all, so that both runs are as long and meet the power limit alike.
+    usual, tenfold = (
+        testing.time_us(fused_call(experts.batch(tokens), experts.buffer(tokens)), experts.device, repeats, warm_ups=1)
+        for tokens, repeats in ((8192, 30), (81920, 3))
+    )
+    print(f"8,192 tokens {usual:.0f} us, 81,920 tokens {tenfold:.0f} us ({tenfold / usual:.1f}x)")
+
+
+def host(experts: Experts) -> None:
+    """Host time of an eager call."""
+    batch, buffer = experts.batch(1), experts.buffer(1)
+    arguments = (batch.x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer)
+    calls = {"moe": lambda: megamoe.moe(*arguments, activation_clamp=CLAMP), "fp8_fp4_mega_moe": fused_call(batch, buffer)}
+    for name, call in calls.items():
+        times = []
+        for _ in range(300):
+            began = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - began)
+        buffer.check()
+        print(f"{name}: {1e6 * statistics.median(times):.1f} us")
+
+
+def overlap(experts: Experts) -> None:
+    """Pulls read a copy of the outbox in pinned host memory, which stands in for a slow link."""
+    tokens, device = 8192, experts.device
+    batch, buffer = experts.batch(tokens), experts.buffer(tokens)
+    call = fused_call(batch, buffer)
+    expected = call().clone()
+    compute_us = testing.time_us(call, device, 10)
+
+    outbox = buffer.buffer[buffer.config.layout().outbox :][: tokens * experts.hidden]
+    far_outbox = torch.zeros_like(outbox, device="cpu").pin_memory()
+    buffer.native().pull_from(far_outbox.data_ptr())
+    if call().any():
+        raise SystemExit("the pulls did not read host memory, which holds zeros")
+    far_outbox.copy_(outbox)
+    if mismatch := testing.describe_mismatch(call(), expected):
+        raise SystemExit(f"the slow link changed the output: {mismatch}")
+
+    x = megamoe.quantize_fp8(batch.x)
+    pull_us = testing.time_us(lambda: unfused.dispatch(x, batch.topk_idx, batch.topk_weights, buffer), device, 10)
+    both_us = testing.time_us(call, device, 10)
+    hidden = (compute_us + pull_us - both_us) / min(compute_us, pull_us)
+    rate = batch.topk_idx.numel() * experts.hidden / pull_us / 1e3
+    print(f"fast link {compute_us:.0f} us, slow dispatch alone {pull_us:.0f} us ({rate:.0f} GB/s), slow link {both_us:.0f} us")
+    print(f"hidden: {hidden:.0%} of the shorter")
+
+    with megamoe.record_timeline(buffer) as timeline:
+        call()
+    spans = timeline.spans()
+    pushes = torch.tensor([span.end_us for span in spans if span.activity == "push"])
+    shares = pushes.histc(10, 0, max(span.end_us for span in spans)) / len(pushes)
+    print("results pushed in each tenth of the call:", " ".join(f"{share:.0%}" for share in shares.tolist()))
+
+
+def transform(experts: Experts) -> None:
+    """The weight transform, validation included."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    began = time.perf_counter()
+    packed = megamoe.transform_weights_for_mega_moe(experts.w1, experts.w2)
+    torch.cuda.synchronize()
+    seconds, extra = time.perf_counter() - began, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    print(f"{len(packed[0][0])} experts: {seconds:.3f} s, {extra / 2**20:.0f} MiB beyond input and output")
+
+
+MEASUREMENTS = {function.__name__: function for function in (stages, capacity, host, overlap, transform)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MEASUREMENTS))
+    parser.add_argument("--model", type=model_name, choices=list(MODELS), default="v4-pro")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(MEASUREMENTS):
+        parser.error(f"NAME is {', '.join(unknown)}; use {', '.join(MEASUREMENTS)}")
+    try:
+        experts = Experts(options.model, resolve_device("cuda"))
+    except ValueError as error:
+        parser.error(str(error))
+    print(f"{options.model}, {experts.count} experts, on {torch.cuda.get_device_name()}")
+    for name in options.names or MEASUREMENTS:
+        print(f"\n{name}: {MEASUREMENTS[name].__doc__}", flush=True)
+        MEASUREMENTS[name](experts)
+
+
+if __name__ == "__main__":
+    main()

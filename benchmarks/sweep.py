@@ -1,0 +1,141 @@
+"""Times the fused layer beside the unfused one and each installed peer, on one GPU, and writes JSON and a plot."""
+
+import argparse
+import importlib.util
+import json
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from cases import ROUTINGS, Batch, Experts
+from contenders import CONTENDERS, OURS, MakeCall, why_missing
+from floor import Floor
+
+import megamoe
+from megamoe import testing
+from megamoe._devices import resolve_device
+from megamoe.bench.models import MODELS, model_name
+from megamoe.bench.report import device_name
+
+# FP8 tokens and activations cost about 4.6e-2, and a sample is a few tokens.
+ERROR_LIMIT = 6e-2
+RIVAL = "vllm-mxfp4"
+
+Row = dict[str, Any]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--models", nargs="+", type=model_name, choices=list(MODELS), default=["v4-pro", "v4-flash"], help="shapes")
+    add("--tokens", nargs="+", type=int, default=[1, 16, 128, 512, 2048, 8192], help="batch sizes")
+    add("--routings", nargs="+", choices=ROUTINGS, default=list(ROUTINGS), help="hot puts one expert in every token")
+    add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS), help="what to time")
+    add("--repeats", type=int, default=20, help="calls that each median is of")
+    add("--device", help="the current GPU if not given")
+    add("--output", type=Path, default=Path("sweep.json"), help="the plot goes beside it, as a PNG")
+    options = parser.parse_args()
+    if min(*options.tokens, options.repeats) < 1:
+        parser.error(f"--tokens is {options.tokens} and --repeats is {options.repeats}; use positive integers")
+    if options.output.suffix != ".json" or not options.output.parent.is_dir():
+        parser.error(f"--output is {options.output}; name a .json file in a folder that exists")
+    for path in (options.output, options.output.with_suffix(".png")):
+        if path.exists():
+            parser.error(f"{path} exists; remove it, or name another with --output")
+    try:
+        options.device = resolve_device(options.device)
+    except ValueError as error:
+        parser.error(str(error))
+    return options
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+
+
+def prepare(names: list[str], experts: Experts) -> tuple[dict[str, MakeCall], dict[str, str]]:
+    ready, refused = {}, {}
+    for name in names:
+        try:
+            ready[name] = CONTENDERS[name](experts)
+        except Exception as error:  # Peers refuse shapes with whatever exception they like.
+            if name in OURS:
+                raise
+            refused[name] = first_line(error)
+    return ready, refused
+
+
+def measure(batch: Batch, ready: dict[str, MakeCall], repeats: int) -> Row:
+    """Checks each contender's output, then times it."""
+    row: Row = {"us": {}, "error": {}, "not_timed": {}}
+    sample, expected = batch.sample_reference()
+    for name, make_call in ready.items():
+        try:
+            call = make_call(batch)
+            error = testing.relative_error(call()[sample], expected)
+        except Exception as failure:
+            if name in OURS:
+                raise
+            row["not_timed"][name] = first_line(failure)
+            continue
+        if not error <= ERROR_LIMIT:
+            row["not_timed"][name] = f"WRONG: {error:.2e} from the reference"
+            continue
+        row["error"][name] = round(error, 4)
+        if batch.flops > 2e11:
+            time.sleep(0.1)  # Long runs reach the power limit, so each contender starts from the same rest.
+        row["us"][name] = round(testing.time_us(call, batch.experts.device, repeats), 1)
+    return row
+
+
+def describe(row: Row, names: list[str]) -> str:
+    times = [row["us"].get(name) for name in names] + [row["floor_us"]]
+    cells = "".join(f"{'-' if us is None else format(us, '.1f'):>16}" for us in times)
+    ratio = f"{row['us'][RIVAL] / row['us']['fused']:8.2f}x" if {RIVAL, "fused"} <= set(row["us"]) else ""
+    return f"{row['model']:11}{row['routing']:8}{row['tokens']:7}{cells}{ratio}"
+
+
+def main() -> int:
+    options = parse_arguments()
+    device = options.device
+    missing = {name: reason for name in options.contenders if (reason := why_missing(name, device))}
+    names = [name for name in options.contenders if name not in missing]
+    floor = Floor.measure(device) if device.type == "cuda" else None
+    print(f"Microseconds on {device_name(device)}, median of {options.repeats}. {floor or 'The CPU has no floor.'}")
+    for name, reason in missing.items():
+        print(f"NOT FOUND: {name}: {reason}")
+    print(f"{'model':11}{'routing':8}{'tokens':>7}{''.join(f'{name:>16}' for name in [*names, 'floor'])}  vs vLLM")
+
+    rows: list[Row] = []
+    results = {"megamoe": megamoe.__version__, "torch": torch.__version__, "device": device_name(device)}
+    document = {**results, "floor": floor and asdict(floor), "not_found": missing, "rows": rows}
+    for model in options.models:
+        experts = Experts(model, device)
+        ready, refused = prepare(names, experts)
+        for routing in options.routings:
+            for tokens in options.tokens:
+                batch = experts.batch(tokens, routing)
+                row = {"model": model, "experts": experts.count, "routing": routing, "tokens": tokens}
+                row |= {"floor_us": floor and round(floor.us(batch), 1), **measure(batch, ready, options.repeats)}
+                row["not_timed"] |= refused
+                rows.append(row)
+                print(describe(row, names), flush=True)
+                for name, reason in row["not_timed"].items():
+                    print(f"    NOT TIMED: {name}: {reason}")
+                options.output.write_text(json.dumps(document, indent=1) + "\n")  # An interrupted sweep keeps its rows.
+
+    if importlib.util.find_spec("matplotlib"):
+        from plot import plot
+
+        plot(document, options.output.with_suffix(".png"))
+        print(f"Wrote {options.output} and {options.output.with_suffix('.png')}")
+    else:
+        print(f"Wrote {options.output}. The plot was SKIPPED: install matplotlib, then run benchmarks/plot.py on it.")
+    return int(any(name in OURS for row in rows for name in row["not_timed"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
