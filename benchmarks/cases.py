@@ -55,8 +55,8 @@ class Batch:
 
     @property
     def weight_bytes(self) -> int:
-        """Of the experts that the batch touches, as MXFP4."""
-        return len(self.topk_idx.unique()) * 3 * self.experts.hidden * self.experts.intermediate * 17 // 32
+        """Of the experts that the batch touches, packed, which is a little less than as MXFP4."""
+        return len(self.topk_idx.unique()) * sum(part[0].nbytes for part in (*self.experts.l1, *self.experts.l2))
 
     def sample_reference(self) -> tuple[slice, torch.Tensor]:
         rows = slice(None, None, max(1, len(self.x) // _CHECKED_TOKENS))

@@ -24,7 +24,7 @@ BAD_ARGUMENTS = [
     ("l1_weights", lambda l1: (l1[0].flatten(2), l1[1]), r"l1_weights .* is not packed"),
     ("l1_weights", lambda l1: (l1[0][:4], l1[1][:4]), r"l1_weights holds 4 experts .* needs 8 experts"),
     ("l2_weights", lambda l2: (l2[0], l2[1].repeat(1, 2, 1, 1)), r"l2_weights is in packed format 2"),
-    ("l2_weights", lambda l2: (l2[0], l2[1].bfloat16()), r"l2_weights\[1\] has dtype torch.bfloat16"),
+    ("l2_weights", lambda l2: (l2[0], l2[1].bfloat16()), r"l2_weights has dtypes torch.uint8 and torch.bfloat16"),
     ("buffer", lambda buffer: buffer.buffer, r"buffer is a Tensor"),
     ("out", lambda y: y[:3], r"out has shape \[3, 256\]"),
     ("out", lambda y: y.T.contiguous().T, r"out has strides \[1, 4\]; pass a contiguous"),

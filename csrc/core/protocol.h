@@ -126,7 +126,7 @@ class Protocol {
     if (schedule.wraps()) advance(tile, Progress::kPushed, num_blocks);
   }
 
-  // Called once a worker, when all its threads are finished. A worker may start after the others
+  // Called once a worker, when it has no more use for the counters. A worker may start after the others
   // have left, so only the last to leave can get the counters ready for the next call.
   template <class Team>
   MEGAMOE_INLINE void leave(const Team& team, int num_tiles) const {

@@ -60,11 +60,14 @@ struct GemmOrder {
 
 constexpr int kMaxBandTiles = 8;
 
-// Lanes are split evenly between the rows of a mover's job, and a row needs eight.
-constexpr int kMaxJobRows = 4;
-
-MEGAMOE_INLINE int rows_per_job(int num_rows, int num_movers) {
-  return num_rows >= 32 * num_movers ? kMaxJobRows : num_rows >= 16 * num_movers ? 2 : 1;
+// Rows in a mover's job: a power of two up to kRowAlignment. Larger jobs share the cost of signalling
+// but finish later, so they grow past kQuickBytes only when every mover has plenty.
+MEGAMOE_INLINE int rows_per_job(int num_rows, int row_bytes, int num_movers) {
+  constexpr int kQuickBytes = 4096, kMostBytes = 32768, kPlenty = 8;
+  int rows = 1;
+  for (int more = 2; more <= kRowAlignment && more * row_bytes <= kMostBytes; more *= 2)
+    if (num_rows > (more * row_bytes <= kQuickBytes ? rows : more * kPlenty) * num_movers) rows = more;
+  return rows;
 }
 
 // Consecutive rows of one tile. A job that starts in padding has none.
@@ -122,7 +125,6 @@ struct Schedule {
   int lag;
   int num_items;
   int ring_rows;
-  int job_rows;
 
   MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers) {
     const int num_tiles = table.num_tiles(), ring_tiles = ring_rows / kMaxTileRows;
@@ -136,7 +138,6 @@ struct Schedule {
     s.up = GemmOrder::of(table, 2 * shape.intermediate / kBlockRows, band_tiles, num_workers);
     s.down = GemmOrder::of(table, shape.hidden / kBlockRows, band_tiles, num_workers);
     s.num_items = num_tiles * (s.up.items_per_tile + s.down.items_per_tile);
-    s.job_rows = rows_per_job(table.num_rows(), num_workers);
 
     // GEMM 2 of a band must come after its GEMM 1, and before GEMM 1 of any band that reuses its
     // ring rows. A quarter of the ring is left for the pulls to run ahead.

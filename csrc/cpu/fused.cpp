@@ -31,8 +31,10 @@ class FusedWorker : Worker {
 
   template <class Run>
   void for_each_row_job(Queue queue, int first_row, int end_row, Progress progress, Run run) {
-    drain(queue, (end_row - first_row) / schedule_.job_rows, [&](int index) {
-      const auto job = RowJob::at(tables().tiles(), first_row + index * schedule_.job_rows, schedule_.job_rows);
+    const int row_bytes = progress == Progress::kPulled ? rank.shape.hidden : rank.shape.intermediate;
+    const int job_rows = rows_per_job(end_row - first_row, row_bytes, rank.num_workers);
+    drain(queue, (end_row - first_row) / job_rows, [&](int index) {
+      const auto job = RowJob::at(tables().tiles(), first_row + index * job_rows, job_rows);
       if (job.num_rows == 0) return;
       run(job);
       protocol.advance(job.tile.index, progress, job.num_rows);

@@ -80,11 +80,12 @@ struct RowLanes {
 
 using WholeWarp = RowLanes<1>;
 
+// Calls run(lanes) with the split for jobs of `job_rows`. Jobs of eight rows take two turns.
 template <class Run>
-MEGAMOE_DEVICE void with_row_lanes(int num_rows, Run run) {
-  if (num_rows == 1) return run(RowLanes<1>());
-  if (num_rows == 2) return run(RowLanes<2>());
-  run(RowLanes<kMaxJobRows>());
+MEGAMOE_DEVICE void with_row_lanes(int job_rows, Run run) {
+  if (job_rows == 1) return run(RowLanes<1>());
+  if (job_rows == 2) return run(RowLanes<2>());
+  run(RowLanes<4>());
 }
 
 MEGAMOE_DEVICE float largest_magnitude(const Piece& piece) {

@@ -21,17 +21,32 @@ MEGAMOE_DEVICE void copy_row(const void* from, int num_lines, Lanes lanes, Store
   }
 }
 
-// Pulls a job's rows from their home ranks into the inbox, from row `inbox_row` on.
+// Up to a warp's worth of a job's rows.
+struct RowTurn {
+  int expert;
+  int index;  // of the first, among the expert's rows
+  int row;    // where it goes
+  int num_rows;
+
+  MEGAMOE_DEVICE static RowTurn of(const RowJob& job, const TileTable& table, int row) {
+    return {job.tile.expert, job.first_row - table.first_rows()[job.tile.expert], row, job.num_rows};
+  }
+  // Moves on, and returns whether any rows are left.
+  MEGAMOE_DEVICE bool step(int rows) {
+    index += rows;
+    row += rows;
+    return (num_rows -= rows) > 0;
+  }
+};
+
+// Pulls rows from their home ranks into the inbox.
 template <int kBatch, class Lanes>
-MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const TileTable& table, const RowJob& job,
-                              Lanes lanes, const Inbox& inbox, int inbox_row) {
-  if (lanes.row() < job.num_rows) {
-    const int expert = job.tile.expert, row = inbox_row + lanes.row();
-    const int index = job.first_row + lanes.row() - table.first_rows()[expert];
-    const Fp8* codes = routes.admit(rank, expert, index, inbox, row, lanes.leads_row());
+MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes, const Inbox& inbox) {
+  if (lanes.row() < turn.num_rows) {
+    const int row = turn.row + lanes.row();
+    const Fp8* codes = routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
     copy_row<kBatch>(codes, rank.shape.hidden / kBlockK, lanes, StoreStaged{inbox.tokens, row});
   }
-  __syncwarp();
 }
 
 // A warp's loop over a queue of jobs. The next ticket is drawn early, to hide its round trip.

@@ -18,12 +18,17 @@ MEGAMOE_DEVICE uint32_t draw_for_warp(const Rank& rank, Queue queue) {
 template <class Move>
 MEGAMOE_DEVICE void transfer_rows(const Rank& rank, const DeviceProtocol& protocol, const TileTable& table,
                                   uint32_t ticket, uint32_t& jobs_finished, Move move) {
-  const int job_rows = rows_per_job(table.num_rows(), rank.num_workers * kWarps);
+  const int job_rows = rows_per_job(table.num_rows(), rank.shape.hidden, rank.num_workers * kWarps);
   const uint32_t num_jobs = ceil_div(table.num_rows(), job_rows);
   if (ticket < num_jobs) protocol.await_peers_ready(WarpTeam());
   with_row_lanes(job_rows, [&](auto lanes) {
     drain(protocol, Queue::kTransfers, ticket, num_jobs, [&](int index) {
-      move(RowJob::at(table, index * lanes.rows, lanes.rows), lanes);
+      auto turn = RowTurn::of(RowJob::at(table, index * job_rows, job_rows), table, index * job_rows);
+#pragma unroll 1
+do {
+move(turn, lanes);
+} while (turn.step(lanes.rows));
+__syncwarp();
       if (WarpTeam().lane() == 0) atomicAdd(&jobs_finished, 1);
     });
   });
@@ -57,8 +62,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int e = warp.lane(); e < table.num_experts; e += warp.kSize) call.rows_per_expert[e] = table.counts()[e];
     if (call.statistics) table.add_counts_to(warp, call.statistics);
   }
-  transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowJob& job, auto lanes) {
-    pull_rows<kCopyBatch>(rank, tables.routes(), table, job, lanes, call.inbox, job.first_row);
+  transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowTurn& turn, auto lanes) {
+    pull_rows<kCopyBatch>(rank, tables.routes(), turn, lanes, call.inbox);
   });
 
   if (warp_index() != 0) return;
@@ -80,12 +85,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp_index() == 1) grouping.tile(warp, table);
   __syncthreads();
 
-  transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowJob& job, auto lanes) {
-    if (lanes.row() >= job.num_rows) return;
-    const int row = job.first_row + lanes.row(), hidden = rank.shape.hidden;
+  transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowTurn& turn, auto lanes) {
+    if (lanes.row() >= turn.num_rows) return;
+    const int row = turn.row + lanes.row(), hidden = rank.shape.hidden;
     const Home home = call.homes[row];
-    if (!rank.exists(home)) return;
-    copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes, StoreContiguous{rank.result_row(home)});
+    if (rank.exists(home))
+      copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes, StoreContiguous{rank.result_row(home)});
   });
   sum_results<2>(rank, protocol, call.routing, call.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * kWarps);
 

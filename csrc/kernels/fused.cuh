@@ -22,7 +22,6 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
     block.pull_head_rows();
     block.multiply();
     block.sum();
-    block.leave();
   } else {
     ptx::shrink_registers<sm90::kHelperRegisters>();
     block.plan();

@@ -7,9 +7,6 @@
 #include "sm90/loader.cuh"
 #include "sm90/math.cuh"
 
-#ifndef X_PULL
-#define X_PULL 8
-#endif
 namespace megamoe::kernels {
 
 // The start of a block's shared memory. The tables follow it, and then the ring of stages.
@@ -53,14 +50,24 @@ class FusedBlock {
     record_(Activity::kAwaitRouting);
     await_plan();
     using Team = Crew<sm90::kMathWarps>;
-    const int num_jobs = WarpTeam().first(head_rows() / sm90::kMathWarps);
-    for (int job = Team::read(ticket(Queue::kHeadPulls)); job < num_jobs;) {
+    const int num_rows = WarpTeam().first(head_rows());
+    // A warp takes four rows if that saves a round and they are short.
+    const int warp_rows = num_rows > rank_.num_workers * sm90::kMathWarps && rank_.shape.hidden <= 4096 ? 4 : 1;
+    const int job_rows = warp_rows * sm90::kMathWarps;
+    for (int job = Team::read(ticket(Queue::kHeadPulls)); job * job_rows < num_rows;) {
       const uint32_t next = threadIdx.x == 0 ? protocol().draw(Queue::kHeadPulls) : 0;
-      const auto rows = RowJob::at(tables().tiles(), job * sm90::kMathWarps + warp_index(), 1);
+      const int first_row = job * job_rows + warp_index() * warp_rows;
+      const auto rows = RowJob::at(tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? warp_rows : 0);
       if (WarpTeam().first(rows.num_rows) > 0) {
         record_(Activity::kAwaitPeers);
         protocol().await_peers_ready(WarpTeam());
-        pull<X_PULL>(rows, WholeWarp());
+        record_(Activity::kPull, rows.tile.index);
+        if (warp_rows == 1) {
+          pull<8>(ring_turn(rows), WholeWarp());
+        } else {
+          pull<16>(ring_turn(rows), RowLanes<4>());
+        }
+        advance(rows, Progress::kPulled);
       }
       job = Team::renew(ticket(Queue::kHeadPulls), [&] { return next; });
     }
@@ -78,6 +85,7 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void sum() const {
     sum_results<2>(rank_, protocol(), call_.inputs.routing, call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * sm90::kMathWarps, record_);
+    record_(Activity::kNone);
   }
 
   // Helper warps.
@@ -123,39 +131,54 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void pull_tokens() const {
     const int first_row = head_rows();
-    if (first_row + ticket(Queue::kTransfers) * schedule().job_rows >= schedule().num_rows) return;
+    if (first_row == schedule().num_rows) return;
     record_(Activity::kAwaitPeers);
     protocol().await_peers_ready(WarpTeam());
-    for_each_row_job(Queue::kTransfers, first_row, [](const FusedBlock& block, const RowJob& job, auto lanes) {
-      block.record_(Activity::kAwaitRing, job.tile.index);
-      block.protocol().await_ring_row(block.schedule(), block.tables().tiles(), job.first_row);
-      block.template pull<6>(job, lanes);
+    for_each_row_job(Queue::kTransfers, first_row, rank_.shape.hidden, [&](const RowJob& job, auto lanes) {
+      record_(Activity::kAwaitRing, job.tile.index);
+      afresh().protocol().await_ring_row(schedule(), afresh().tables().tiles(), job.first_row);
+      record_(Activity::kPull, job.tile.index);
+      RowTurn turn = afresh().ring_turn(job);
+#pragma unroll 1
+      do {
+        afresh().template pull<6>(turn, lanes);
+      } while (turn.step(lanes.rows));
+      afresh().advance(job, Progress::kPulled);
     });
   }
 
   MEGAMOE_DEVICE void restage_activations() const {
     bool rehearsing = true;
-    for_each_row_job(Queue::kRestages, 0, [&](const FusedBlock& block, const RowJob& job, auto lanes) {
-      // The first job runs once without effect, to fetch this code while there is time.
+    for_each_row_job(Queue::kRestages, 0, rank_.shape.intermediate, [&](const RowJob& job, auto lanes) {
+      record_(Activity::kAwaitGemm1, job.tile.index);
+      RowTurn turn = afresh().ring_turn(job);
+      // The first turn runs once without effect, to fetch this code while there is time.
 #pragma unroll 1
-      for (;; rehearsing = false) {
-        block.record_(Activity::kAwaitGemm1, job.tile.index);
-        if (!rehearsing) block.protocol().await_activations(block.schedule(), job.tile);
-        block.restage(job, lanes, !rehearsing);
-        if (!rehearsing) return block.advance(job, Progress::kRestaged);
+      for (bool arrived = false;; rehearsing = false) {
+        if (!rehearsing && !arrived) {
+          afresh().protocol().await_activations(schedule(), job.tile);
+          record_(Activity::kRestage, job.tile.index);
+          arrived = true;
+        }
+        afresh().restage(turn, lanes, arrived);
+        if (arrived && !turn.step(lanes.rows)) break;
       }
+      afresh().advance(job, Progress::kRestaged);
     });
   }
 
-  // All threads.
+  // The reporter has seen the math warps finish their tasks, and their sums need no counter.
   MEGAMOE_DEVICE void leave() const {
     record_(Activity::kNone);
     __syncwarp();
-    __syncthreads();
-    if (warp_index() == 0) protocol().leave(WarpTeam(), schedule().num_tiles);
+    ptx::barrier_sync(sm90::kHelperBarrier, sm90::kWarpgroupThreads);
+    if (warp_index() == sm90::kMathWarps) protocol().leave(WarpTeam(), schedule().num_tiles);
   }
 
  private:
+  MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared, const sm90::Pipeline& pipeline)
+      : rank_(rank), call_(call), shared_(shared), pipeline_(pipeline), record_(call.timeline, shared.marks_recorded) {}
+
   struct ItemSource {
     const FusedBlock& block;
     uint32_t ticket;
@@ -183,6 +206,8 @@ class FusedBlock {
     }
   };
 
+  // An opaque copy. Without it the compiler hoists every address out of a mover's loops, and spills it.
+  MEGAMOE_DEVICE FusedBlock afresh() const { return {(&rank_)[ptx::opaque_zero()], call_, shared_, pipeline_}; }
   MEGAMOE_DEVICE DeviceProtocol protocol() const { return {rank_, shared_.call}; }
   MEGAMOE_DEVICE const Schedule& schedule() const { return shared_.schedule; }
   MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const { return queue == Queue::kInputs ? shared_.inputs.ticket : shared_.tickets[int(queue)]; }
@@ -212,15 +237,13 @@ class FusedBlock {
   }
 
   template <class Run>
-  MEGAMOE_DEVICE void for_each_row_job(Queue queue, int first_row, Run run) const {
+  MEGAMOE_DEVICE void for_each_row_job(Queue queue, int first_row, int row_bytes, Run run) const {
     const WarpTeam warp;
-    with_row_lanes(warp.first(schedule().job_rows), [&](auto lanes) {
-      const int num_jobs = warp.first((schedule().num_rows - first_row) / lanes.rows);
-      drain(protocol(), queue, ticket(queue), num_jobs, [&](int index) {
-        // An opaque copy, or the compiler would hoist every address out of this loop and spill it.
-        const FusedBlock block((&rank_)[ptx::opaque_zero()], call_, shared_);
-        const auto job = RowJob::at(block.tables().tiles(), first_row + index * lanes.rows, lanes.rows);
-        if (job.num_rows > 0) run(block, job, lanes);
+    const int num_rows = warp.first(schedule().num_rows - first_row), job_rows = rows_per_job(num_rows, row_bytes, rank_.num_workers);
+    with_row_lanes(job_rows, [&](auto lanes) {
+      drain(protocol(), queue, ticket(queue), num_rows / job_rows, [&](int index) {
+        const auto job = RowJob::at(afresh().tables().tiles(), first_row + index * job_rows, job_rows);
+        if (job.num_rows > 0) run(job, lanes);
       });
     });
   }
@@ -232,20 +255,18 @@ class FusedBlock {
     record_(Activity::kNone);
   }
 
+  MEGAMOE_DEVICE RowTurn ring_turn(const RowJob& job) const { return RowTurn::of(job, tables().tiles(), schedule().ring_row(job)); }
+
   template <int kBatch, class Lanes>
-  MEGAMOE_DEVICE void pull(const RowJob& job, Lanes lanes) const {
-    record_(Activity::kPull, job.tile.index);
-    pull_rows<kBatch>(rank_, tables().routes(), tables().tiles(), job, lanes, rank_.ring_inbox(schedule().ring_capacity()),
-                      schedule().ring_row(job));
-    advance(job, Progress::kPulled);
+  MEGAMOE_DEVICE void pull(const RowTurn& turn, Lanes lanes) const {
+    pull_rows<kBatch>(rank_, tables().routes(), turn, lanes, rank_.ring_inbox(schedule().ring_capacity()));
   }
 
   template <class Lanes>
-  MEGAMOE_DEVICE void restage(const RowJob& job, Lanes lanes, bool stores) const {
-    if (stores) record_(Activity::kRestage, job.tile.index);
+  MEGAMOE_DEVICE void restage(const RowTurn& turn, Lanes lanes, bool stores) const {
     __syncwarp();
     // A job lies within eight aligned rows, so lanes past its end convert padding, which nothing uses.
-    const int row = schedule().ring_row(job) + lanes.row();
+    const int row = turn.row + lanes.row();
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
     const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes, [&](int k_block, int chunk, uint4 codes) {

@@ -148,16 +148,12 @@ class Loader {
   MEGAMOE_DEVICE void finish() { post(Task{}); }
 
  private:
-#ifndef X_FETCH
-#define X_FETCH 4
-#endif
-  static constexpr int kFetchStages = X_FETCH;
+  static constexpr int kFetchStages = 4;
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
-#ifndef X_PACE
-#define X_PACE 11
-#endif
-  static constexpr uint32_t kAheadBytesPerCycle = X_PACE;
+  static constexpr uint32_t kAheadBytesPerCycle = 11;
+  // Deep stages are bound by HBM, where more requests than this only lengthen every other access's wait.
+  static constexpr uint32_t kDeepStagesInFlight = 2;
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);
@@ -173,11 +169,7 @@ class Loader {
     StageCursor behind = stages_.cursor;
     int ahead = 0;
     const uint32_t period = stream.stage_size() / kAheadBytesPerCycle;
-#ifdef X_NO_STAGGER
     uint32_t due = clock();
-#else
-    uint32_t due = uint32_t(clock()) + blockIdx.x % 4 * period / 4;
-#endif
     source.await_tokens(task, [&] {
       if (ahead >= stream.k_blocks() || int32_t(uint32_t(clock()) - due) < 0) return;
       if (!stages_.claim<false>(pipeline_, stream.stage_size())) return;
@@ -202,10 +194,7 @@ class Loader {
   MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end) {
 #pragma unroll 1
     for (; first < end; first += kDeep ? stream.depth() : 1, stages_.cursor.step(stream.stage_size())) {
-#ifndef X_FLIGHT
-#define X_FLIGHT 2
-#endif
-      if (kDeep && X_FLIGHT && stages_.cursor.count >= X_FLIGHT) pipeline_.loaded().await(stages_.cursor.count - X_FLIGHT);
+      if (kDeep && stages_.cursor.count >= kDeepStagesInFlight) pipeline_.loaded().await(stages_.cursor.count - kDeepStagesInFlight);
       stages_.claim<true>(pipeline_, stream.stage_size());
       stream.load_weights<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
       stream.load_tokens<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));

@@ -18,8 +18,6 @@ struct MathThread {
   MEGAMOE_DEVICE bool leads_warp() const { return thread % kWarpThreads == 0; }
 };
 
-MEGAMOE_DEVICE uint32_t opaque(uint32_t v) { return gridDim.y + (v - 1); }
-
 // One thread's share of a slab: a scale group of each of two rows.
 struct SlabFragment {
   uint4 words[2];
@@ -45,13 +43,8 @@ struct SlabFragment {
       const uint32_t steps[] = {words[half].x, words[half].y, words[half].z, words[half].w};
       const uint32_t word = steps[step], magnitudes = word & kMagnitudeBits;
       const MagnitudeTable& table = tables[half];
-#ifdef X_IMAD
-      a[half] = ptx::prmt(table.low, table.high, magnitudes) | (word * opaque(16) & 0x80808080);
-      a[2 + half] = ptx::prmt(table.low, table.high, __umulhi(magnitudes, opaque(1 << 16))) | (word & 0x80808080);
-#else
       a[half] = ptx::prmt(table.low, table.high, magnitudes) | (word << 4 & 0x80808080);
       a[2 + half] = ptx::prmt(table.low, table.high, magnitudes >> 16) | (word & 0x80808080);
-#endif
     }
   }
 };
@@ -149,7 +142,7 @@ class Multiplier {
 
 // Adds up all of a task's K stages, kLevels K blocks at a time: 1, or a stage's depth if that divides K.
 template <int kLevels, int kWidth, int kSlabs>
-MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
+MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks, uint32_t task,
                              Sums<kWidth> (&sums)[kSlabs]) {
   constexpr uint32_t kStageBytes = KStage{kWidth, kSlabs}.size(), kDepth = KStage{kWidth, kSlabs}.depth();
   static_assert(kCarryPeriod % kLevels == 0);
@@ -159,6 +152,12 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
     for (auto& slab_sums : sums) slab_sums.pin();
   };
 
+#ifdef X_SKEW
+  constexpr bool kSkew = kWidth * kSlabs > 128;
+  const int lead_at = self.group == 0 ? greater(k_blocks - X_SKEW, 0) : -1;
+  if (!kSkew) ptx::mbarrier_arrive_if(self.group == 0 && self.leads_warp(), pipeline.led().at(task));
+  if (kSkew && self.group == 1) pipeline.led().await(task);
+#endif
   cursor.fit(pipeline, kStageBytes);
   multiplier.begin(pipeline, cursor, 0);
   // No wgmma may be in flight at the top of a loop: ptxas would hold its A registers through the
@@ -180,7 +179,13 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
       level = ends_stage ? 0 : level + 1;
       if (ends_stage && !is_last) cursor = next;
       multiplier.begin(pipeline, cursor, level);
+#ifdef X_SPLIT
+      asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; L: @p nanosleep.u32 100; @p bra L;}" :: "r"(cursor.address) : "memory");
+#endif
       ptx::wgmma_wait<0>();
+#ifdef X_SKEW
+      if (kSkew) ptx::mbarrier_arrive_if(remaining == lead_at && self.leads_warp(), pipeline.led().at(task));
+#endif
       ptx::mbarrier_arrive_if(ends_stage && self.leads_warp(), pipeline.consumed().at(running));
     } while (--in_period > 0);
     pin_sums();

@@ -25,7 +25,7 @@ struct OutputSlab {
   MEGAMOE_DEVICE uint4 chunk(int token, int index) const { return ptx::load_shared<uint4>(lines + chunk_at(token, index)); }
   template <class Tag>
   MEGAMOE_DEVICE Tag tag(int token) const {
-    return ptx::load_shared<Tag>(tags + token * sizeof(Tag));
+    return num_tokens > 0 ? ptx::load_shared<Tag>(tags + token * sizeof(Tag)) : Tag{};
   }
 
   // Stores every token's outputs. A thread has the same eight columns of each row_of(token).
@@ -34,12 +34,12 @@ struct OutputSlab {
     constexpr int kBatch = 4, kStride = kWarpgroupThreads / kLineChunks;
     const int index = thread % kLineChunks, column = weights.original_row(first_weight_row + index * kChunkValues);
 #pragma unroll 1
-    for (int first = thread / kLineChunks; first < num_tokens; first += kBatch * kStride) {
+    for (int first = thread / kLineChunks; first < greater(num_tokens, 1); first += kBatch * kStride) {
       uint4 values[kBatch];
       Bf16* rows[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int token = lesser(first + i * kStride, num_tokens - 1);
+        const int token = first + i * kStride < num_tokens ? first + i * kStride : 0;
         values[i] = chunk(token, index);
         rows[i] = row_of(token);
       }
@@ -89,15 +89,15 @@ MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, uint32_t base, OutputSt
 }
 
 // Leaves the task's outputs in its output stage, at the cursor.
-MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task) {
+MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task, uint32_t count) {
   with_tile_shape(task.width(), task.num_blocks, [&](auto width, auto slabs) {
     constexpr OutputStage kStage{width.value, slabs.value};
     constexpr int kLevels = width.value <= kMaxUnrolledWidth ? KStage{width.value, slabs.value}.depth() : 1;
     Sums<width.value> sums[slabs.value];
     if (task.k_blocks % kLevels == 0) {
-      multiply<kLevels>(pipeline, cursor, self.afresh(), task.k_blocks, sums);
+      multiply<kLevels>(pipeline, cursor, self.afresh(), task.k_blocks, count, sums);
     } else {
-      multiply<1>(pipeline, cursor, self.afresh(), task.k_blocks, sums);
+      multiply<1>(pipeline, cursor, self.afresh(), task.k_blocks, count, sums);
     }
     cursor.fit(pipeline, kStage.size());
     pipeline.loaded().await(cursor.count);
@@ -122,19 +122,20 @@ template <class Recorder, class Epilogue>
 MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogue epilogue) {
   const auto self = MathThread::self();
   auto cursor = StageCursor::start(pipeline);
-  // While the first operands are on their way, the epilogue is rehearsed on no tokens. Its code would
+  // While the first operands are on their way, each epilogue is rehearsed on no tokens. Its code would
   // otherwise be fetched from HBM later, behind all the weights in flight.
-  bool rehearsing = !WarpTeam().first(pipeline.loaded().has_passed(0));
+  int rehearsals = WarpTeam().first(pipeline.loaded().has_passed(0)) ? 0 : 2;
   for (uint32_t count = 0;;) {
     record(Activity::kAwaitOperands);
-    Task task{.layer = Layer::kUp, .num_blocks = 1};
+    const bool rehearsing = rehearsals > 0;
+    Task task{.layer = rehearsals == 2 ? Layer::kUp : Layer::kDown, .num_blocks = 1};
     if (!rehearsing) {
       pipeline.posted().await(count);
       task = read_task(pipeline, count);
       if (task.num_rows == 0) return ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
       if constexpr (!std::is_same_v<Recorder, NoRecorder>) pipeline.loaded().await(cursor.count);
       record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
-      multiply_task(pipeline, cursor, self, task);
+      multiply_task(pipeline, cursor, self, task, count);
       task = read_task(pipeline, count);  // again, which keeps it out of the main loop's registers
       record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
     }
@@ -150,7 +151,7 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
       ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count++));
       cursor.step(stage.size());
     }
-    rehearsing = false;
+    rehearsals = greater(rehearsals - 1, 0);
   }
 }
 

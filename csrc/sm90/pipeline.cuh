@@ -89,7 +89,7 @@ using TaskBarriers = BarrierRing<kTaskSlots>;
 // Lies at the start of shared memory.
 struct PipelineStorage {
   StageBarriers::Storage loaded, consumed;
-  TaskBarriers::Storage posted, stored, retired;
+  TaskBarriers::Storage posted, stored, retired, led;
   BarrierRing<1>::Storage planned;
   Task tasks[kTaskSlots];
   uint32_t reused_at[kMaxStages];  // the loader's own
@@ -112,6 +112,7 @@ class Pipeline {
     stored().init(kMathWarps);
     retired().init(1);
     planned().init(1);
+    led().init(kMathWarps / 2);
     if (threadIdx.x == 0) storage().patience = (8 * timeout_ns >> 32) + 2;
     ptx::fence_proxy_shared();
   }
@@ -123,6 +124,7 @@ class Pipeline {
   MEGAMOE_DEVICE TaskBarriers posted() const { return {base_ + uint32_t(offsetof(PipelineStorage, posted)), patience()}; }
   MEGAMOE_DEVICE TaskBarriers stored() const { return {base_ + uint32_t(offsetof(PipelineStorage, stored)), patience()}; }
   MEGAMOE_DEVICE TaskBarriers retired() const { return {base_ + uint32_t(offsetof(PipelineStorage, retired)), patience()}; }
+  MEGAMOE_DEVICE TaskBarriers led() const { return {base_ + uint32_t(offsetof(PipelineStorage, led)), patience()}; }
   // From whoever makes the schedule to every warp.
   MEGAMOE_DEVICE BarrierRing<1> planned() const { return {base_ + uint32_t(offsetof(PipelineStorage, planned)), patience()}; }
 

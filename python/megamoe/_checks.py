@@ -1,5 +1,6 @@
 """Argument checks. They read no device memory, and run before anything is launched."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,11 +14,16 @@ ALIGNMENT_BYTES = 16
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+@functools.lru_cache(maxsize=4096)  # This is on the path of every call.
+def _fits(sizes: torch.Size, shape: tuple[int | str, ...]) -> bool:
+    return len(sizes) == len(shape) and all(isinstance(wanted, str) or size == wanted for size, wanted in zip(sizes, shape, strict=True))
+
+
 def check_tensor(
     name: str,
     tensor: object,
     dtypes: Sequence[torch.dtype],
-    shape: Sequence[int | str],
+    shape: tuple[int | str, ...],
     device: torch.device | None = None,
 ) -> torch.Tensor:
     """A string in `shape` names a dimension that may have any size."""
@@ -26,13 +32,20 @@ def check_tensor(
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to {' or '.join(map(str, dtypes))}")
     sizes = tensor.shape
-    if len(sizes) != len(shape) or any(
-        size != wanted and not isinstance(wanted, str) for size, wanted in zip(sizes, shape, strict=True)
-    ):
+    if sizes != shape and not _fits(sizes, shape):
         raise ValueError(f"{name} has shape {list(sizes)}; pass a tensor of shape [{', '.join(map(str, shape))}]")
-    if device is not None and tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device} but the call runs on {device}; move it with .to('{device}')")
+    if device is not None:
+        check_device(name, tensor, device)
     return tensor
+
+
+def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device} but the call runs on {device}; move it with .to('{device}')")
+
+
+def is_dense(tensor: torch.Tensor, alignment: int = ALIGNMENT_BYTES) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % alignment == 0
 
 
 def check_dense(name: str, tensor: torch.Tensor, alignment: int = ALIGNMENT_BYTES) -> None:
@@ -44,8 +57,10 @@ def check_dense(name: str, tensor: torch.Tensor, alignment: int = ALIGNMENT_BYTE
 
 
 def check_pair(name: str, pair: object, remedy: str) -> Pair:
-    if isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(part, torch.Tensor) for part in pair):
-        return pair[0], pair[1]
+    if isinstance(pair, (tuple, list)) and len(pair) == 2:
+        first, second = pair
+        if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+            return first, second
     raise TypeError(f"{name} is a {type(pair).__name__}, not a pair of tensors; {remedy}")
 
 
@@ -62,11 +77,11 @@ def check_features(name: str, value: object) -> None:
 def check_tokens(name: str, x: Tokens, width: int | str, device: torch.device | None) -> torch.Tensor:
     """Checks BF16 rows or an (FP8, scales) pair, and returns the values."""
     if isinstance(x, torch.Tensor):
-        return check_tensor(name, x, [torch.bfloat16], ["tokens", width], device)
+        return check_tensor(name, x, [torch.bfloat16], ("tokens", width), device)
     values, scales = check_pair(name, x, "pass a BF16 tensor, or the result of megamoe.quantize_fp8")
-    check_tensor(f"{name}[0]", values, [torch.float8_e4m3fn], ["tokens", width], device)
+    check_tensor(f"{name}[0]", values, [torch.float8_e4m3fn], ("tokens", width), device)
     blocks = values.shape[1] // _native.BLOCK_K
-    check_tensor(f"{name}[1]", scales, [torch.int32, torch.float32], [len(values), blocks], values.device)
+    check_tensor(f"{name}[1]", scales, [torch.int32, torch.float32], (len(values), blocks), values.device)
     return values
 
 

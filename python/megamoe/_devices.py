@@ -9,6 +9,8 @@ from megamoe import _native
 
 DeviceLike = torch.device | str | int | None
 
+HAS_KERNELS = hasattr(_native, "cuda_backend")
+
 _CPU_WORKERS = 4
 _MAX_CPU_WORKERS = 256
 
@@ -30,7 +32,7 @@ def why_unsupported(device: torch.device) -> str | None:
             f"the {torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and the kernels "
             "need 9.0; use a Hopper GPU (H100, H200, H800, H20) or device='cpu'"
         )
-    if not hasattr(_native, "cuda_backend"):
+    if not HAS_KERNELS:
         return "megamoe was built without nvcc; reinstall it with nvcc on PATH, or use device='cpu'"
     return None
 
@@ -71,7 +73,8 @@ def backend_for(device: torch.device) -> _native.Backend:
     """The back end that runs on the device's current stream."""
     if device.type == "cpu":
         return _native.cpu_backend()
-    return _native.cuda_backend(device.index, torch.cuda.current_stream(device).cuda_stream)
+    # What torch.compile's kernels use; building a Stream object would add several microseconds to a call.
+    return _native.cuda_backend(device.index, torch._C._cuda_getCurrentRawStream(device.index))
 
 
 def synchronize(device: torch.device) -> None:

@@ -5,7 +5,7 @@ import torch
 from megamoe import _native
 from megamoe._checks import FLOATS, Pair, Tokens, check_dense, check_tensor, check_tokens
 from megamoe.buffer import SymmBuffer
-from megamoe.weights import WeightShape, check_packed, native_weights
+from megamoe.weights import check_packed, native_weights
 
 
 def check_buffer(buffer: SymmBuffer) -> _native.Rank:
@@ -51,8 +51,7 @@ def check_statistics(statistics: torch.Tensor | None, buffer: SymmBuffer) -> Non
 
 
 def check_layer_weights(l1: Pair, l2: Pair, buffer: SymmBuffer) -> tuple[_native.PackedWeights, _native.PackedWeights]:
-    up = WeightShape(buffer.num_local_experts, 2 * buffer.intermediate_hidden, buffer.hidden, True)
-    down = WeightShape(buffer.num_local_experts, buffer.hidden, buffer.intermediate_hidden, False)
+    up, down = buffer.weight_shapes
     for name, weights, wanted, other in (("l1_weights", l1, up, down), ("l2_weights", l2, down, up)):
         shape = check_packed(name, weights, buffer.device)
         if shape != wanted:

@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 
 from megamoe import _native
-from megamoe._checks import ALIGNMENT_BYTES, Tokens, check_choice
+from megamoe._checks import ALIGNMENT_BYTES, Tokens, check_choice, is_dense
 
 
 class Operands:
@@ -16,14 +16,14 @@ class Operands:
         self._copies: list[torch.Tensor] = []
 
     def address(self, tensor: torch.Tensor, dtype: torch.dtype | None = None, alignment: int = ALIGNMENT_BYTES) -> int:
-        if not tensor.is_contiguous() or tensor.data_ptr() % alignment or dtype not in (None, tensor.dtype):
+        if not is_dense(tensor, alignment) or (dtype is not None and tensor.dtype != dtype):
             tensor = tensor.detach().to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
             self._copies.append(tensor)
         return tensor.data_ptr()
 
     def words(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
-        """For tensors that the kernels read an element at a time."""
-        return self.address(tensor, dtype, alignment=tensor.element_size())
+        """For tensors that the kernels read an element at a time, which need no more alignment than they have."""
+        return self.address(tensor, dtype, 1)
 
     def tokens(self, x: Tokens) -> _native.TokenRows:
         if isinstance(x, torch.Tensor):
@@ -41,8 +41,8 @@ class Operands:
 
 
 def make_activation(activation: str, clamp: float | None, fast_math: bool) -> _native.Activation:
-    check_choice("activation", activation, ["swiglu"])
-    if clamp is not None and not (isinstance(clamp, Real) and clamp > 0):
+    check_choice("activation", activation, ("swiglu",))
+    if clamp is not None and not (isinstance(clamp, (float, Real)) and clamp > 0):
         raise ValueError(f"activation_clamp is {clamp!r}; use a positive number, or None for no clamp")
     return _native.Activation(math.inf if clamp is None else float(clamp), bool(fast_math))
 

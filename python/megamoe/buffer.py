@@ -7,6 +7,7 @@ from megamoe import _native, symmetric
 from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig, check_timeout
 from megamoe._devices import DeviceLike, backend_for, resolve_device, resolve_num_sms, synchronize
 from megamoe.quantize import SCALE_FORMATS
+from megamoe.weights import WeightShape
 
 
 class CallFailedError(RuntimeError):
@@ -29,6 +30,10 @@ class SymmBuffer:
         self.hidden = config.hidden
         self.intermediate_hidden = config.intermediate_hidden
         self.x_sf_format = config.x_sf_format
+        self.weight_shapes = (
+            WeightShape(self.num_local_experts, 2 * self.intermediate_hidden, self.hidden, gated=True),
+            WeightShape(self.num_local_experts, self.hidden, self.intermediate_hidden, gated=False),
+        )
         self.device = memory.local.device
         self.timeout_s = timeout_s
         self.num_sms = num_sms

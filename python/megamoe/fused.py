@@ -37,10 +37,10 @@ def moe(
     Every rank of the buffer must call, also with no tokens. `x` is BF16 [tokens, H] or the result of
     `quantize_fp8`. An id outside [0, num_experts) marks an unused slot.
     """
-    check_buffer(buffer)
+    rank = check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
     statistics = cumulative_local_expert_recv_stats
-    _launch(y, (x, topk_idx, topk_weights), (l1_weights, l2_weights), buffer, statistics, make_activation(activation, activation_clamp, fast_math))
+    _launch(rank, y, (x, topk_idx, topk_weights), (l1_weights, l2_weights), buffer, statistics, make_activation(activation, activation_clamp, fast_math))
     return y
 
 
@@ -57,16 +57,17 @@ def fp8_fp4_mega_moe(
     fast_math: bool = True,
 ) -> None:
     """Runs the layer on the first len(y) rows of the buffer's x, x_sf, topk_idx and topk_weights, into y."""
-    check_buffer(buffer)
+    rank = check_buffer(buffer)
     check_output("y", y, "tokens", buffer)
     check_capacity("y", y.shape[0], buffer)
     check_choice("recipe", tuple(recipe) if isinstance(recipe, list) else recipe, [(1, 1, 32)])
     inputs = ((buffer.x, buffer.x_sf), buffer.topk_idx, buffer.topk_weights)
     statistics = cumulative_local_expert_recv_stats
-    _launch(y, inputs, (l1_weights, l2_weights), buffer, statistics, make_activation(activation, activation_clamp, fast_math))
+    _launch(rank, y, inputs, (l1_weights, l2_weights), buffer, statistics, make_activation(activation, activation_clamp, fast_math))
 
 
 def _launch(
+    rank: _native.Rank,
     y: torch.Tensor,
     inputs: tuple[Tokens, torch.Tensor, torch.Tensor],
     weights: tuple[Pair, Pair],
@@ -78,14 +79,6 @@ def _launch(
     check_statistics(statistics, buffer)
     x, topk_idx, topk_weights = inputs
     operands = Operands()
-    backend_for(buffer.device).fused(
-        rank=buffer.native(),
-        x=operands.tokens(x),
-        routing=operands.routing(topk_idx, topk_weights, y.shape[0]),
-        up=up,
-        down=down,
-        activation=activation,
-        y=y.data_ptr(),
-        statistics=optional_address(statistics),
-        timeline=buffer.timeline,
-    )
+    tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
+    outputs = y.data_ptr(), optional_address(statistics)
+    backend_for(buffer.device).fused(rank, tokens, routing, up, down, activation, *outputs, buffer.timeline)

@@ -37,7 +37,7 @@ def quantize_mxfp4(weights: torch.Tensor) -> Pair:
 
     Each group gets the least scale that clips none of its values.
     """
-    check_tensor("weights", weights, FLOATS, ["experts", "N", "K"])
+    check_tensor("weights", weights, FLOATS, ("experts", "N", "K"))
     experts, rows, k = weights.shape
     if k == 0 or k % GROUP_K:
         raise ValueError(f"weights has K = {k}; pad it to a positive multiple of {GROUP_K}")
@@ -64,7 +64,7 @@ def quantize_fp8(x: torch.Tensor, x_sf_format: str = "ue8m0") -> Pair:
     "ue8m0" gives a power of two each 32 values, four to an int32, and is what `moe` does itself.
     "fp32" gives any FP32 scale each 128.
     """
-    check_tensor("x", x, FLOATS, ["tokens", "H"])
+    check_tensor("x", x, FLOATS, ("tokens", "H"))
     check_choice("x_sf_format", x_sf_format, list(SCALE_FORMATS))
     tokens, width = x.shape
     if width == 0 or width % BLOCK_K:

@@ -98,7 +98,7 @@ def grouped_gemm(
     require_supported("the device of weights", device)
     check_range("the number of experts in weights", shape.experts, 1, _native.MAX_EXPERTS)
     check_features("K of weights", shape.k)
-    check_tensor("rows_per_expert", rows_per_expert, [torch.int32], [shape.experts], device)
+    check_tensor("rows_per_expert", rows_per_expert, [torch.int32], (shape.experts,), device)
     num_workers = resolve_num_sms(num_sms, device)
     if isinstance(tokens, StagedTokens):
         tokens.check("tokens", shape.k, device)
@@ -127,13 +127,13 @@ def swiglu(
     fast_math: bool = True,
 ) -> StagedTokens:
     """silu(gate) * up * routing weight, quantized to FP8. `gate_up` is BF16 [rows, 2 * I], gates first."""
-    rows, width = check_tensor("gate_up", gate_up, [torch.bfloat16], ["rows", "2 * I"]).shape
+    rows, width = check_tensor("gate_up", gate_up, [torch.bfloat16], ("rows", "2 * I")).shape
     device = gate_up.device
     require_supported("the device of gate_up", device)
     step = 2 * _native.BLOCK_K
     check_range("the width of gate_up", width, step, 2 * _native.MAX_FEATURES, step)
-    check_tensor("routing_weights", routing_weights, FLOATS, [rows], device)
-    check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ["experts"], device)
+    check_tensor("routing_weights", routing_weights, FLOATS, (rows,), device)
+    check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ("experts",), device)
     native_activation = make_activation(activation, activation_clamp, fast_math)
     staged = StagedTokens.empty(rows, width // 2, device)
     operands = Operands()
@@ -156,11 +156,11 @@ def combine(
     if not isinstance(dispatched, Dispatched):
         raise TypeError(f"dispatched is a {type(dispatched).__name__}; pass the result of megamoe.unfused.dispatch")
     device, topk_idx = buffer.device, dispatched.topk_idx
-    num_rows = len(check_tensor("dispatched.homes", dispatched.homes, [torch.int32], ["rows"], device))
-    check_tensor("dispatched.rows_per_expert", dispatched.rows_per_expert, [torch.int32], [buffer.num_local_experts], device)
-    check_tensor("dispatched.topk_idx", topk_idx, [torch.int64, torch.int32], ["tokens", buffer.num_topk], device)
+    num_rows = len(check_tensor("dispatched.homes", dispatched.homes, [torch.int32], ("rows",), device))
+    check_tensor("dispatched.rows_per_expert", dispatched.rows_per_expert, [torch.int32], (buffer.num_local_experts,), device)
+    check_tensor("dispatched.topk_idx", topk_idx, [torch.int64, torch.int32], ("tokens", buffer.num_topk), device)
     check_capacity("dispatched.topk_idx", len(topk_idx), buffer)
-    check_tensor("rows", rows, [torch.bfloat16], [num_rows, buffer.hidden], device)
+    check_tensor("rows", rows, [torch.bfloat16], (num_rows, buffer.hidden), device)
     y = make_output(out, len(topk_idx), buffer)
     operands = Operands()
     backend_for(device).combine(

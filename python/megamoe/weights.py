@@ -1,5 +1,6 @@
 """From MXFP4 checkpoints to packed weights. csrc/core/weight_layout.h defines the bytes."""
 
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, check_dense, check_features, check_pair, check_range, check_tensor
+from megamoe._checks import Pair, check_dense, check_device, check_features, check_pair, check_range, check_tensor, is_dense
 from megamoe._devices import backend_for, require_supported
 from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS, GROUP_K, MAX_EXPONENT_OFFSET, WEIGHT_FORMAT_VERSION
 from megamoe._operands import Operands
@@ -23,6 +24,12 @@ class WeightShape(NamedTuple):
     k: int
     gated: bool
 
+    def packed_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """They state the format version and the gating, where a call can check them without reading the device."""
+        halves = 2 if self.gated else 1
+        blocks = (self.experts, self.rows // BLOCK_ROWS, self.k // BLOCK_K, BLOCK_BYTES)
+        return blocks, (self.experts, WEIGHT_FORMAT_VERSION, halves, self.rows // halves)
+
     def __str__(self) -> str:
         kind = "gate and up" if self.gated else "plain"
         return f"{self.experts} experts of {self.rows} x {self.k} ({kind})"
@@ -30,14 +37,14 @@ class WeightShape(NamedTuple):
 
 def _check_mxfp4(name: str, weights: Pair, gated: bool) -> WeightShape:
     codes, scales = check_pair(name, weights, "pass (codes, scales), as megamoe.quantize_mxfp4 returns them")
-    check_tensor(f"{name} codes", codes, [torch.uint8, torch.int8], ["experts", "N", "K / 2"])
+    check_tensor(f"{name} codes", codes, [torch.uint8, torch.int8], ("experts", "N", "K / 2"))
     shape = WeightShape(len(codes), codes.shape[1], 2 * codes.shape[2], gated)
     check_range(f"the number of experts in {name}", shape.experts, 1, _native.MAX_EXPERTS)
     check_features(f"K of {name}", shape.k)
     step = BLOCK_ROWS * (2 if gated else 1)
     check_range(f"N of {name}", shape.rows, step, 2 * _native.MAX_FEATURES, step)
     per_scale = BLOCK_K if scales.dtype == torch.int32 else GROUP_K
-    check_tensor(f"{name} scales", scales, _SCALE_DTYPES, [*codes.shape[:2], shape.k // per_scale], codes.device)
+    check_tensor(f"{name} scales", scales, _SCALE_DTYPES, (*codes.shape[:2], shape.k // per_scale), codes.device)
     return shape
 
 
@@ -97,10 +104,8 @@ def pack_weights(weights: Pair, *, gated: bool = False) -> Pair:
     shape = _check_mxfp4("weights", weights, gated)
     codes, scales = weights
     require_supported("the device of weights", codes.device)
-    halves = 2 if gated else 1
-    blocks = codes.new_empty((shape.experts, shape.rows // BLOCK_ROWS, shape.k // BLOCK_K, BLOCK_BYTES), dtype=torch.uint8)
-    # The sizes state the format version and the gating, where a call can check them without reading the device.
-    row_scales = codes.new_empty((shape.experts, WEIGHT_FORMAT_VERSION, halves, shape.rows // halves), dtype=torch.float32)
+    blocks_size, scales_size = shape.packed_sizes()
+    blocks, row_scales = codes.new_empty(blocks_size, dtype=torch.uint8), codes.new_empty(scales_size, dtype=torch.float32)
     for chunk in _expert_chunks(codes):
         operands = Operands()
         exponents = _exponent_bytes(scales[chunk])
@@ -133,21 +138,28 @@ def transform_weights_for_mega_moe(l1_weights: Pair, l2_weights: Pair, *, valida
 
 def check_packed(name: str, weights: Pair, device: torch.device | None) -> WeightShape:
     blocks, row_scales = check_pair(name, weights, _PACK_IT)
-    if blocks.dim() != 4 or row_scales.dim() != 4:
-        raise ValueError(f"{name} has shapes {list(blocks.shape)} and {list(row_scales.shape)}, so it is not packed; {_PACK_IT}")
-    _, version, halves, _ = row_scales.shape
-    if version != WEIGHT_FORMAT_VERSION:
+    shape = _read_format(name, blocks.shape, blocks.dtype, row_scales.shape, row_scales.dtype)
+    for index, part in enumerate(weights):
+        if part.device != (device or blocks.device) or not is_dense(part):
+            check_device(f"{name}[{index}]", part, device or blocks.device)
+            check_dense(f"{name}[{index}]", part)
+    return shape
+
+
+@functools.lru_cache(maxsize=256)  # Every call checks its weights.
+def _read_format(name: str, blocks: torch.Size, blocks_dtype: torch.dtype, scales: torch.Size, scales_dtype: torch.dtype) -> WeightShape:
+    if len(blocks) != 4 or len(scales) != 4:
+        raise ValueError(f"{name} has shapes {list(blocks)} and {list(scales)}, so it is not packed; {_PACK_IT}")
+    if scales[1] != WEIGHT_FORMAT_VERSION:
         raise ValueError(
-            f"{name} is in packed format {version}, and this release reads format {WEIGHT_FORMAT_VERSION}; "
+            f"{name} is in packed format {scales[1]}, and this release reads format {WEIGHT_FORMAT_VERSION}; "
             "upgrade megamoe, or pack the weights again"
         )
-    experts, row_blocks, k_blocks, _ = blocks.shape
-    shape = WeightShape(experts, row_blocks * BLOCK_ROWS, k_blocks * BLOCK_K, halves == 2)
-    halves = 2 if shape.gated else 1
-    check_tensor(f"{name}[0]", blocks, [torch.uint8], [experts, row_blocks, k_blocks, BLOCK_BYTES], device)
-    check_tensor(f"{name}[1]", row_scales, [torch.float32], [experts, version, halves, shape.rows // halves], blocks.device)
-    check_dense(f"{name}[0]", blocks)
-    check_dense(f"{name}[1]", row_scales)
+    if (blocks_dtype, scales_dtype) != (torch.uint8, torch.float32):
+        raise TypeError(f"{name} has dtypes {blocks_dtype} and {scales_dtype}; keep them torch.uint8 and torch.float32, as packed")
+    shape = WeightShape(blocks[0], blocks[1] * BLOCK_ROWS, blocks[2] * BLOCK_K, gated=scales[2] == 2)
+    if (blocks, scales) != shape.packed_sizes():
+        raise ValueError(f"{name} has shapes {list(blocks)} and {list(scales)}, which do not belong together; {_PACK_IT}")
     return shape
 
 

@@ -1,0 +1,41 @@
+# Sourced by the other scripts: creates .venv, installs megamoe into it, and puts it on PATH.
+# A later run rebuilds only if the C++ sources, the build files or the compiler have changed.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+create_venv() {
+  local base=${PYTHON:-python3} torch_site
+  echo "Creating $venv ..."
+  "$base" -m venv "$venv"
+  # A PyTorch that is already there suits this machine's driver, and saves a large download.
+  if torch_site=$("$base" -c 'import pathlib, torch
+assert torch.__version__ >= "2.11"
+print(pathlib.Path(torch.__file__).parents[1])' 2>/dev/null); then
+    echo "$torch_site" >"$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
+  else
+    "$venv/bin/python" -m pip install --quiet torch==2.13.0
+  fi
+  touch "$venv/created"
+}
+
+fingerprint() (
+  cd "$root"
+  find csrc CMakeLists.txt setup.py pyproject.toml -type f -print0 | sort -z | xargs -0 sha256sum
+  echo "${MEGAMOE_CUDA-} ${CUDA_HOME-} $(command -v nvcc || true)" python/megamoe/_native*.so
+)
+
+install_megamoe() {
+  echo "Building megamoe, which takes a few minutes with nvcc; the log is $venv/build.log ..."
+  python -m pip install --quiet 'setuptools>=77' 'pybind11>=2.12' 'cmake>=3.26' ninja
+  if ! python -m pip install --verbose --no-build-isolation --editable "$root[test]" >"$venv/build.log" 2>&1; then
+    tail -n 60 "$venv/build.log"
+    exit 1
+  fi
+  fingerprint >"$venv/built"
+  megamoe --version
+}
+
+[[ -e $venv/created ]] || create_venv >&2
+export PATH=$venv/bin:$PATH
+cmp --silent <(fingerprint) "$venv/built" || install_megamoe >&2
