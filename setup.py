@@ -14,7 +14,16 @@ class CMakeBuild(build_ext):
         module = Path(self.get_ext_fullpath(ext.name)).resolve()
         build_dir = Path(self.build_temp).resolve()
         # --fresh, because pip puts the build tools in a new temporary folder each time.
-        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(Path(__file__).resolve().parent), "-B", str(build_dir)]
+        configure = [
+            "cmake",
+            "--fresh",
+            "-G",
+            "Ninja",
+            "-S",
+            str(Path(__file__).resolve().parent),
+            "-B",
+            str(build_dir),
+        ]
         options = {
             "Python_EXECUTABLE": sys.executable,
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": module.parent,

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-
 import megamoe
+import torch
 from megamoe import testing
 from megamoe.bench.models import MODELS
 

@@ -4,10 +4,9 @@ import importlib
 import types
 from collections.abc import Callable
 
+import megamoe
 import torch
 from cases import CLAMP, Batch, Experts
-
-import megamoe
 from megamoe import testing
 
 Call = Callable[[], torch.Tensor]
@@ -33,7 +32,9 @@ def fused(experts: Experts) -> MakeCall:
 def _from_tensors(experts: Experts, function: Callable[..., torch.Tensor], quantized: bool) -> MakeCall:
     def make_call(batch: Batch) -> Call:
         x, buffer = megamoe.quantize_fp8(batch.x) if quantized else batch.x, experts.buffer(len(batch.x))
-        return lambda: function(x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer, activation_clamp=CLAMP)
+        return lambda: function(
+            x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer, activation_clamp=CLAMP
+        )
 
     return make_call
 
@@ -55,7 +56,10 @@ def _deep_gemm(experts: Experts, block_fp8: bool) -> MakeCall:
     if block_fp8:
         weights = [tuple(_dequantized(pair, _to_block_fp8)) for pair in (experts.w1, experts.w2)]
     else:
-        weights = [(codes.view(torch.int8), scales.view(torch.int32).mT.contiguous().mT) for codes, scales in (experts.w1, experts.w2)]
+        weights = [
+            (codes.view(torch.int8), scales.view(torch.int32).mT.contiguous().mT)
+            for codes, scales in (experts.w1, experts.w2)
+        ]
     l1, l2 = deep_gemm.transform_weights_for_mega_moe(*weights)
     group = types.SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)
 
@@ -86,7 +90,7 @@ def pytorch(experts: Experts) -> MakeCall:
         hidden = torch.nn.functional.silu(gate.clamp(max=CLAMP)) * up.clamp(-CLAMP, CLAMP)
         hidden *= batch.topk_weights.flatten()[slots, None]
         rows = torch.nn.functional.grouped_mm(hidden, w2.mT, offs=ends)
-        return rows[slots.argsort()].unflatten(0, (-1, experts.topk)).sum(1)
+        return rows[slots.argsort()].view(-1, experts.topk, experts.hidden).sum(1)
 
     return lambda batch: lambda: layer(batch)
 
@@ -112,4 +116,6 @@ def why_missing(name: str, device: torch.device) -> str | None:
         deep_gemm = importlib.import_module("deep_gemm")
     except ImportError as error:
         return f"{error}; see third-party/README.md"
-    return None if hasattr(deep_gemm, "fp8_fp4_mega_moe") else "this deep_gemm has no Mega MoE; see third-party/README.md"
+    return (
+        None if hasattr(deep_gemm, "fp8_fp4_mega_moe") else "this deep_gemm has no Mega MoE; see third-party/README.md"
+    )

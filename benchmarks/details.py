@@ -5,11 +5,10 @@ import statistics
 import time
 from collections.abc import Callable
 
+import megamoe
 import torch
 from cases import CLAMP, Experts
 from contenders import fused_call
-
-import megamoe
 from megamoe import testing, unfused
 from megamoe._devices import resolve_device
 from megamoe.bench.models import MODELS, model_name
@@ -59,7 +58,10 @@ def host(experts: Experts) -> None:
     """Host time of an eager call."""
     batch, buffer = experts.batch(1), experts.buffer(1)
     arguments = (batch.x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer)
-    calls = {"moe": lambda: megamoe.moe(*arguments, activation_clamp=CLAMP), "fp8_fp4_mega_moe": fused_call(batch, buffer)}
+    calls = {
+        "moe": lambda: megamoe.moe(*arguments, activation_clamp=CLAMP),
+        "fp8_fp4_mega_moe": fused_call(batch, buffer),
+    }
     for name, call in calls.items():
         times = []
         for _ in range(300):
@@ -92,7 +94,10 @@ def overlap(experts: Experts) -> None:
     both_us = testing.time_us(call, device, 10)
     hidden = (compute_us + pull_us - both_us) / min(compute_us, pull_us)
     rate = batch.topk_idx.numel() * experts.hidden / pull_us / 1e3
-    print(f"fast link {compute_us:.0f} us, slow dispatch alone {pull_us:.0f} us ({rate:.0f} GB/s), slow link {both_us:.0f} us")
+    print(
+        f"fast link {compute_us:.0f} us, slow link {both_us:.0f} us, "
+        f"slow dispatch alone {pull_us:.0f} us ({rate:.0f} GB/s)"
+    )
     print(f"hidden: {hidden:.0%} of the shorter")
 
     with megamoe.record_timeline(buffer) as timeline:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from cases import Batch
-
 from megamoe import testing
 
 
@@ -21,7 +20,9 @@ class Floor:
         size = 8192
         a, b = (torch.randn(size, size, device=device).to(torch.float8_e4m3fn) for _ in range(2))
         one = torch.ones((), device=device)
-        product_us = testing.time_us(lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True), device)
+        product_us = testing.time_us(
+            lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True), device
+        )
         return Floor(data.nbytes / read_us / 1e3, 2 * size**3 / product_us / 1e6)
 
     def us(self, batch: Batch) -> float:

@@ -23,7 +23,9 @@ def plot(document: dict[str, Any], path: Path) -> None:
     panels = figure.subplots(len(routings), len(models), squeeze=False, sharey=True)
     for routing, panel_row in zip(routings, panels, strict=True):
         for model, panel in zip(models, panel_row, strict=True):
-            shown = sorted((r for r in rows if (r["model"], r["routing"]) == (model, routing)), key=lambda r: r["tokens"])
+            shown = sorted(
+                (r for r in rows if (r["model"], r["routing"]) == (model, routing)), key=lambda r: r["tokens"]
+            )
             for name, style in STYLES.items():
                 if timed := [row for row in shown if name in row["us"]]:
                     shares = [100 * (row["floor_us"] or min(row["us"].values())) / row["us"][name] for row in timed]

@@ -9,12 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import megamoe
 import torch
 from cases import ROUTINGS, Batch, Experts
 from contenders import CONTENDERS, OURS, MakeCall, why_missing
 from floor import Floor
-
-import megamoe
 from megamoe import testing
 from megamoe._devices import resolve_device
 from megamoe.bench.models import MODELS, model_name

@@ -57,10 +57,13 @@ void bind_constants(py::module_& m) {
   m.attr("TRACK_NAMES") = std::to_array(kTrackNames);
   m.attr("ACTIVITY_NAMES") = std::to_array(kActivityNames);
 
-  m.def("staged_position", [](int row, int k) {
-    const int position = permuted_k(k);
-    return swizzled_chunk(row, position / kChunkBytes) + position % kChunkBytes;
-  }, "row"_a, "k"_a);
+  m.def(
+      "staged_position",
+      [](int row, int k) {
+        const int position = permuted_k(k);
+        return swizzled_chunk(row, position / kChunkBytes) + position % kChunkBytes;
+      },
+      "row"_a, "k"_a);
 }
 
 void bind_buffer(py::module_& m) {
@@ -85,12 +88,24 @@ void bind_buffer(py::module_& m) {
   py::class_<Rank>(m, "Rank")
       .def(py::init([](const Shape& shape, const BufferLayout& layout, int index, int num_workers, uint64_t timeout_ns,
                        Address failure, Address scratch, const std::vector<Address>& symmetric) {
-             Rank rank{shape, layout, index, num_workers, timeout_ns, at<Failure>(failure), layout.outbox, at<std::byte>(scratch), {}};
-             for (int peer = 0; peer < shape.num_ranks; ++peer) rank.symmetric[peer] = at<std::byte>(symmetric.at(peer));
+             Rank rank{shape,
+                       layout,
+                       index,
+                       num_workers,
+                       timeout_ns,
+                       at<Failure>(failure),
+                       layout.outbox,
+                       at<std::byte>(scratch),
+                       {}};
+             for (int peer = 0; peer < shape.num_ranks; ++peer)
+               rank.symmetric[peer] = at<std::byte>(symmetric.at(peer));
              return rank;
            }),
            "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "timeout_ns"_a, "failure"_a, "scratch"_a, "symmetric"_a)
-      .def("pull_from", [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); }, "outbox"_a)
+      .def(
+          "pull_from",
+          [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },
+          "outbox"_a)
       .def("failure", [](const Rank& rank) -> std::optional<py::tuple> {
         const Failure& failure = *rank.failure;
         const WaitSite site = std::atomic_ref(rank.failure->site).load(std::memory_order_acquire);
@@ -108,25 +123,31 @@ void bind_operands(py::module_& m) {
   py::class_<TokenRows>(m, "TokenRows")
       .def(py::init([](Address values, Address scales, TokenFormat format, int k) {
              return TokenRows{at(values), at(scales), format, k};
-           }), "values"_a, "scales"_a, "format"_a, "k"_a);
+           }),
+           "values"_a, "scales"_a, "format"_a, "k"_a);
   py::class_<Routing>(m, "Routing")
       .def(py::init([](Address ids, bool ids_are_64_bit, Address weights, int num_tokens) {
              return Routing{at(ids), ids_are_64_bit, at<float>(weights), num_tokens};
-           }), "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
+           }),
+           "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
   py::class_<PackedWeights>(m, "PackedWeights")
       .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated) {
              return PackedWeights{at<uint8_t>(blocks), at<float>(row_scales), num_rows, k, gated};
-           }), "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a);
+           }),
+           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a);
   py::class_<StagedRows>(m, "StagedRows")
       .def(py::init([](Address codes, Address scales, int capacity) {
              return StagedRows{at<Fp8>(codes), at<float>(scales), capacity};
-           }), "codes"_a, "scales"_a, "capacity"_a);
+           }),
+           "codes"_a, "scales"_a, "capacity"_a);
   py::class_<Grouping>(m, "Grouping")
       .def(py::init([](Address rows_per_expert, int num_experts, int max_rows) {
              return Grouping{at<int>(rows_per_expert), num_experts, max_rows};
-           }), "rows_per_expert"_a, "num_experts"_a, "max_rows"_a);
+           }),
+           "rows_per_expert"_a, "num_experts"_a, "max_rows"_a);
   py::class_<Timeline>(m, "Timeline")
-      .def(py::init([](Address marks, int marks_per_track) { return Timeline{at<Mark>(marks), marks_per_track}; }), "marks"_a, "marks_per_track"_a);
+      .def(py::init([](Address marks, int marks_per_track) { return Timeline{at<Mark>(marks), marks_per_track}; }),
+           "marks"_a, "marks_per_track"_a);
   py::class_<Activation>(m, "Activation").def(py::init<float, bool>(), "clamp"_a, "fast_math"_a);
 }
 
@@ -134,31 +155,52 @@ void bind_backends(py::module_& m) {
   // Ranks may be threads of one process.
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Backend>(m, "Backend")
-      .def("pack", [](const Backend& backend, Address codes, Address exponents, int num_experts, PackedWeights packed) {
-             backend.pack({at<uint8_t>(codes), at<uint8_t>(exponents), num_experts, packed});
-           }, without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "packed"_a)
-      .def("fused", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
-                       PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline) {
-             backend.fused(rank, {Inputs::of(rank, x, routing), up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
-           }, without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a, "timeline"_a)
-      .def("dispatch", [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
-                          Address routing_weights, Address homes, Address rows_per_expert, Address statistics) {
-             const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
-             backend.dispatch(rank, {Inputs::of(rank, x, routing), inbox, at<int>(rows_per_expert), at<int>(statistics)});
-           }, without_gil, "rank"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a, "statistics"_a)
-      .def("stage", [](const Backend& backend, TokenRows x, int num_rows, StagedRows out) {
-             backend.stage({x, num_rows, out});
-           }, without_gil, "x"_a, "num_rows"_a, "out"_a)
-      .def("gemm", [](const Backend& backend, StagedRows tokens, PackedWeights weights, Grouping grouping, Address out, int num_workers) {
-             backend.gemm({tokens, weights, grouping, at<Bf16>(out), num_workers});
-           }, without_gil, "tokens"_a, "weights"_a, "grouping"_a, "out"_a, "num_workers"_a)
-      .def("swiglu", [](const Backend& backend, Address gate_up, Address routing_weights, int intermediate, Grouping grouping,
-                        Activation activation, StagedRows out) {
-             backend.swiglu({at<Bf16>(gate_up), at<float>(routing_weights), intermediate, grouping, activation, out});
-           }, without_gil, "gate_up"_a, "routing_weights"_a, "intermediate"_a, "grouping"_a, "activation"_a, "out"_a)
-      .def("combine", [](const Backend& backend, const Rank& rank, Address rows, Address homes, Grouping grouping, Routing routing, Address y) {
-             backend.combine(rank, {at<Bf16>(rows), at<Home>(homes), grouping, routing, at<Bf16>(y)});
-           }, without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a);
+      .def(
+          "pack",
+          [](const Backend& backend, Address codes, Address exponents, int num_experts, PackedWeights packed) {
+            backend.pack({at<uint8_t>(codes), at<uint8_t>(exponents), num_experts, packed});
+          },
+          without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "packed"_a)
+      .def(
+          "fused",
+          [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
+             PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline) {
+            backend.fused(
+                rank, {Inputs::of(rank, x, routing), up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
+          },
+          without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a,
+          "timeline"_a)
+      .def(
+          "dispatch",
+          [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
+             Address routing_weights, Address homes, Address rows_per_expert, Address statistics) {
+            const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
+            backend.dispatch(rank,
+                             {Inputs::of(rank, x, routing), inbox, at<int>(rows_per_expert), at<int>(statistics)});
+          },
+          without_gil, "rank"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a,
+          "statistics"_a)
+      .def(
+          "stage",
+          [](const Backend& backend, TokenRows x, int num_rows, StagedRows out) { backend.stage({x, num_rows, out}); },
+          without_gil, "x"_a, "num_rows"_a, "out"_a)
+      .def(
+          "gemm",
+          [](const Backend& backend, StagedRows tokens, PackedWeights weights, Grouping grouping, Address out,
+             int num_workers) { backend.gemm({tokens, weights, grouping, at<Bf16>(out), num_workers}); },
+          without_gil, "tokens"_a, "weights"_a, "grouping"_a, "out"_a, "num_workers"_a)
+      .def(
+          "swiglu",
+          [](const Backend& backend, Address gate_up, Address routing_weights, int intermediate, Grouping grouping,
+             Activation activation, StagedRows out) {
+            backend.swiglu({at<Bf16>(gate_up), at<float>(routing_weights), intermediate, grouping, activation, out});
+          },
+          without_gil, "gate_up"_a, "routing_weights"_a, "intermediate"_a, "grouping"_a, "activation"_a, "out"_a)
+      .def(
+          "combine",
+          [](const Backend& backend, const Rank& rank, Address rows, Address homes, Grouping grouping, Routing routing,
+             Address y) { backend.combine(rank, {at<Bf16>(rows), at<Home>(homes), grouping, routing, at<Bf16>(y)}); },
+          without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a);
 
   m.def("cpu_backend", []() -> std::unique_ptr<Backend> { return std::make_unique<cpu::CpuBackend>(); });
 #ifdef MEGAMOE_WITH_CUDA

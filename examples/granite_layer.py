@@ -14,11 +14,10 @@ from pathlib import Path
 # Eight ranks on one GPU need a hardware queue each; CUDA reads this when it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
-import torch
-from safetensors.torch import load_file, save_file
-
 import megamoe
+import torch
 from megamoe import testing
+from safetensors.torch import load_file, save_file
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LAYER = 12
@@ -70,7 +69,9 @@ def run_layer(layer: Layer, num_ranks: int) -> tuple[torch.Tensor, torch.Tensor]
 
     experts, hidden, half_intermediate = layer["w2_codes"].shape
     capacity, topk = share("topk_idx", 0).shape
-    with megamoe.LocalRanks(num_ranks, experts, capacity, topk, hidden, 2 * half_intermediate, layer["x"].device, timeout_s=60) as ranks:
+    with megamoe.LocalRanks(
+        num_ranks, experts, capacity, topk, hidden, 2 * half_intermediate, layer["x"].device, timeout_s=60
+    ) as ranks:
         fused = ranks.run(lambda buffer: megamoe.moe(*arguments[buffer.rank], buffer))
         unfused = ranks.run(lambda buffer: megamoe.unfused.moe(*arguments[buffer.rank], buffer))
     return torch.cat(fused), torch.cat(unfused)
@@ -90,7 +91,8 @@ def main() -> int:
     layer = load_file(options.layer_file, device=options.device)
     w1, w2 = (layer["w1_codes"], layer["w1_scales"]), (layer["w2_codes"], layer["w2_scales"])
     expected = megamoe.reference.moe(layer["x"], layer["topk_idx"], layer["topk_weights"], w1, w2)
-    print(f"{len(expected)} tokens, {len(w1[0])} experts, on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}")
+    where = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"
+    print(f"{len(expected)} tokens, {len(w1[0])} experts, on {where}")
 
     outputs = {num_ranks: run_layer(layer, num_ranks) for num_ranks in (1, 2, 8)}
     passed = True

@@ -5,7 +5,6 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import pytest
 import torch
-
 from megamoe._devices import why_unsupported
 
 pytest.register_assert_rewrite("layers")

@@ -1,8 +1,7 @@
 """A random layer, and the checks that most tests make on it."""
 
-import torch
-
 import megamoe
+import torch
 from megamoe import testing
 
 CLAMP = 10.0
@@ -58,7 +57,9 @@ class Layer:
         counts = torch.bincount(all_ids[(all_ids >= 0) & (all_ids < self.experts)], minlength=self.experts)
 
         def run(function):
-            statistics = torch.full((len(inputs), self.experts // len(inputs)), 7, dtype=torch.int32, device=self.device)
+            statistics = torch.full(
+                (len(inputs), self.experts // len(inputs)), 7, dtype=torch.int32, device=self.device
+            )
             outputs = [torch.full_like(part.x, torch.nan, memory_format=torch.contiguous_format) for part in inputs]
             ranks.run(
                 lambda buffer: self.call(

@@ -6,10 +6,9 @@ import socket
 import subprocess
 import sys
 
+import megamoe
 import pytest
 import torch
-
-import megamoe
 from megamoe import testing
 from megamoe.__main__ import main
 
@@ -20,7 +19,9 @@ ONE_CPU_RANK = ["bench", "--device", "cpu", "--num-processes", "1", *SMALL]
 
 def start(*arguments, launcher=(), **environment):
     command = [sys.executable, *launcher, "-m", "megamoe", "bench", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | environment)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | environment
+    )
 
 
 def finish(process):
@@ -58,7 +59,16 @@ def test_spawned_ranks_with_json_and_traces(device, tmp_path):
 
 
 def test_under_torchrun(device):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
     output = finish(start("--device", device.type, *SMALL, launcher=launcher, GLOO_SOCKET_IFNAME="lo"))
     assert "2 ranks" in output
     assert output.count("Fused equals unfused") == 1
@@ -115,7 +125,23 @@ def test_skipped_checks_and_cpu_timings_are_marked(capsys):
 
 
 def test_a_model_sets_the_shape(capsys):
-    assert main(["bench", "--device", "cpu", "--num-processes", "1", "--model", "granite-1b", "--num-tokens", "2", "--ncu-profile-only"]) == 0
+    assert (
+        main(
+            [
+                "bench",
+                "--device",
+                "cpu",
+                "--num-processes",
+                "1",
+                "--model",
+                "granite-1b",
+                "--num-tokens",
+                "2",
+                "--ncu-profile-only",
+            ]
+        )
+        == 0
+    )
     assert "32 experts, top-8, H 1024, I 512, 2 tokens" in capsys.readouterr().out
 
 

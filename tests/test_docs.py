@@ -6,12 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import megamoe
 import pytest
 import torch
 from layers import Layer
 from safetensors.torch import save_file
-
-import megamoe
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,7 +35,18 @@ def test_the_example_on_a_saved_layer(device, tmp_path):
 
 
 def test_the_sweep_names_missing_peers_and_writes_json_and_a_plot(tmp_path):
-    flags = ["--device", "cpu", "--models", "granite-1b", "--tokens", 3, "--repeats", 1, "--output", tmp_path / "sweep.json"]
+    flags = [
+        "--device",
+        "cpu",
+        "--models",
+        "granite-1b",
+        "--tokens",
+        3,
+        "--repeats",
+        1,
+        "--output",
+        tmp_path / "sweep.json",
+    ]
     result = run("benchmarks/sweep.py", *flags)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "NOT FOUND: vllm-mxfp4" in result.stdout

@@ -1,10 +1,9 @@
 """Bad input raises before anything is written, and a missing peer ends in an error."""
 
+import megamoe
 import pytest
 import torch
 from layers import Layer, assert_same_bits
-
-import megamoe
 from megamoe import _devices
 
 STATISTICS = "cumulative_local_expert_recv_stats"
@@ -95,7 +94,12 @@ def test_bad_buffer_arguments(name, value):
 
 def test_another_generation_of_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(_devices, "why_unsupported", _devices.why_unsupported.__wrapped__)
-    for name, value in {"is_available": True, "device_count": 1, "get_device_capability": (8, 0), "get_device_name": "A100"}.items():
+    for name, value in {
+        "is_available": True,
+        "device_count": 1,
+        "get_device_capability": (8, 0),
+        "get_device_name": "A100",
+    }.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     with pytest.raises(ValueError, match=r"device is cuda:0, but the A100 has compute capability 8\.0.* use a Hopper"):
         megamoe.get_symm_buffer_for_mega_moe(None, 8, 4, 2, 128, 128, device="cuda:0")

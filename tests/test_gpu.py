@@ -2,11 +2,10 @@
 
 import json
 
+import megamoe
 import pytest
 import torch
 from layers import CLAMP, Layer, assert_same_bits
-
-import megamoe
 from megamoe import testing
 from megamoe.bench.models import MODELS
 
@@ -25,7 +24,9 @@ def test_model_shapes(gpu, name, num_ranks, sizes):
     with layer.ranks(num_ranks, max(sizes)) as ranks:
         for tokens in sizes:
             # Uneven: rank 0 is full, and later ranks have fewer and fewer.
-            inputs = [layer.inputs(tokens - tokens * rank // (num_ranks + 1), masked_ratio=0.1) for rank in range(num_ranks)]
+            inputs = [
+                layer.inputs(tokens - tokens * rank // (num_ranks + 1), masked_ratio=0.1) for rank in range(num_ranks)
+            ]
             layer.check(ranks, inputs, sample=8)
 
 
@@ -114,7 +115,16 @@ def test_the_timeline_changes_no_bits_and_covers_every_stage(gpu, tmp_path):
         spans = timeline.spans()
         layer.call(inputs, buffer)
         assert timeline.spans() == spans
-    assert {span.activity for span in spans} >= {"route", "pull", "GEMM 1", "SwiGLU", "restage", "GEMM 2", "push", "sum"}
+    assert {span.activity for span in spans} >= {
+        "route",
+        "pull",
+        "GEMM 1",
+        "SwiGLU",
+        "restage",
+        "GEMM 2",
+        "push",
+        "sum",
+    }
     assert {span.block for span in spans} == set(range(buffer.num_sms))
     timeline.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -44,7 +44,9 @@ def test_at_any_rank_count(case, num_ranks):
     layer, inputs, _, expected = case
     cuts = [len(expected) * rank**2 // num_ranks**2 for rank in range(num_ranks + 1)]
     with layer.ranks(num_ranks, len(expected)) as ranks:
-        outputs = ranks.run(lambda buffer: layer.call(slice_inputs(inputs, slice(*cuts[buffer.rank : buffer.rank + 2])), buffer))
+        outputs = ranks.run(
+            lambda buffer: layer.call(slice_inputs(inputs, slice(*cuts[buffer.rank : buffer.rank + 2])), buffer)
+        )
     assert_same_bits(torch.cat(outputs), expected)
 
 

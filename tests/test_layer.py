@@ -1,10 +1,9 @@
 """Fused equals unfused, and both match the reference, over shapes and routings."""
 
+import megamoe
 import pytest
 import torch
 from layers import CLAMP, Layer, assert_same_bits, slice_inputs
-
-import megamoe
 from megamoe import testing
 
 
@@ -80,7 +79,9 @@ def test_unused_slots_add_nothing(device, dtype):
     beyond = 2**32 + 1 if dtype == torch.int64 else 2**31 - 1
     ids = torch.tensor([[-1, 3], [5, 8], [9, -2], [beyond, -1]], dtype=dtype, device=device).repeat(8, 1)
     inputs = layer.inputs(32)
-    inputs = inputs._replace(topk_idx=ids, topk_weights=inputs.topk_weights.masked_fill((ids < 0) | (ids > 7), torch.nan))
+    inputs = inputs._replace(
+        topk_idx=ids, topk_weights=inputs.topk_weights.masked_fill((ids < 0) | (ids > 7), torch.nan)
+    )
     with layer.ranks(1, 32) as ranks:
         layer.check(ranks, [layer.inputs(32)])  # Leaves results in every slot.
         (y,) = layer.check(ranks, [inputs])
@@ -109,7 +110,9 @@ def test_zero_and_tiny_values_stay_finite(device):
     assert testing.relative_error(y[3], layer.reference(inputs)[3]) <= 0.1
 
 
-@pytest.mark.parametrize("options", [{"activation_clamp": None}, {"activation_clamp": 3.0}, {"fast_math": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"activation_clamp": None}, {"activation_clamp": 3.0}, {"fast_math": False}], ids=str
+)
 def test_activation_options(device, options):
     layer = Layer(device)
     with layer.ranks(1, 64) as ranks:
@@ -134,7 +137,9 @@ def test_call_from_the_buffers_own_inputs(device, x_sf_format):
         buffer.topk_idx.fill_(1)  # Rows past len(y) must be ignored.
         testing.fill_buffer(buffer, *quantized)
         from_bf16 = layer.call(inputs, buffer)  # This must leave the buffer's inputs alone.
-        megamoe.fp8_fp4_mega_moe(y, layer.l1, layer.l2, buffer, activation_clamp=CLAMP, cumulative_local_expert_recv_stats=statistics)
+        megamoe.fp8_fp4_mega_moe(
+            y, layer.l1, layer.l2, buffer, activation_clamp=CLAMP, cumulative_local_expert_recv_stats=statistics
+        )
         assert_same_bits(y, layer.call(quantized, buffer, megamoe.unfused.moe))
     assert statistics.sum() == (inputs.topk_idx >= 0).sum()
     assert testing.relative_error(y, layer.reference(quantized)) <= 6e-2

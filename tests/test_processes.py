@@ -2,13 +2,11 @@
 
 import os
 
+import megamoe
 import pytest
-import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from layers import Layer, assert_same_bits, slice_inputs
-
-import megamoe
 from megamoe.symmetric import SHARED_GPU_VARIABLE
 
 NUM_RANKS = 3

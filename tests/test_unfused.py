@@ -1,10 +1,9 @@
 """Each step of the unfused path, used alone."""
 
+import megamoe
 import pytest
 import torch
 from layers import Layer, assert_same_bits
-
-import megamoe
 from megamoe import reference, testing, unfused
 
 
@@ -61,7 +60,9 @@ def test_gemm_never_runs_past_its_rows(device, generator):
 
 @pytest.mark.parametrize("k", [128, 1408, 16384])
 def test_staging_keeps_the_values_of_per_32_quantization(device, generator, k):
-    x = (torch.randn(11, k, device=device, generator=generator) * torch.logspace(-20, 20, 11, device=device)[:, None]).bfloat16()
+    x = (
+        torch.randn(11, k, device=device, generator=generator) * torch.logspace(-20, 20, 11, device=device)[:, None]
+    ).bfloat16()
     quantized = megamoe.quantize_fp8(x)
     expected, staged = reference.dequantize_fp8(*quantized), unfused.stage_tokens(quantized)
     largest = expected.abs().amax(1, keepdim=True)
@@ -118,5 +119,7 @@ def test_combine_sums_in_slot_order(device):
         for by_choice, expected in (([2.0**30, -(2.0**30), 1], 1), ([1, 2.0**30, -(2.0**30)], 0)):
             table = torch.tensor(by_choice, device=device).bfloat16()
             rows = [table[result.homes.long() % 2**24 % 3, None].repeat(1, layer.hidden) for result in results]
-            outputs = ranks.run(lambda buffer, rows=rows: unfused.combine(rows[buffer.rank], results[buffer.rank], buffer))
+            outputs = ranks.run(
+                lambda buffer, rows=rows: unfused.combine(rows[buffer.rank], results[buffer.rank], buffer)
+            )
             assert (torch.cat(outputs) == expected).all()

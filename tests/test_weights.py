@@ -5,11 +5,10 @@ import hashlib
 import warnings
 from pathlib import Path
 
+import megamoe
 import pytest
 import torch
 from layers import assert_same_bits
-
-import megamoe
 from megamoe import reference, testing, unfused
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
@@ -23,7 +22,10 @@ def unpack(packed, k):
 
 
 def test_mxfp4_rounds_to_the_nearest_value_without_clipping(device, generator):
-    w = torch.randn(3, 16, 256, device=device, generator=generator) * torch.logspace(-20, 20, 16, device=device)[:, None]
+    w = (
+        torch.randn(3, 16, 256, device=device, generator=generator)
+        * torch.logspace(-20, 20, 16, device=device)[:, None]
+    )
     codes, exponents = megamoe.quantize_mxfp4(w)
     scales = torch.exp2(exponents.double() - 127).repeat_interleave(32, 2)
     scaled = w.double() / scales
@@ -118,4 +120,6 @@ def test_a_scale_that_mxfp4_cannot_hold_is_refused(device, generator, bad):
 
 def test_the_reference_imports_only_torch():
     nodes = list(ast.walk(ast.parse(Path(reference.__file__).read_text())))
-    assert [alias.name for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names] == ["torch"]
+    assert [alias.name for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names] == [
+        "torch"
+    ]

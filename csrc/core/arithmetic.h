@@ -60,7 +60,9 @@ MEGAMOE_INLINE float weighted_swiglu(float gate, float up, float routing_weight,
 
 struct ExactMath {
   MEGAMOE_INLINE static float min_or_nan(float value, float limit) { return value > limit ? limit : value; }
-  MEGAMOE_INLINE static float clip_or_nan(float value, float limit) { return fabsf(value) > limit ? copysignf(limit, value) : value; }
+  MEGAMOE_INLINE static float clip_or_nan(float value, float limit) {
+    return fabsf(value) > limit ? copysignf(limit, value) : value;
+  }
   MEGAMOE_INLINE static float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
 };
 

@@ -18,15 +18,16 @@ struct PackCall {
 struct alignas(kGroupBytes) GroupCodes {
   uint32_t words[4];
 
-  MEGAMOE_INLINE bool all_zero() const {
-    return ((words[0] | words[1] | words[2] | words[3]) & kMagnitudeBits) == 0;
-  }
+  MEGAMOE_INLINE bool all_zero() const { return ((words[0] | words[1] | words[2] | words[3]) & kMagnitudeBits) == 0; }
 };
 
 // The FP4 magnitude nearest to `magnitude` / 2^shift, ties to even, for shift >= 1.
 MEGAMOE_INLINE uint32_t shrink_magnitude(uint32_t magnitude, int shift) {
-  const uint32_t by_shift = shift == 1 ? 0x54322100 : shift == 2 ? 0x32211000 : shift == 3 ? 0x21100000
-                            : shift == 4 ? 0x10000000 : 0;
+  const uint32_t by_shift = shift == 1   ? 0x54322100
+                            : shift == 2 ? 0x32211000
+                            : shift == 3 ? 0x21100000
+                            : shift == 4 ? 0x10000000
+                                         : 0;
   return by_shift >> 4 * magnitude & 7;
 }
 

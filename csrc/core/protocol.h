@@ -47,7 +47,8 @@ class Protocol {
     for (; first < num_words; first += kBatch * stride) {
       const bool arrived = wait(WaitSite::kPeerRouting, call_, [&] {
         uint64_t words[kBatch];
-        for (int i = 0; i < kBatch; ++i) words[i] = Memory::load_relaxed(inbox + lesser(first + i * stride, num_words - 1));
+        for (int i = 0; i < kBatch; ++i)
+          words[i] = Memory::load_relaxed(inbox + lesser(first + i * stride, num_words - 1));
         for (int i = 0; i < kBatch; ++i) {
           const int word = first + i * stride;
           if (word >= num_words) break;
@@ -70,7 +71,8 @@ class Protocol {
   // Whoever finishes the last of `total` tells the peers that this rank will not touch their data
   // again in this call. With a total of zero, exactly one thread must call this.
   MEGAMOE_INLINE void finish_transfers(uint32_t count, uint32_t total) const {
-    if (Memory::add_acq_rel(&control().transfers_finished.value, count) + count == total) raise(rank_.layout.done_flags);
+    if (Memory::add_acq_rel(&control().transfers_finished.value, count) + count == total)
+      raise(rank_.layout.done_flags);
   }
 
   // Pairs with finish_inputs() on every rank.
@@ -131,7 +133,8 @@ class Protocol {
   template <class Team>
   MEGAMOE_INLINE void leave(const Team& team, int num_tiles) const {
     Control& c = control();
-    const bool others_remain = team.lane() == 0 && Memory::add_acq_rel(&c.workers_exited.value, 1) + 1 != uint32_t(rank_.num_workers);
+    const bool others_remain =
+        team.lane() == 0 && Memory::add_acq_rel(&c.workers_exited.value, 1) + 1 != uint32_t(rank_.num_workers);
     if (!team.all(!others_remain)) return;
     MEGAMOE_ROLLED
     for (int t = team.lane(); t < num_tiles; t += Team::kSize) rank_.own(rank_.layout.progress)[t] = {};

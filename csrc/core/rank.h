@@ -58,7 +58,9 @@ struct Rank {
   }
 
   MEGAMOE_INLINE Fp8* outbox_row(int token) const { return own(layout.outbox) + size_t(token) * shape.hidden; }
-  MEGAMOE_INLINE const Fp8* pulled_row(int peer, int token) const { return on(peer, pulled) + size_t(token) * shape.hidden; }
+  MEGAMOE_INLINE const Fp8* pulled_row(int peer, int token) const {
+    return on(peer, pulled) + size_t(token) * shape.hidden;
+  }
   MEGAMOE_INLINE Bf16* result_row(Home home) const {
     return on(home.rank(), layout.results) + size_t(home.slot()) * shape.hidden;
   }

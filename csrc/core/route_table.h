@@ -60,7 +60,9 @@ struct CallTables {
   MEGAMOE_INLINE int* sort_offsets() const { return words; }
   MEGAMOE_INLINE int* sort_cursors() const { return words + shape.num_experts + 1; }
   MEGAMOE_INLINE RouteTable routes() const { return {sort_cursors() + shape.num_experts + 1, shape.local_experts + 1}; }
-  MEGAMOE_INLINE TileTable tiles() const { return {routes().words + RouteTable::num_words(shape), shape.local_experts}; }
+  MEGAMOE_INLINE TileTable tiles() const {
+    return {routes().words + RouteTable::num_words(shape), shape.local_experts};
+  }
   MEGAMOE_INLINE int* end() const { return words + num_words(shape); }
 };
 

@@ -93,9 +93,11 @@ struct InputJobs {
 
   static InputJobs of(const Shape& shape, int num_tokens, int num_workers) {
     constexpr int kSlotsPerRouter = 1024, kMostRouters = 12;
-    const int routers = clamped(ceil_div(num_tokens * shape.topk, kSlotsPerRouter), 1, clamped(num_workers / 2, 1, kMostRouters));
+    const int routers =
+        clamped(ceil_div(num_tokens * shape.topk, kSlotsPerRouter), 1, clamped(num_workers / 2, 1, kMostRouters));
     const int tokens_per_job = greater(ceil_div(num_tokens, greater(num_workers - routers, 1)), 1);
-    return {num_tokens, routers, ceil_div(num_tokens, routers), tokens_per_job, routers + ceil_div(num_tokens, tokens_per_job)};
+    return {num_tokens, routers, ceil_div(num_tokens, routers), tokens_per_job,
+            routers + ceil_div(num_tokens, tokens_per_job)};
   }
 
   struct Tokens {
@@ -147,8 +149,9 @@ struct Schedule {
   }
 
   // The rows that the first wave of items needs. Every idle warp helps to pull these.
-  MEGAMOE_INLINE int head_rows(const TileTable& table, int num_workers) const {
-    if (num_rows <= num_workers) return lesser(num_rows, ring_rows);
+  MEGAMOE_INLINE int head_rows(const Shape& shape, const TileTable& table, int num_workers) const {
+    // The smallest experts multiply a row faster than one warp a block can pull it.
+    if (num_rows <= num_workers || shape.hidden * shape.intermediate < 1 << 20) return lesser(num_rows, ring_rows);
     const Tile tile = table.tile(lesser((num_workers - 1) / up.items_per_tile, num_tiles - 1));
     const auto band = up.band_of(tile);
     const Tile last = table.sibling(tile, band.first_tile + band.num_tiles - 1);

@@ -11,9 +11,7 @@ constexpr int kChunksPerBlock = kBlockK / kChunkBytes;
 
 // Where value k of a K block is stored. Each chunk takes four values from each of the block's four
 // groups, which makes the 32 weights that one lane feeds to wgmma a single scale group.
-MEGAMOE_INLINE constexpr int permuted_k(int k) {
-  return k % kGroupK / 4 * kChunkBytes + k / kGroupK * 4 + k % 4;
-}
+MEGAMOE_INLINE constexpr int permuted_k(int k) { return k % kGroupK / 4 * kChunkBytes + k / kGroupK * 4 + k % 4; }
 
 // The byte offset of a chunk in a tile of 128-byte rows, under the 128-byte swizzle.
 MEGAMOE_INLINE constexpr uint32_t swizzled_chunk(uint32_t row, uint32_t chunk) {
@@ -28,7 +26,9 @@ struct StagedRows {
   MEGAMOE_INLINE Fp8* line(int k_block, int row) const {
     return codes + size_t(row) * kBlockK + size_t(uint32_t(k_block)) * uint32_t(capacity) * kBlockK;
   }
-  MEGAMOE_INLINE Fp8* chunk(int k_block, int row, int index) const { return line(k_block, row) + swizzled_chunk(row, index); }
+  MEGAMOE_INLINE Fp8* chunk(int k_block, int row, int index) const {
+    return line(k_block, row) + swizzled_chunk(row, index);
+  }
 };
 
 }  // namespace megamoe

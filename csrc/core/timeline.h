@@ -35,9 +35,10 @@ enum class Activity : uint32_t {
 };
 
 inline constexpr const char* kActivityNames[] = {
-    "",       "start",           "route",         "stage inputs", "wait: routing", "plan",           "wait: peers",
-    "wait: ring", "pull",        "wait: tokens",  "load",         "wait: operands", "GEMM 1",        "SwiGLU",
-    "wait: GEMM 1", "restage",   "GEMM 2",        "push",         "signal",        "sum"};
+    "",        "start",          "route",      "stage inputs", "wait: routing",
+    "plan",    "wait: peers",    "wait: ring", "pull",         "wait: tokens",
+    "load",    "wait: operands", "GEMM 1",     "SwiGLU",       "wait: GEMM 1",
+    "restage", "GEMM 2",         "push",       "signal",       "sum"};
 static_assert(sizeof(kActivityNames) / sizeof(char*) == int(Activity::kCount));
 
 // An activity lasts until its track's next mark.

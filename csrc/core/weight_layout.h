@@ -30,9 +30,7 @@ struct SlabPlace {
   int thread;
   int half;  // 0 for a thread's upper row, 1 for the row eight below it
 
-  MEGAMOE_INLINE static SlabPlace of(int row, int group) {
-    return {row / 16 * 32 + row % 8 * 4 + group, row % 16 / 8};
-  }
+  MEGAMOE_INLINE static SlabPlace of(int row, int group) { return {row / 16 * 32 + row % 8 * 4 + group, row % 16 / 8}; }
   MEGAMOE_INLINE int codes_at() const { return half * kSlabHalfBytes + thread * kGroupBytes; }
   MEGAMOE_INLINE int offsets_at() const { return kSlabOffsetsAt + thread; }
   MEGAMOE_INLINE uint32_t offset_in(uint32_t byte) const { return half ? byte >> 4 : byte & 15; }
@@ -55,9 +53,7 @@ struct PackedWeights {
   MEGAMOE_INLINE uint8_t* slab(int expert, int row, int k_block) const {
     return block(expert, row / kBlockRows, k_block) + row % kBlockRows / kSlabRows * kSlabBytes;
   }
-  MEGAMOE_INLINE float* row_scale(int expert, int row) const {
-    return row_scales + size_t(expert) * num_rows + row;
-  }
+  MEGAMOE_INLINE float* row_scale(int expert, int row) const { return row_scales + size_t(expert) * num_rows + row; }
   MEGAMOE_INLINE int original_row(int row) const {
     if (!gated) return row;
     return row / kGroupK % 2 * (num_rows / 2) + row / kSlabRows * kGroupK + row % kGroupK;

@@ -14,7 +14,7 @@ class FusedWorker : Worker {
     publish_inputs(call_.inputs);
     receive_routing();
     schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers);
-    const int head_rows = schedule_.head_rows(tables().tiles(), rank.num_workers);
+    const int head_rows = schedule_.head_rows(rank.shape, tables().tiles(), rank.num_workers);
     {
       const std::jthread puller([&] { pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows); });
       const std::jthread restager([&] { restage_activations(); });
@@ -75,7 +75,8 @@ class FusedWorker : Worker {
   void multiply_up(const GemmItem& item) const {
     const int first_row = schedule_.ring_row(item.tile);
     multiply(call_.up, inbox().tokens, first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
-      const Group group = activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
+      const Group group =
+          activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
       const size_t at = rank.activation_group(first_row + token, weight_row / kSlabRows);
       memcpy(rank.own(rank.layout.activations) + at * kGroupK, group.codes, kGroupK);
       rank.own(rank.layout.activation_exponents)[at] = scale_to_exponent(group.scale);

@@ -19,13 +19,17 @@ struct HostMemory {
   }
 
   template <class T>
-  static T load_relaxed(const T* word) { return atomic(word).load(std::memory_order_relaxed); }
+  static T load_relaxed(const T* word) {
+    return atomic(word).load(std::memory_order_relaxed);
+  }
   static void store_relaxed(uint64_t* word, uint64_t value) { atomic(word).store(value, std::memory_order_relaxed); }
   static uint32_t acquire_local(const uint32_t* word) { return atomic(word).load(std::memory_order_acquire); }
   static uint32_t acquire_from_peer(const uint32_t* word) { return acquire_local(word); }
   static uint32_t increment_relaxed(uint32_t* word) { return atomic(word).fetch_add(1, std::memory_order_relaxed); }
   static void add_release(uint32_t* word, uint32_t value) { atomic(word).fetch_add(value, std::memory_order_release); }
-  static uint32_t add_acq_rel(uint32_t* word, uint32_t value) { return atomic(word).fetch_add(value, std::memory_order_acq_rel); }
+  static uint32_t add_acq_rel(uint32_t* word, uint32_t value) {
+    return atomic(word).fetch_add(value, std::memory_order_acq_rel);
+  }
 
   template <class WordOf>
   static void release_to_all(int count, uint32_t value, WordOf word_of) {

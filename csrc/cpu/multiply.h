@@ -45,7 +45,8 @@ inline float dot(const float* a, const float* b, int k) {
 
 // Calls epilogue(token in the tile, first packed row, 64 outputs) for each token and slab.
 template <class Epilogue>
-void multiply(const PackedWeights& weights, const StagedRows& tokens, int first_row, const GemmItem& item, Epilogue epilogue) {
+void multiply(const PackedWeights& weights, const StagedRows& tokens, int first_row, const GemmItem& item,
+              Epilogue epilogue) {
   const int k = weights.k, expert = item.tile.expert, first = item.first_block * kBlockRows;
   std::vector<float> slab(size_t(kSlabRows) * k), token(k);
   for (int slab_row = first; slab_row < first + item.num_blocks * kBlockRows; slab_row += kSlabRows) {

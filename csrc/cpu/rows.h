@@ -65,7 +65,8 @@ inline float restage(const GroupedRow& row, Fp8* permuted) {
 
 inline void store_staged(const Fp8* permuted, int k, const StagedRows& rows, int row) {
   for (int chunk = 0; chunk < k / kChunkBytes; ++chunk)
-    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), permuted + chunk * kChunkBytes, kChunkBytes);
+    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), permuted + chunk * kChunkBytes,
+           kChunkBytes);
 }
 
 inline void stage(const GroupedRow& groups, const StagedRows& rows, int row) {

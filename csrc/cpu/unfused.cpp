@@ -82,7 +82,8 @@ void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
     transfer_rows(worker, raise_ready, [&](const RowJob& job) {
       worker.protocol.await_peers_ready(SoloTeam());
       for (int row = job.first_row; row < job.first_row + job.num_rows; ++row)
-        if (rank.exists(call.homes[row])) std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.result_row(call.homes[row]));
+        if (rank.exists(call.homes[row]))
+          std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.result_row(call.homes[row]));
     });
     worker.sum(call.routing, call.y, index);
     worker.protocol.leave(SoloTeam(), 0);

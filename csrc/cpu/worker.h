@@ -79,7 +79,8 @@ class Worker {
       cursors[routing.id(slot)] += slot < begin;
     }
     exclusive_scan(SoloTeam(), offsets, shape.num_experts);
-    for (int word = 0; begin == 0 && word < RouteTable::num_words(shape); ++word) protocol.send_route_offset(word, offsets);
+    for (int word = 0; begin == 0 && word < RouteTable::num_words(shape); ++word)
+      protocol.send_route_offset(word, offsets);
     for (int slot = begin; slot < end; ++slot) {
       const int64_t id = routing.id(slot);
       if (is_used(id, shape)) rank.own(rank.layout.routes)[offsets[id] + cursors[id]++] = {slot, routing.weights[slot]};

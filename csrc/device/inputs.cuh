@@ -68,7 +68,8 @@ MEGAMOE_DEVICE void count_slots(const Shape& shape, const Id* ids, int begin, in
 }
 
 template <int kThreads, class Id>
-MEGAMOE_DEVICE void place_slots(const Rank& rank, const Id* ids, const float* weights, int begin, int end, const CallTables& tables) {
+MEGAMOE_DEVICE void place_slots(const Rank& rank, const Id* ids, const float* weights, int begin, int end,
+                                const CallTables& tables) {
   constexpr int kBatch = 4;
 #pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
@@ -83,7 +84,8 @@ MEGAMOE_DEVICE void place_slots(const Rank& rank, const Id* ids, const float* we
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
       if (is_used(batch[i], rank.shape))
-        rank.own(rank.layout.routes)[tables.sort_offsets()[batch[i]] + atomicAdd(&tables.sort_cursors()[batch[i]], 1)] = routes[i];
+        rank.own(rank.layout.routes)[tables.sort_offsets()[batch[i]] + atomicAdd(&tables.sort_cursors()[batch[i]], 1)] =
+            routes[i];
   }
 }
 
@@ -101,7 +103,8 @@ MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, cons
   Team::sync();
 #pragma unroll 1
   for (int before = 0; before <= (begin > 0); ++before)
-    count_slots<Team::kThreads>(shape, ids, before ? 0 : begin, before ? begin : routing.num_tokens * shape.topk, before ? cursors : offsets);
+    count_slots<Team::kThreads>(shape, ids, before ? 0 : begin, before ? begin : routing.num_tokens * shape.topk,
+                                before ? cursors : offsets);
   Team::sync();
   if (warp_index() == 0) {
 #pragma unroll 1
@@ -121,13 +124,14 @@ MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, int first,
 #pragma unroll 1
   for (int token = first; token < end; token += stride) {
     if (leads && token + stride < end)
-      ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token + stride) * x.row_bytes(), x.row_bytes());
+      ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token + stride) * x.row_bytes(),
+                         x.row_bytes());
     const float scale = stage_token<kBatch>(x, token, lanes, StoreContiguous{rank.outbox_row(token)});
     if (leads) rank.own(rank.layout.outbox_scales)[token] = scale;
   }
 }
 
-// Runs input jobs until none is left; `state` holds the block's first ticket. 
+// Runs input jobs until none is left; `state` holds the block's first ticket.
 template <int kWarps, int kBatch, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
                                    InputState& state, const CallTables& tables, Recorder record = {}) {

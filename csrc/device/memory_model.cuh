@@ -37,13 +37,17 @@ MEGAMOE_DEVICE int warp_index() { return WarpTeam().first(threadIdx.x / kWarpThr
 
 struct DeviceMemory {
   template <class T>
-  MEGAMOE_DEVICE static T load_relaxed(const T* word) { return ptx::load_relaxed_sys(word); }
+  MEGAMOE_DEVICE static T load_relaxed(const T* word) {
+    return ptx::load_relaxed_sys(word);
+  }
   MEGAMOE_DEVICE static void store_relaxed(uint64_t* word, uint64_t value) { ptx::store_relaxed_sys(word, value); }
   MEGAMOE_DEVICE static uint32_t acquire_local(const uint32_t* word) { return ptx::load_acquire_gpu(word); }
   MEGAMOE_DEVICE static uint32_t acquire_from_peer(const uint32_t* word) { return ptx::load_acquire_sys(word); }
   MEGAMOE_DEVICE static uint32_t increment_relaxed(uint32_t* word) { return ptx::increment_relaxed_gpu(word); }
   MEGAMOE_DEVICE static void add_release(uint32_t* word, uint32_t value) { ptx::add_release_gpu(word, value); }
-  MEGAMOE_DEVICE static uint32_t add_acq_rel(uint32_t* word, uint32_t value) { return ptx::add_acq_rel_gpu(word, value); }
+  MEGAMOE_DEVICE static uint32_t add_acq_rel(uint32_t* word, uint32_t value) {
+    return ptx::add_acq_rel_gpu(word, value);
+  }
 
   // One fence serves all the stores; a release store each would wait for the one before.
   template <class WordOf>

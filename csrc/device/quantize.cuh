@@ -42,8 +42,8 @@ MEGAMOE_DEVICE Piece quantize(const Values& values) {
   Piece piece{.scale = scale.value()};
 #pragma unroll
   for (int i = 0; i < kPieceValues; i += 4)
-    piece.codes[i / 4] =
-        ptx::to_fp8_quad(values[i] * inverse, values[i + 1] * inverse, values[i + 2] * inverse, values[i + 3] * inverse);
+    piece.codes[i / 4] = ptx::to_fp8_quad(values[i] * inverse, values[i + 1] * inverse, values[i + 2] * inverse,
+                                          values[i + 3] * inverse);
   return piece;
 }
 

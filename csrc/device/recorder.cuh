@@ -25,10 +25,8 @@ class TimelineRecorder {
 
   MEGAMOE_DEVICE void operator()(Activity activity, int tile = 0) const {
     if (!writes() || counts_[track()] == timeline_.marks_per_track) return;
-    const size_t at = (size_t(blockIdx.x) * int(Track::kCount) + track()) * timeline_.marks_per_track + counts_[track()]++;
-#ifdef X_CLOCK
-    tile = clock();
-#endif
+    const size_t at =
+        (size_t(blockIdx.x) * int(Track::kCount) + track()) * timeline_.marks_per_track + counts_[track()]++;
     timeline_.marks[at] = {ptx::global_timer_ns(), activity, uint32_t(tile)};
   }
 
@@ -36,9 +34,12 @@ class TimelineRecorder {
   // A track is a warpgroup for the first two, and a warp after them. Its first thread writes.
   static constexpr int kGroupThreads = 4 * kWarpThreads, kFirstHelper = 2 * kGroupThreads;
 
-  MEGAMOE_DEVICE static bool writes() { return threadIdx.x % (threadIdx.x < kFirstHelper ? kGroupThreads : kWarpThreads) == 0; }
+  MEGAMOE_DEVICE static bool writes() {
+    return threadIdx.x % (threadIdx.x < kFirstHelper ? kGroupThreads : kWarpThreads) == 0;
+  }
   MEGAMOE_DEVICE static int track() {
-    return threadIdx.x < kFirstHelper ? threadIdx.x / kGroupThreads : int(Track::kLoader) + (threadIdx.x - kFirstHelper) / kWarpThreads;
+    return threadIdx.x < kFirstHelper ? threadIdx.x / kGroupThreads
+                                      : int(Track::kLoader) + (threadIdx.x - kFirstHelper) / kWarpThreads;
   }
 
   const Timeline& timeline_;

@@ -34,7 +34,8 @@ struct Fp8Source {
 
   MEGAMOE_DEVICE static Fp8Source of(const TokenRows& rows, int index) {
     const size_t piece = size_t(index) * (uint32_t(rows.k) / kPieceValues);
-    return {static_cast<const uint4*>(rows.values) + piece, static_cast<const Scale*>(rows.scales) + piece / kPiecesPerScale};
+    return {static_cast<const uint4*>(rows.values) + piece,
+            static_cast<const Scale*>(rows.scales) + piece / kPiecesPerScale};
   }
   MEGAMOE_DEVICE Fp8Source from(uint32_t piece) const { return {codes + piece, scales + piece / kPiecesPerScale}; }
   MEGAMOE_DEVICE Raw load(int k_blocks) const {
@@ -55,7 +56,9 @@ struct SwigluSource {
   float routing_weight;
   float clamp;
 
-  MEGAMOE_DEVICE SwigluSource from(uint32_t piece) const { return {gate.from(piece), up.from(piece), routing_weight, clamp}; }
+  MEGAMOE_DEVICE SwigluSource from(uint32_t piece) const {
+    return {gate.from(piece), up.from(piece), routing_weight, clamp};
+  }
   MEGAMOE_DEVICE Raw load(int k_blocks) const { return {gate.load(k_blocks), up.load(k_blocks)}; }
   MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return activate<Math>(raw.gate, raw.up, routing_weight, clamp); }
 };
@@ -114,7 +117,7 @@ MEGAMOE_DEVICE void rescale(Piece& piece, Fp8Scale row_scale) {
 // of group g; it ends with word 4h + g of each group, which is chunk 4h + g.
 MEGAMOE_DEVICE uint4 permute_k(Piece piece) {
   static_assert(permuted_k(kGroupK) == 4 && permuted_k(4) == kChunkBytes);
-  uint32_t(&words)[4] = piece.codes;
+  uint32_t (&words)[4] = piece.codes;
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {
     const bool upper = threadIdx.x & 2 * bit;

@@ -20,8 +20,6 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
     return unit < num_units && lane < shape.topk ? routing.id(unit / segments * shape.topk + lane) : -1;
   };
 
-  // Warp 0 waits even with nothing to sum: the call must outlast every peer's use of its memory.
-  if (warp >= num_units && warp != 0) return;
   int64_t id = -1;
   bool complete = false;
 
@@ -63,7 +61,8 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
       auto word = [&](int i) { return complete ? ptx::to_bf16_pair(sums[c][i].x, sums[c][i].y) : kBf16Nan * 0x10001u; };
       if (in_row(c)) out[c * kWarpThreads] = {word(0), word(1), word(2), word(3)};
     }
-    if (pass == 0) {
+    // Warp 0 waits even with nothing to sum: the call must outlast every peer's use of its memory.
+    if (pass == 0 && (warp < num_units || warp == 0)) {
       record(Activity::kAwaitPeers);
       complete = protocol.await_peers_done(WarpTeam());
       record(Activity::kSum);

@@ -41,7 +41,8 @@ struct RowTurn {
 
 // Pulls rows from their home ranks into the inbox.
 template <int kBatch, class Lanes>
-MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes, const Inbox& inbox) {
+MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes,
+                              const Inbox& inbox) {
   if (lanes.row() < turn.num_rows) {
     const int row = turn.row + lanes.row();
     const Fp8* codes = routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());

@@ -25,10 +25,10 @@ MEGAMOE_DEVICE void transfer_rows(const Rank& rank, const DeviceProtocol& protoc
     drain(protocol, Queue::kTransfers, ticket, num_jobs, [&](int index) {
       auto turn = RowTurn::of(RowJob::at(table, index * job_rows, job_rows), table, index * job_rows);
 #pragma unroll 1
-do {
-move(turn, lanes);
-} while (turn.step(lanes.rows));
-__syncwarp();
+      do {
+        move(turn, lanes);
+      } while (turn.step(lanes.rows));
+      __syncwarp();
       if (WarpTeam().lane() == 0) atomicAdd(&jobs_finished, 1);
     });
   });
@@ -90,7 +90,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int row = turn.row + lanes.row(), hidden = rank.shape.hidden;
     const Home home = call.homes[row];
     if (rank.exists(home))
-      copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes, StoreContiguous{rank.result_row(home)});
+      copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes,
+                           StoreContiguous{rank.result_row(home)});
   });
   sum_results<2>(rank, protocol, call.routing, call.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * kWarps);
 

@@ -6,7 +6,8 @@
 
 namespace megamoe::kernels {
 
-static_assert(sizeof(FusedShared) + 4 * kMaxTableWords + sm90::kStageAlignment + sm90::kLeastRingBytes <= sm90::kSharedBytes);
+static_assert(sizeof(FusedShared) + 4 * kMaxTableWords + sm90::kStageAlignment + sm90::kLeastRingBytes <=
+              sm90::kSharedBytes);
 
 template <class Recorder>
 __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
@@ -29,10 +30,9 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
       block.load_operands();
     } else if (helper == 1) {
       block.report_progress();
-    } else if (helper == 2) {
-      block.pull_tokens();
     } else {
-      block.restage_activations();
+      if (helper == 2) block.pull_tokens();
+      block.restage_activations(helper == 2);
     }
     block.leave();
   }

@@ -24,7 +24,11 @@ template <class Recorder>
 class FusedBlock {
  public:
   MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared)
-      : rank_(rank), call_(call), shared_(shared), pipeline_(shared.pipeline, tables().end()), record_(call.timeline, shared.marks_recorded) {}
+      : rank_(rank),
+        call_(call),
+        shared_(shared),
+        pipeline_(shared.pipeline, tables().end()),
+        record_(call.timeline, shared.marks_recorded) {}
 
   // All threads. The first ticket of every queue is drawn here, so that the round trips overlap.
   MEGAMOE_DEVICE void enter() const {
@@ -57,7 +61,8 @@ class FusedBlock {
     for (int job = Team::read(ticket(Queue::kHeadPulls)); job * job_rows < num_rows;) {
       const uint32_t next = threadIdx.x == 0 ? protocol().draw(Queue::kHeadPulls) : 0;
       const int first_row = job * job_rows + warp_index() * warp_rows;
-      const auto rows = RowJob::at(tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? warp_rows : 0);
+      const auto rows =
+          RowJob::at(tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? warp_rows : 0);
       if (WarpTeam().first(rows.num_rows) > 0) {
         record_(Activity::kAwaitPeers);
         protocol().await_peers_ready(WarpTeam());
@@ -84,7 +89,8 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void sum() const {
-    sum_results<2>(rank_, protocol(), call_.inputs.routing, call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * sm90::kMathWarps, record_);
+    sum_results<2>(rank_, protocol(), call_.inputs.routing, call_.y, warp_index() * gridDim.x + blockIdx.x,
+                   gridDim.x * sm90::kMathWarps, record_);
     record_(Activity::kNone);
   }
 
@@ -94,7 +100,8 @@ class FusedBlock {
     const int thread = threadIdx.x - sm90::kMathThreads;
     if (thread >= sm90::kWarpgroupThreads - kWarpThreads) prefetch_bookkeeping();
     record_(Activity::kAwaitRouting);
-    if (!protocol().receive_route_offsets(tables().routes(), thread, sm90::kWarpgroupThreads)) shared_.routing_lost = true;
+    if (!protocol().receive_route_offsets(tables().routes(), thread, sm90::kWarpgroupThreads))
+      shared_.routing_lost = true;
     ptx::barrier_sync(sm90::kHelperBarrier, sm90::kWarpgroupThreads);
     if (warp_index() == sm90::kMathWarps) {
       record_(Activity::kPlan);
@@ -134,22 +141,26 @@ class FusedBlock {
     if (first_row == schedule().num_rows) return;
     record_(Activity::kAwaitPeers);
     protocol().await_peers_ready(WarpTeam());
-    for_each_row_job(Queue::kTransfers, first_row, rank_.shape.hidden, [&](const RowJob& job, auto lanes) {
-      record_(Activity::kAwaitRing, job.tile.index);
-      afresh().protocol().await_ring_row(schedule(), afresh().tables().tiles(), job.first_row);
-      record_(Activity::kPull, job.tile.index);
-      RowTurn turn = afresh().ring_turn(job);
+    for_each_row_job(Queue::kTransfers, ticket(Queue::kTransfers), first_row, rank_.shape.hidden,
+                     [&](const RowJob& job, auto lanes) {
+                       record_(Activity::kAwaitRing, job.tile.index);
+                       afresh().protocol().await_ring_row(schedule(), afresh().tables().tiles(), job.first_row);
+                       record_(Activity::kPull, job.tile.index);
+                       RowTurn turn = afresh().ring_turn(job);
 #pragma unroll 1
-      do {
-        afresh().template pull<6>(turn, lanes);
-      } while (turn.step(lanes.rows));
-      afresh().advance(job, Progress::kPulled);
-    });
+                       do {
+                         afresh().template pull<6>(turn, lanes);
+                       } while (turn.step(lanes.rows));
+                       afresh().advance(job, Progress::kPulled);
+                     });
   }
 
-  MEGAMOE_DEVICE void restage_activations() const {
-    bool rehearsing = true;
-    for_each_row_job(Queue::kRestages, 0, rank_.shape.intermediate, [&](const RowJob& job, auto lanes) {
+  // The puller joins in when it has finished, with a ticket of its own.
+  MEGAMOE_DEVICE void restage_activations(bool joins_late) const {
+    bool rehearsing = !joins_late;
+    uint32_t first = ticket(Queue::kRestages);
+    if (joins_late && WarpTeam().lane() == 0) first = protocol().draw(Queue::kRestages);
+    for_each_row_job(Queue::kRestages, first, 0, rank_.shape.intermediate, [&](const RowJob& job, auto lanes) {
       record_(Activity::kAwaitGemm1, job.tile.index);
       RowTurn turn = afresh().ring_turn(job);
       // The first turn runs once without effect, to fetch this code while there is time.
@@ -176,7 +187,8 @@ class FusedBlock {
   }
 
  private:
-  MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared, const sm90::Pipeline& pipeline)
+  MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared,
+                            const sm90::Pipeline& pipeline)
       : rank_(rank), call_(call), shared_(shared), pipeline_(pipeline), record_(call.timeline, shared.marks_recorded) {}
 
   struct ItemSource {
@@ -210,8 +222,12 @@ class FusedBlock {
   MEGAMOE_DEVICE FusedBlock afresh() const { return {(&rank_)[ptx::opaque_zero()], call_, shared_, pipeline_}; }
   MEGAMOE_DEVICE DeviceProtocol protocol() const { return {rank_, shared_.call}; }
   MEGAMOE_DEVICE const Schedule& schedule() const { return shared_.schedule; }
-  MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const { return queue == Queue::kInputs ? shared_.inputs.ticket : shared_.tickets[int(queue)]; }
-  MEGAMOE_DEVICE int head_rows() const { return schedule().head_rows(tables().tiles(), rank_.num_workers); }
+  MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const {
+    return queue == Queue::kInputs ? shared_.inputs.ticket : shared_.tickets[int(queue)];
+  }
+  MEGAMOE_DEVICE int head_rows() const {
+    return schedule().head_rows(rank_.shape, tables().tiles(), rank_.num_workers);
+  }
   MEGAMOE_DEVICE void await_plan() const { pipeline_.planned().await(0); }
 
   MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape}; }
@@ -225,23 +241,28 @@ class FusedBlock {
       ptx::prefetch_line(static_cast<const int32_t*>(routing.ids) + (routing.ids_are_64_bit ? 2 : 1) * slot);
       ptx::prefetch_line(routing.weights + slot);
     }
-    if (token < routing.num_tokens) ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token) * x.row_bytes(), x.row_bytes());
+    if (token < routing.num_tokens)
+      ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token) * x.row_bytes(), x.row_bytes());
   }
 
   // Once weights are streaming, a miss on a counter or a half-written sector waits behind them all.
   MEGAMOE_DEVICE void prefetch_bookkeeping() const {
     const BufferLayout& layout = rank_.layout;
     const size_t at = (blockIdx.x * kWarpThreads + WarpTeam().lane()) * 128;
-    if (at < lesser(layout.outbox.offset, layout.routes.offset + call_.inputs.routing.num_tokens * rank_.shape.topk * sizeof(Route))) ptx::prefetch_line(rank_.symmetric[rank_.index] + at);
+    if (at < lesser(layout.outbox.offset,
+                    layout.routes.offset + call_.inputs.routing.num_tokens * rank_.shape.topk * sizeof(Route)))
+      ptx::prefetch_line(rank_.symmetric[rank_.index] + at);
     if (at < layout.tokens.offset) ptx::prefetch_line(rank_.scratch + at);
   }
 
   template <class Run>
-  MEGAMOE_DEVICE void for_each_row_job(Queue queue, int first_row, int row_bytes, Run run) const {
+  MEGAMOE_DEVICE void for_each_row_job(Queue queue, uint32_t first_ticket, int first_row, int row_bytes,
+                                       Run run) const {
     const WarpTeam warp;
-    const int num_rows = warp.first(schedule().num_rows - first_row), job_rows = rows_per_job(num_rows, row_bytes, rank_.num_workers);
+    const int num_rows = warp.first(schedule().num_rows - first_row),
+              job_rows = rows_per_job(num_rows, row_bytes, rank_.num_workers);
     with_row_lanes(job_rows, [&](auto lanes) {
-      drain(protocol(), queue, ticket(queue), num_rows / job_rows, [&](int index) {
+      drain(protocol(), queue, first_ticket, num_rows / job_rows, [&](int index) {
         const auto job = RowJob::at(afresh().tables().tiles(), first_row + index * job_rows, job_rows);
         if (job.num_rows > 0) run(job, lanes);
       });
@@ -255,7 +276,9 @@ class FusedBlock {
     record_(Activity::kNone);
   }
 
-  MEGAMOE_DEVICE RowTurn ring_turn(const RowJob& job) const { return RowTurn::of(job, tables().tiles(), schedule().ring_row(job)); }
+  MEGAMOE_DEVICE RowTurn ring_turn(const RowJob& job) const {
+    return RowTurn::of(job, tables().tiles(), schedule().ring_row(job));
+  }
 
   template <int kBatch, class Lanes>
   MEGAMOE_DEVICE void pull(const RowTurn& turn, Lanes lanes) const {
@@ -269,9 +292,10 @@ class FusedBlock {
     const int row = turn.row + lanes.row();
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
-    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes, [&](int k_block, int chunk, uint4 codes) {
-      if (stores) StoreStaged{to, row}(k_block, chunk, codes);
-    });
+    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes,
+                                     [&](int k_block, int chunk, uint4 codes) {
+                                       if (stores) StoreStaged{to, row}(k_block, chunk, codes);
+                                     });
     if (stores && lanes.leads_row()) to.scales[row] = scale;
   }
 

@@ -11,7 +11,8 @@
 namespace megamoe::kernels {
 
 inline void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("megamoe could not ") + action + ": " + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("megamoe could not ") + action + ": " + cudaGetErrorString(status));
 }
 
 // Also loads the kernel. Loading can wait for the device, so it must not happen between two ranks' launches.

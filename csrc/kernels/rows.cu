@@ -19,7 +19,9 @@ __global__ void __launch_bounds__(kThreads) pack_weights_kernel(const __grid_con
 }
 
 __global__ void __launch_bounds__(kThreads) stage_tokens_kernel(const __grid_constant__ StageCall call) {
-  for_each_row(call.num_rows, [&](int row) { call.out.scales[row] = stage_token<8>(call.x, row, WholeWarp(), StoreStaged{call.out, row}); });
+  for_each_row(call.num_rows, [&](int row) {
+    call.out.scales[row] = stage_token<8>(call.x, row, WholeWarp(), StoreStaged{call.out, row});
+  });
 }
 
 __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant__ SwigluCall call) {
@@ -28,7 +30,8 @@ __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant_
   with_math(call.activation, [&](auto math) {
     for_each_row(num_rows, [&](int row) {
       const Bf16* gate = call.gate_up + size_t(row) * 2 * call.intermediate;
-      const SwigluSource<decltype(math)> source{{gate}, {gate + call.intermediate}, call.routing_weights[row], call.activation.clamp};
+      const SwigluSource<decltype(math)> source{
+          {gate}, {gate + call.intermediate}, call.routing_weights[row], call.activation.clamp};
       call.out.scales[row] = stage_row<6>(source, call.intermediate, WholeWarp(), StoreStaged{call.out, row});
     });
   });

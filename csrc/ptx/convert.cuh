@@ -35,7 +35,8 @@ MEGAMOE_DEVICE uint32_t to_fp8_quad(float a, float b, float c, float d) {
 // Volatile, so that two passes over the same codes convert twice rather than hold twice the registers.
 MEGAMOE_DEVICE void from_fp8_quad(uint32_t quad, __half2& first, __half2& second) {
   uint32_t low, high;
-  asm volatile("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+  asm volatile(
+      "{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
       : "=r"(low), "=r"(high)
       : "r"(quad));
   first = bits_as<__half2>(low);

@@ -25,7 +25,8 @@ MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes,
 
 MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes, uint32_t barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
       "l"(from), "r"(num_bytes), "r"(barrier), "l"(policy)
       : "memory");
 }

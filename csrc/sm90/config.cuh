@@ -13,15 +13,8 @@ constexpr int kMathWarps = kMathThreads / kWarpThreads;
 constexpr int kBlockThreads = kMathThreads + kWarpgroupThreads;  // and one warpgroup of helpers
 static_assert(kSlabThreads == kWarpgroupThreads && kSlabsPerBlock == kMathGroups);
 
-#ifndef X_REGS
-#define X_REGS 224
-#endif
-#ifndef X_LOW
-#define X_LOW 0
-#define X_HIGH kMaxTileRows / kTileStep
-#endif
-constexpr int kMathRegisters = X_REGS;
-constexpr int kHelperRegisters = 504 - 2 * X_REGS;
+constexpr int kMathRegisters = 224;
+constexpr int kHelperRegisters = 56;
 static_assert(kMathThreads * kMathRegisters + kWarpgroupThreads * kHelperRegisters <= 168 * kBlockThreads,
               "the roles share the 168 registers a thread that the block starts with");
 
@@ -39,7 +32,9 @@ constexpr int kHelperBarrier = 2;
 constexpr int kFirstGroupBarrier = 3;
 
 // The wgmma N for a tile.
-MEGAMOE_INLINE constexpr int tile_width(int num_rows) { return num_rows <= 8 ? 8 : round_up<uint32_t>(num_rows, kTileStep); }
+MEGAMOE_INLINE constexpr int tile_width(int num_rows) {
+  return num_rows <= 8 ? 8 : round_up<uint32_t>(num_rows, kTileStep);
+}
 
 MEGAMOE_INLINE constexpr bool can_pair(int width) { return width >= kMinPairedRows && width <= kMaxPairedRows; }
 
@@ -47,7 +42,7 @@ template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 
 // Calls run(Constant<width>, Constant<num_blocks>), by a binary search over steps of width.
-template <int kLow = X_LOW, int kHigh = X_HIGH, class Run>
+template <int kLow = 0, int kHigh = kMaxTileRows / kTileStep, class Run>
 MEGAMOE_DEVICE void with_tile_shape(int width, int num_blocks, const Run& run) {
   if constexpr (kLow < kHigh) {
     constexpr int kMiddle = (kLow + kHigh) / 2;

@@ -124,15 +124,19 @@ class Loader {
       KStream stream(task, source.operands(task.layer));
       int first = load_weights_ahead(stream, task, source);
 
-      // The next item is fetched while the ring is still full, not in the gap between two tasks.
-      const bool fetches = num_posted_ == count + 1;
+      // The next item is drawn four stages from the end and decoded two from it, while the ring is
+      // still full. A short task would be kept waiting, so all its loads go first.
 #pragma unroll 1
-      for (int stages_left = kFetchStages; stages_left >= 0; stages_left -= kFetchStages / 2) {
+      for (int stages_left = 4; stages_left >= 0; stages_left -= 2) {
         first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth());
-        if (fetches && stages_left == kFetchStages) source.draw();
-        if (fetches && stages_left == kFetchStages / 2) source.post_next(*this);
+        if (stages_left == 0) load_output_stage(task, source.operands(task.layer));
+        if (num_posted_ > count + 1) continue;
+        if (stages_left == 4) {
+          source.draw();
+        } else if (stages_left == 0 || stream.k_blocks() > 4 * stream.depth()) {
+          source.post_next(*this);
+        }
       }
-      load_output_stage(task, source.operands(task.layer));
     }
   }
 
@@ -141,14 +145,13 @@ class Loader {
     const int blocks_per_task = can_pair(tile_width(tile.num_rows)) ? item.num_blocks : 1;
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
-      post({layer, tile.index, tile.expert, first_row, tile.num_rows, item.first_block + done, blocks_per_task, k_blocks,
-            tile.tiles_in_expert == 1});
+      post({layer, tile.index, tile.expert, first_row, tile.num_rows, item.first_block + done, blocks_per_task,
+            k_blocks, tile.tiles_in_expert == 1});
   }
 
   MEGAMOE_DEVICE void finish() { post(Task{}); }
 
  private:
-  static constexpr int kFetchStages = 4;
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
   static constexpr uint32_t kAheadBytesPerCycle = 11;
@@ -194,7 +197,8 @@ class Loader {
   MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end) {
 #pragma unroll 1
     for (; first < end; first += kDeep ? stream.depth() : 1, stages_.cursor.step(stream.stage_size())) {
-      if (kDeep && stages_.cursor.count >= kDeepStagesInFlight) pipeline_.loaded().await(stages_.cursor.count - kDeepStagesInFlight);
+      if (kDeep && stages_.cursor.count >= kDeepStagesInFlight)
+        pipeline_.loaded().await(stages_.cursor.count - kDeepStagesInFlight);
       stages_.claim<true>(pipeline_, stream.stage_size());
       stream.load_weights<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
       stream.load_tokens<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
@@ -211,14 +215,16 @@ class Loader {
     const OutputStage stage{task.width(), task.num_blocks};
     stages_.claim<true>(pipeline_, stage.size());
     const uint32_t loaded = barrier(stages_.cursor), base = stages_.cursor.address;
-    const uint32_t per_token = round_up<uint32_t>(task.num_rows, kRowAlignment) * 4, per_row = task.num_blocks * kBlockRows * 4;
+    const uint32_t per_token = round_up<uint32_t>(task.num_rows, kRowAlignment) * 4,
+                   per_row = task.num_blocks * kBlockRows * 4;
     const float* row_scales = operands.weights.row_scale(task.expert, task.first_block * kBlockRows);
     const int row = task.first_row;
     if (ptx::elect_lane_zero()) {
       ptx::mbarrier_arrive_expecting(loaded, per_row + (operands.tags ? 2 : 1) * per_token);
       ptx::bulk_load(base + stage.row_scales_at(), row_scales, per_row, loaded);
       ptx::bulk_load(base + stage.token_scales_at(), operands.tokens.scales + row, per_token, loaded);
-      if (operands.tags) ptx::bulk_load(base + stage.tags_at(), static_cast<const uint32_t*>(operands.tags) + row, per_token, loaded);
+      if (operands.tags)
+        ptx::bulk_load(base + stage.tags_at(), static_cast<const uint32_t*>(operands.tags) + row, per_token, loaded);
     }
     stages_.cursor.step(stage.size());
   }

@@ -106,7 +106,9 @@ class Multiplier {
       ptx::wgmma_fence();
 #pragma unroll
       for (int j = 0; j < kBurst; ++j)
-        ptx::wgmma<kWidth>(sums[slab].running, a_[j], ptx::swizzled_descriptor(tokens_, level * stage().token_bytes() + (first + j) % kSteps * kStepK));
+        ptx::wgmma<kWidth>(
+            sums[slab].running, a_[j],
+            ptx::swizzled_descriptor(tokens_, level * stage().token_bytes() + (first + j) % kSteps * kStepK));
       ptx::wgmma_commit();
       if (first > 0) ptx::wgmma_wait<1>();
     }
@@ -124,7 +126,8 @@ class Multiplier {
     const int level = first / (kSlabs * kSteps), slab = first / kSteps % kSlabs;
     if (first % kSteps == 0 && level == 0) {
 #pragma unroll
-      for (int i = 0; i < kLevels; ++i) fragments_[i] = SlabFragment::load(slabs_ + slab * kSlabBytes + i * kBlockBytes, self_.thread);
+      for (int i = 0; i < kLevels; ++i)
+        fragments_[i] = SlabFragment::load(slabs_ + slab * kSlabBytes + i * kBlockBytes, self_.thread);
     }
 #pragma unroll
     for (int j = 0; j < kBurst; ++j) {
@@ -141,9 +144,10 @@ class Multiplier {
 };
 
 // Adds up all of a task's K stages, kLevels K blocks at a time: 1, or a stage's depth if that divides K.
-template <int kLevels, int kWidth, int kSlabs>
-MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks, uint32_t task,
-                             Sums<kWidth> (&sums)[kSlabs]) {
+// Calls started() when the first has arrived.
+template <int kLevels, int kWidth, int kSlabs, class Started>
+MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
+                             Sums<kWidth> (&sums)[kSlabs], Started started) {
   constexpr uint32_t kStageBytes = KStage{kWidth, kSlabs}.size(), kDepth = KStage{kWidth, kSlabs}.depth();
   static_assert(kCarryPeriod % kLevels == 0);
   Multiplier<kWidth, kSlabs, kLevels> multiplier(self);
@@ -152,14 +156,9 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
     for (auto& slab_sums : sums) slab_sums.pin();
   };
 
-#ifdef X_SKEW
-  constexpr bool kSkew = kWidth * kSlabs > 128;
-  const int lead_at = self.group == 0 ? greater(k_blocks - X_SKEW, 0) : -1;
-  if (!kSkew) ptx::mbarrier_arrive_if(self.group == 0 && self.leads_warp(), pipeline.led().at(task));
-  if (kSkew && self.group == 1) pipeline.led().await(task);
-#endif
   cursor.fit(pipeline, kStageBytes);
   multiplier.begin(pipeline, cursor, 0);
+  started();
   // No wgmma may be in flight at the top of a loop: ptxas would hold its A registers through the
   // whole kernel, for every width, and then spill or serialize. The last K block is begun twice, so
   // that there is no early exit for the compiler to rotate the loop around.
@@ -179,13 +178,7 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
       level = ends_stage ? 0 : level + 1;
       if (ends_stage && !is_last) cursor = next;
       multiplier.begin(pipeline, cursor, level);
-#ifdef X_SPLIT
-      asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; L: @p nanosleep.u32 100; @p bra L;}" :: "r"(cursor.address) : "memory");
-#endif
       ptx::wgmma_wait<0>();
-#ifdef X_SKEW
-      if (kSkew) ptx::mbarrier_arrive_if(remaining == lead_at && self.leads_warp(), pipeline.led().at(task));
-#endif
       ptx::mbarrier_arrive_if(ends_stage && self.leads_warp(), pipeline.consumed().at(running));
     } while (--in_period > 0);
     pin_sums();

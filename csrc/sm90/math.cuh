@@ -22,7 +22,9 @@ struct OutputSlab {
   MEGAMOE_DEVICE static uint32_t chunk_at(int token, int chunk) {
     return token * OutputStage::kLineBytes + swizzled_chunk(token, chunk);
   }
-  MEGAMOE_DEVICE uint4 chunk(int token, int index) const { return ptx::load_shared<uint4>(lines + chunk_at(token, index)); }
+  MEGAMOE_DEVICE uint4 chunk(int token, int index) const {
+    return ptx::load_shared<uint4>(lines + chunk_at(token, index));
+  }
   template <class Tag>
   MEGAMOE_DEVICE Tag tag(int token) const {
     return num_tokens > 0 ? ptx::load_shared<Tag>(tags + token * sizeof(Tag)) : Tag{};
@@ -55,7 +57,8 @@ struct OutputSlab {
     const int half = thread % 2;
     // Whole warps take part, because quantizing shuffles.
 #pragma unroll 1
-    for (int first = WarpTeam().first(thread / kWarpThreads) * 16; first < greater(num_tokens, 1); first += kWarpgroupThreads / 2) {
+    for (int first = WarpTeam().first(thread / kWarpThreads) * 16; first < greater(num_tokens, 1);
+         first += kWarpgroupThreads / 2) {
       const int wanted = first + thread % kWarpThreads / 2, token = wanted < num_tokens ? wanted : 0;
       const Bf16Piece gate{{chunk(token, 2 * half), chunk(token, 2 * half + 1)}};
       const Bf16Piece up{{chunk(token, 4 + 2 * half), chunk(token, 5 + 2 * half)}};
@@ -89,20 +92,23 @@ MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, uint32_t base, OutputSt
 }
 
 // Leaves the task's outputs in its output stage, at the cursor.
-MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task, uint32_t count) {
+template <class Started>
+MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
+                                  Started started) {
   with_tile_shape(task.width(), task.num_blocks, [&](auto width, auto slabs) {
     constexpr OutputStage kStage{width.value, slabs.value};
     constexpr int kLevels = width.value <= kMaxUnrolledWidth ? KStage{width.value, slabs.value}.depth() : 1;
     Sums<width.value> sums[slabs.value];
     if (task.k_blocks % kLevels == 0) {
-      multiply<kLevels>(pipeline, cursor, self.afresh(), task.k_blocks, count, sums);
+      multiply<kLevels>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
     } else {
-      multiply<1>(pipeline, cursor, self.afresh(), task.k_blocks, count, sums);
+      multiply<1>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
     }
     cursor.fit(pipeline, kStage.size());
     pipeline.loaded().await(cursor.count);
 #pragma unroll
-    for (int s = 0; s < slabs.value; ++s) write_slab(sums[s], cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
+    for (int s = 0; s < slabs.value; ++s)
+      write_slab(sums[s], cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
   });
   // A bulk copy will overwrite what was just stored.
   ptx::fence_proxy_shared();
@@ -113,8 +119,14 @@ MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor,
 MEGAMOE_DEVICE Task read_task(const Pipeline& pipeline, uint32_t count) {
   const WarpTeam warp;
   const Task& task = pipeline.task(count);
-  return {Layer(warp.first(int(task.layer))), task.tile, 0, warp.first(task.first_row), warp.first(task.num_rows),
-          warp.first(task.first_block), warp.first(task.num_blocks), warp.first(task.k_blocks)};
+  return {Layer(warp.first(int(task.layer))),
+          task.tile,
+          0,
+          warp.first(task.first_row),
+          warp.first(task.num_rows),
+          warp.first(task.first_block),
+          warp.first(task.num_blocks),
+          warp.first(task.k_blocks)};
 }
 
 // Runs the loader's tasks until it finishes, calling epilogue(task, slab) for each slab.
@@ -133,9 +145,8 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
       pipeline.posted().await(count);
       task = read_task(pipeline, count);
       if (task.num_rows == 0) return ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
-      if constexpr (!std::is_same_v<Recorder, NoRecorder>) pipeline.loaded().await(cursor.count);
-      record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
-      multiply_task(pipeline, cursor, self, task, count);
+      multiply_task(pipeline, cursor, self, task,
+                    [&] { record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile); });
       task = read_task(pipeline, count);  // again, which keeps it out of the main loop's registers
       record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
     }

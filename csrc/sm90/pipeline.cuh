@@ -24,7 +24,9 @@ struct KStage {
     const uint32_t bytes = bytes_per_k_block();
     return 4 * bytes <= kMostBytes ? 4 : 2 * bytes <= kMostBytes ? 2 : 1;
   }
-  MEGAMOE_INLINE constexpr uint32_t block_at(int block) const { return depth() * (token_bytes() + block * kBlockBytes); }
+  MEGAMOE_INLINE constexpr uint32_t block_at(int block) const {
+    return depth() * (token_bytes() + block * kBlockBytes);
+  }
   MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(depth() * bytes_per_k_block(), kStageAlignment); }
 };
 
@@ -71,8 +73,13 @@ struct BarrierRing {
   uint32_t first;     // shared address
   uint32_t patience;  // shared address of the limit on a wait
 
+  // A warp initializes barriers one at a time, so the block's last eight warps share the work.
   MEGAMOE_DEVICE void init(int num_arrivals) const {
-    if (threadIdx.x < kSlots) ptx::mbarrier_init(at(threadIdx.x), num_arrivals);
+    const int warp = kBlockThreads / kWarpThreads - 1 - warp_index();
+#pragma unroll
+    for (int first = 0; first < kSlots; first += 8)
+      if (warp < lesser<int>(8, kSlots - first) && WarpTeam().lane() == 0)
+        ptx::mbarrier_init(at(first + warp), num_arrivals);
   }
   MEGAMOE_DEVICE uint32_t at(uint32_t count) const { return first + count % kSlots * sizeof(uint64_t); }
   MEGAMOE_DEVICE void arrive(uint32_t count) const { ptx::mbarrier_arrive(at(count)); }
@@ -89,7 +96,7 @@ using TaskBarriers = BarrierRing<kTaskSlots>;
 // Lies at the start of shared memory.
 struct PipelineStorage {
   StageBarriers::Storage loaded, consumed;
-  TaskBarriers::Storage posted, stored, retired, led;
+  TaskBarriers::Storage posted, stored, retired;
   BarrierRing<1>::Storage planned;
   Task tasks[kTaskSlots];
   uint32_t reused_at[kMaxStages];  // the loader's own
@@ -112,21 +119,31 @@ class Pipeline {
     stored().init(kMathWarps);
     retired().init(1);
     planned().init(1);
-    led().init(kMathWarps / 2);
     if (threadIdx.x == 0) storage().patience = (8 * timeout_ns >> 32) + 2;
     ptx::fence_proxy_shared();
   }
 
   // Loader to math, and back.
-  MEGAMOE_DEVICE StageBarriers loaded() const { return {base_ + uint32_t(offsetof(PipelineStorage, loaded)), patience()}; }
-  MEGAMOE_DEVICE StageBarriers consumed() const { return {base_ + uint32_t(offsetof(PipelineStorage, consumed)), patience()}; }
+  MEGAMOE_DEVICE StageBarriers loaded() const {
+    return {base_ + uint32_t(offsetof(PipelineStorage, loaded)), patience()};
+  }
+  MEGAMOE_DEVICE StageBarriers consumed() const {
+    return {base_ + uint32_t(offsetof(PipelineStorage, consumed)), patience()};
+  }
   // Loader to math, math to the reporter, and the reporter to the loader.
-  MEGAMOE_DEVICE TaskBarriers posted() const { return {base_ + uint32_t(offsetof(PipelineStorage, posted)), patience()}; }
-  MEGAMOE_DEVICE TaskBarriers stored() const { return {base_ + uint32_t(offsetof(PipelineStorage, stored)), patience()}; }
-  MEGAMOE_DEVICE TaskBarriers retired() const { return {base_ + uint32_t(offsetof(PipelineStorage, retired)), patience()}; }
-  MEGAMOE_DEVICE TaskBarriers led() const { return {base_ + uint32_t(offsetof(PipelineStorage, led)), patience()}; }
+  MEGAMOE_DEVICE TaskBarriers posted() const {
+    return {base_ + uint32_t(offsetof(PipelineStorage, posted)), patience()};
+  }
+  MEGAMOE_DEVICE TaskBarriers stored() const {
+    return {base_ + uint32_t(offsetof(PipelineStorage, stored)), patience()};
+  }
+  MEGAMOE_DEVICE TaskBarriers retired() const {
+    return {base_ + uint32_t(offsetof(PipelineStorage, retired)), patience()};
+  }
   // From whoever makes the schedule to every warp.
-  MEGAMOE_DEVICE BarrierRing<1> planned() const { return {base_ + uint32_t(offsetof(PipelineStorage, planned)), patience()}; }
+  MEGAMOE_DEVICE BarrierRing<1> planned() const {
+    return {base_ + uint32_t(offsetof(PipelineStorage, planned)), patience()};
+  }
 
   MEGAMOE_DEVICE Task& task(uint32_t count) const { return storage().tasks[count % kTaskSlots]; }
   MEGAMOE_DEVICE uint32_t& reused_at(uint32_t count) const { return storage().reused_at[count % kMaxStages]; }

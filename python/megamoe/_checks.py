@@ -16,7 +16,9 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 @functools.lru_cache(maxsize=4096)  # This is on the path of every call.
 def _fits(sizes: torch.Size, shape: tuple[int | str, ...]) -> bool:
-    return len(sizes) == len(shape) and all(isinstance(wanted, str) or size == wanted for size, wanted in zip(sizes, shape, strict=True))
+    return len(sizes) == len(shape) and all(
+        isinstance(wanted, str) or size == wanted for size, wanted in zip(sizes, shape, strict=True)
+    )
 
 
 def check_tensor(

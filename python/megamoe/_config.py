@@ -39,11 +39,15 @@ class BufferConfig:
         for field in fields(self):
             here, there = getattr(self, field.name), getattr(other, field.name)
             if here != there:
-                raise ValueError(f"{field.name} is {here!r} here but {there!r} on rank {other_rank}; pass the same on every rank")
+                raise ValueError(
+                    f"{field.name} is {here!r} here but {there!r} on rank {other_rank}; pass the same on every rank"
+                )
 
     def shape(self, max_tokens: int | None = None) -> _native.Shape:
         tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
-        return _native.Shape(self.num_ranks, self.num_experts, tokens, self.num_topk, self.hidden, self.intermediate_hidden)
+        return _native.Shape(
+            self.num_ranks, self.num_experts, tokens, self.num_topk, self.hidden, self.intermediate_hidden
+        )
 
     def layout(self) -> _native.Layout:
         shape = self.shape()

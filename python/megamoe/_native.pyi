@@ -38,7 +38,15 @@ class Layout:
 
 class Rank:
     def __init__(
-        self, shape: Shape, layout: Layout, index: int, num_workers: int, timeout_ns: int, failure: int, scratch: int, symmetric: list[int]
+        self,
+        shape: Shape,
+        layout: Layout,
+        index: int,
+        num_workers: int,
+        timeout_ns: int,
+        failure: int,
+        scratch: int,
+        symmetric: list[int],
     ) -> None: ...
     def pull_from(self, outbox: int) -> None: ...
     def failure(self) -> tuple[str, int, int, int] | None: ...
@@ -71,11 +79,42 @@ class Activation:
 
 class Backend:
     def pack(self, codes: int, exponents: int, num_experts: int, packed: PackedWeights) -> None: ...
-    def fused(self, rank: Rank, x: TokenRows, routing: Routing, up: PackedWeights, down: PackedWeights, activation: Activation, y: int, statistics: int, timeline: Timeline) -> None: ...
-    def dispatch(self, rank: Rank, x: TokenRows, routing: Routing, tokens: StagedRows, routing_weights: int, homes: int, rows_per_expert: int, statistics: int) -> None: ...
+    def fused(
+        self,
+        rank: Rank,
+        x: TokenRows,
+        routing: Routing,
+        up: PackedWeights,
+        down: PackedWeights,
+        activation: Activation,
+        y: int,
+        statistics: int,
+        timeline: Timeline,
+    ) -> None: ...
+    def dispatch(
+        self,
+        rank: Rank,
+        x: TokenRows,
+        routing: Routing,
+        tokens: StagedRows,
+        routing_weights: int,
+        homes: int,
+        rows_per_expert: int,
+        statistics: int,
+    ) -> None: ...
     def stage(self, x: TokenRows, num_rows: int, out: StagedRows) -> None: ...
-    def gemm(self, tokens: StagedRows, weights: PackedWeights, grouping: Grouping, out: int, num_workers: int) -> None: ...
-    def swiglu(self, gate_up: int, routing_weights: int, intermediate: int, grouping: Grouping, activation: Activation, out: StagedRows) -> None: ...
+    def gemm(
+        self, tokens: StagedRows, weights: PackedWeights, grouping: Grouping, out: int, num_workers: int
+    ) -> None: ...
+    def swiglu(
+        self,
+        gate_up: int,
+        routing_weights: int,
+        intermediate: int,
+        grouping: Grouping,
+        activation: Activation,
+        out: StagedRows,
+    ) -> None: ...
     def combine(self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int) -> None: ...
 
 def cpu_backend() -> Backend: ...

@@ -48,7 +48,9 @@ class SymmBuffer:
         self.topk_weights = self._view(layout.topk_weights, torch.float32, self.num_topk)
 
         scratch = torch.zeros(layout.scratch_bytes, dtype=torch.uint8, device=self.device)
-        failure = torch.zeros(_native.FAILURE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
+        failure = torch.zeros(
+            _native.FAILURE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda"
+        )
         self._owned: object = (memory, scratch, failure)
         self._rank: _native.Rank | None = _native.Rank(
             shape=config.shape(),
@@ -74,8 +76,9 @@ class SymmBuffer:
         if failure := self._rank.failure():
             what, peer, expected, seen = failure
             raise CallFailedError(
-                f"rank {self.rank} ran out of time (timeout_s={self.timeout_s:g}) waiting for the {what} of rank {peer}: "
-                f"expected {expected}, saw {seen}. Every rank must make the same calls in the same order; "
+                f"rank {self.rank} ran out of time (timeout_s={self.timeout_s:g}) waiting for the {what} "
+                f"of rank {peer}: expected {expected}, saw {seen}. "
+                "Every rank must make the same calls in the same order; "
                 "destroy this buffer and create another on every rank"
             )
         return self._rank
@@ -146,6 +149,8 @@ def get_symm_buffer_for_mega_moe(
         for peer, (peer_config, peer_type) in enumerate(symmetric.gather(group, (config, resolved.type), resolved)):
             config.check_same_as(peer_config, peer)
             if peer_type != resolved.type:
-                raise ValueError(f"device is {resolved} here but {peer_type} on rank {peer}; use one kind on every rank")
+                raise ValueError(
+                    f"device is {resolved} here but {peer_type} on rank {peer}; use one kind on every rank"
+                )
     memory = symmetric.allocate(group, config.layout().symmetric_bytes, resolved)
     return SymmBuffer(config, 0 if group is None else group.rank(), memory, timeout_s, workers)

@@ -40,7 +40,15 @@ def moe(
     rank = check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
     statistics = cumulative_local_expert_recv_stats
-    _launch(rank, y, (x, topk_idx, topk_weights), (l1_weights, l2_weights), buffer, statistics, make_activation(activation, activation_clamp, fast_math))
+    _launch(
+        rank,
+        y,
+        (x, topk_idx, topk_weights),
+        (l1_weights, l2_weights),
+        buffer,
+        statistics,
+        make_activation(activation, activation_clamp, fast_math),
+    )
     return y
 
 
@@ -63,7 +71,15 @@ def fp8_fp4_mega_moe(
     check_choice("recipe", tuple(recipe) if isinstance(recipe, list) else recipe, [(1, 1, 32)])
     inputs = ((buffer.x, buffer.x_sf), buffer.topk_idx, buffer.topk_weights)
     statistics = cumulative_local_expert_recv_stats
-    _launch(rank, y, inputs, (l1_weights, l2_weights), buffer, statistics, make_activation(activation, activation_clamp, fast_math))
+    _launch(
+        rank,
+        y,
+        inputs,
+        (l1_weights, l2_weights),
+        buffer,
+        statistics,
+        make_activation(activation, activation_clamp, fast_math),
+    )
 
 
 def _launch(

@@ -40,7 +40,14 @@ class LocalRanks:
         ring_rows: int | None = None,
     ) -> None:
         config = BufferConfig(
-            num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, x_sf_format, ring_rows
+            num_ranks,
+            num_experts,
+            num_max_tokens_per_rank,
+            num_topk,
+            hidden,
+            intermediate_hidden,
+            x_sf_format,
+            ring_rows,
         )
         self.device = check_set_up(config, device, timeout_s)
         workers = resolve_num_sms(num_sms, self.device, ranks_sharing=num_ranks)

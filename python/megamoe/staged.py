@@ -42,7 +42,10 @@ class StagedTokens:
 
     def check(self, name: str, k: int, device: torch.device) -> None:
         rows = padded(self.num_rows)
-        check_dense(f"{name}.codes", check_tensor(f"{name}.codes", self.codes, [torch.uint8], (k // BLOCK_K, rows, BLOCK_K), device))
+        check_dense(
+            f"{name}.codes",
+            check_tensor(f"{name}.codes", self.codes, [torch.uint8], (k // BLOCK_K, rows, BLOCK_K), device),
+        )
         check_dense(f"{name}.scales", check_tensor(f"{name}.scales", self.scales, [torch.float32], (rows,), device))
 
     def native(self) -> _native.StagedRows:

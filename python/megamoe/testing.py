@@ -31,7 +31,9 @@ def random_mxfp4(experts: int, rows: int, k: int, generator: torch.Generator) ->
 
 
 def random_experts(experts: int, hidden: int, intermediate: int, generator: torch.Generator) -> tuple[Pair, Pair]:
-    return random_mxfp4(experts, 2 * intermediate, hidden, generator), random_mxfp4(experts, hidden, intermediate, generator)
+    return random_mxfp4(experts, 2 * intermediate, hidden, generator), random_mxfp4(
+        experts, hidden, intermediate, generator
+    )
 
 
 def random_inputs(

@@ -47,7 +47,9 @@ class Timeline:
             for name, track, count in zip(_native.TRACK_NAMES, tracks, counts[block].tolist(), strict=True):
                 for (start, word), (end, _) in pairwise(track[:count].tolist()):
                     if activity := _native.ACTIVITY_NAMES[word & 0xFFFFFFFF]:
-                        spans.append(Span(block, name, activity, word >> 32, (start - origin) / 1e3, (end - origin) / 1e3))
+                        spans.append(
+                            Span(block, name, activity, word >> 32, (start - origin) / 1e3, (end - origin) / 1e3)
+                        )
         return spans
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -65,7 +67,9 @@ def trace_events(spans: list[Span]) -> list[dict[str, object]]:
     events: list[dict[str, object]] = []
     for block in sorted({span.block for span in spans}):
         events.append({"ph": "M", "name": "process_name", "pid": block + 1, "args": {"name": f"SM {block:03}"}})
-        events += [{"ph": "M", "name": "thread_name", "args": {"name": track}, **place(block, track)} for track in tracks]
+        events += [
+            {"ph": "M", "name": "thread_name", "args": {"name": track}, **place(block, track)} for track in tracks
+        ]
     for block, track, activity, tile, start, end in spans:
         times = {"ts": start, "dur": round(end - start, 3)}
         events.append({"ph": "X", "name": activity, "args": {"tile": tile}, **times, **place(block, track)})

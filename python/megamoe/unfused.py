@@ -26,7 +26,17 @@ from megamoe.buffer import SymmBuffer
 from megamoe.staged import StagedTokens
 from megamoe.weights import check_packed, native_weights
 
-__all__ = ["ROW_ALIGNMENT", "Dispatched", "StagedTokens", "combine", "dispatch", "grouped_gemm", "moe", "stage_tokens", "swiglu"]
+__all__ = [
+    "ROW_ALIGNMENT",
+    "Dispatched",
+    "StagedTokens",
+    "combine",
+    "dispatch",
+    "grouped_gemm",
+    "moe",
+    "stage_tokens",
+    "swiglu",
+]
 
 
 @dataclass(frozen=True)
@@ -157,7 +167,9 @@ def combine(
         raise TypeError(f"dispatched is a {type(dispatched).__name__}; pass the result of megamoe.unfused.dispatch")
     device, topk_idx = buffer.device, dispatched.topk_idx
     num_rows = len(check_tensor("dispatched.homes", dispatched.homes, [torch.int32], ("rows",), device))
-    check_tensor("dispatched.rows_per_expert", dispatched.rows_per_expert, [torch.int32], (buffer.num_local_experts,), device)
+    check_tensor(
+        "dispatched.rows_per_expert", dispatched.rows_per_expert, [torch.int32], (buffer.num_local_experts,), device
+    )
     check_tensor("dispatched.topk_idx", topk_idx, [torch.int64, torch.int32], ("tokens", buffer.num_topk), device)
     check_capacity("dispatched.topk_idx", len(topk_idx), buffer)
     check_tensor("rows", rows, [torch.bfloat16], (num_rows, buffer.hidden), device)
@@ -195,7 +207,9 @@ def moe(
     check_layer_weights(l1_weights, l2_weights, buffer)
     make_activation(activation, activation_clamp, fast_math)
 
-    received = dispatch(x, topk_idx, topk_weights, buffer, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats)
+    received = dispatch(
+        x, topk_idx, topk_weights, buffer, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats
+    )
     counts = received.rows_per_expert
     hidden = swiglu(
         grouped_gemm(received.tokens, l1_weights, counts, num_sms=buffer.num_sms),

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, check_dense, check_device, check_features, check_pair, check_range, check_tensor, is_dense
+from megamoe._checks import (
+    Pair,
+    check_dense,
+    check_device,
+    check_features,
+    check_pair,
+    check_range,
+    check_tensor,
+    is_dense,
+)
 from megamoe._devices import backend_for, require_supported
 from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS, GROUP_K, MAX_EXPONENT_OFFSET, WEIGHT_FORMAT_VERSION
 from megamoe._operands import Operands
@@ -105,7 +114,10 @@ def pack_weights(weights: Pair, *, gated: bool = False) -> Pair:
     codes, scales = weights
     require_supported("the device of weights", codes.device)
     blocks_size, scales_size = shape.packed_sizes()
-    blocks, row_scales = codes.new_empty(blocks_size, dtype=torch.uint8), codes.new_empty(scales_size, dtype=torch.float32)
+    blocks, row_scales = (
+        codes.new_empty(blocks_size, dtype=torch.uint8),
+        codes.new_empty(scales_size, dtype=torch.float32),
+    )
     for chunk in _expert_chunks(codes):
         operands = Operands()
         exponents = _exponent_bytes(scales[chunk])
@@ -147,7 +159,9 @@ def check_packed(name: str, weights: Pair, device: torch.device | None) -> Weigh
 
 
 @functools.lru_cache(maxsize=256)  # Every call checks its weights.
-def _read_format(name: str, blocks: torch.Size, blocks_dtype: torch.dtype, scales: torch.Size, scales_dtype: torch.dtype) -> WeightShape:
+def _read_format(
+    name: str, blocks: torch.Size, blocks_dtype: torch.dtype, scales: torch.Size, scales_dtype: torch.dtype
+) -> WeightShape:
     if len(blocks) != 4 or len(scales) != 4:
         raise ValueError(f"{name} has shapes {list(blocks)} and {list(scales)}, so it is not packed; {_PACK_IT}")
     if scales[1] != WEIGHT_FORMAT_VERSION:
@@ -156,10 +170,14 @@ def _read_format(name: str, blocks: torch.Size, blocks_dtype: torch.dtype, scale
             "upgrade megamoe, or pack the weights again"
         )
     if (blocks_dtype, scales_dtype) != (torch.uint8, torch.float32):
-        raise TypeError(f"{name} has dtypes {blocks_dtype} and {scales_dtype}; keep them torch.uint8 and torch.float32, as packed")
+        raise TypeError(
+            f"{name} has dtypes {blocks_dtype} and {scales_dtype}; keep them torch.uint8 and torch.float32, as packed"
+        )
     shape = WeightShape(blocks[0], blocks[1] * BLOCK_ROWS, blocks[2] * BLOCK_K, gated=scales[2] == 2)
     if (blocks, scales) != shape.packed_sizes():
-        raise ValueError(f"{name} has shapes {list(blocks)} and {list(scales)}, which do not belong together; {_PACK_IT}")
+        raise ValueError(
+            f"{name} has shapes {list(blocks)} and {list(scales)}, which do not belong together; {_PACK_IT}"
+        )
     return shape
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
+from torch.multiprocessing.spawn import ProcessExitedException, spawn
 
 from megamoe.bench import report
 from megamoe.bench.options import Options
@@ -32,13 +32,15 @@ def run(options: Options) -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if options.local_rank_idx is not None:
         address, port = os.environ.get("MASTER_ADDR", "127.0.0.1"), os.environ.get("MASTER_PORT", _DEFAULT_PORT)
-        report.say(options, f"rank {options.local_rank_idx} of {options.num_processes}: meeting the others at {address}:{port}")
+        report.say(
+            options, f"rank {options.local_rank_idx} of {options.num_processes}: meeting the others at {address}:{port}"
+        )
         return _run_rank(options.local_rank_idx, options, f"tcp://{address}:{port}")
 
     with tempfile.TemporaryDirectory(prefix="megamoe-") as folder:
         try:
-            mp.spawn(_spawned, (options, f"file://{folder}/store"), options.num_processes, daemon=True)
-        except mp.ProcessExitedException as error:
+            spawn(_spawned, (options, f"file://{folder}/store"), options.num_processes, daemon=True)
+        except ProcessExitedException as error:
             if error.signal_name:
                 print(f"megamoe bench: rank {error.error_index} was ended by {error.signal_name}", file=sys.stderr)
             return 1
@@ -64,7 +66,9 @@ def _run_rank(rank: int, options: Options, meeting_point: str | None) -> int:
     except CallFailedError as error:
         print(f"megamoe bench: {error}", file=sys.stderr)
     except torch.OutOfMemoryError as error:
-        print(f"megamoe bench: rank {rank}: {error}\nLower --num-max-tokens-per-rank or --num-experts.", file=sys.stderr)
+        print(
+            f"megamoe bench: rank {rank}: {error}\nLower --num-max-tokens-per-rank or --num-experts.", file=sys.stderr
+        )
     finally:
         if meeting_point is not None:
             dist.destroy_process_group()

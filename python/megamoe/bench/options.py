@@ -84,7 +84,9 @@ def resolve(arguments: argparse.Namespace) -> Options:
     if capacity is None:
         # The unfused path's scratch grows with the square of the ranks that share a GPU.
         crowded = ranks > 2 * num_gpus
-        capacity = arguments.num_tokens if arguments.num_tokens > 0 else 128 if device == "cpu" else 1024 if crowded else 8192
+        capacity = (
+            arguments.num_tokens if arguments.num_tokens > 0 else 128 if device == "cpu" else 1024 if crowded else 8192
+        )
 
     given = {name: value for name, value in vars(arguments).items() if name in Options.__dataclass_fields__}
     picked = {"device": device, "num_processes": ranks, "num_max_tokens_per_rank": capacity, **model._asdict()}
@@ -127,7 +129,11 @@ def _pick_model(arguments: argparse.Namespace, device: str, ranks: int, notes: l
     model = MODELS["v4-pro"] if device == "cuda" else _CPU_MODEL
     per_rank = min(model.num_experts // _DEPLOYED_RANKS, _native.MAX_EXPERTS // ranks)
     if not given:
-        notes.append(f"V4-Pro's shape, with the {per_rank} experts a rank that it has on 8 GPUs" if device == "cuda" else "a small shape")
+        notes.append(
+            f"V4-Pro's shape, with the {per_rank} experts a rank that it has on 8 GPUs"
+            if device == "cuda"
+            else "a small shape"
+        )
     return model._replace(num_experts=per_rank * ranks)._replace(**given)
 
 

@@ -94,7 +94,9 @@ class RankRun:
 
     def compare_with_unfused(self, workload: Workload) -> list[str]:
         def counters() -> torch.Tensor:
-            return torch.full((self.buffer.num_local_experts,), _STATISTICS_START, dtype=torch.int32, device=self.device)
+            return torch.full(
+                (self.buffer.num_local_experts,), _STATISTICS_START, dtype=torch.int32, device=self.device
+            )
 
         expected_statistics = counters()
         expected = workload.unfused(expected_statistics)
@@ -118,7 +120,9 @@ class RankRun:
         sample = torch.linspace(0, workload.num_tokens - 1, count, dtype=torch.float64).long().to(self.device)
         values, scales = workload.x_fp8
         x = megamoe.reference.dequantize_fp8(values.view(torch.uint8)[sample].view(values.dtype), scales[sample])
-        samples = self.gather((x.cpu(), workload.inputs.topk_idx[sample].cpu(), workload.inputs.topk_weights[sample].cpu()))
+        samples = self.gather(
+            (x.cpu(), workload.inputs.topk_idx[sample].cpu(), workload.inputs.topk_weights[sample].cpu())
+        )
         x, topk_idx, topk_weights = (torch.cat(parts).to(self.device) for parts in zip(*samples, strict=True))
         expected = megamoe.reference.moe(
             x,
@@ -138,7 +142,7 @@ class RankRun:
         """[source rank, destination rank, local expert]"""
         ids = workload.inputs.topk_idx.cpu()
         counts = torch.bincount(ids[ids >= 0], minlength=self.options.num_experts)
-        return torch.stack(self.gather(counts)).unflatten(1, (self.buffer.num_ranks, -1))
+        return torch.stack(self.gather(counts)).view(self.buffer.num_ranks, self.buffer.num_ranks, -1)
 
     def measure(self) -> Timing:
         workload = Workload(self.options, self.buffer, self.options.num_correctness_tests)

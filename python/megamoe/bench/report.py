@@ -34,13 +34,19 @@ class Timing:
     link_gb_s: float
 
     @staticmethod
-    def of(options: Options, rank: int, tokens: int, counts: torch.Tensor, fused_us: float, unfused_us: float) -> "Timing":
+    def of(
+        options: Options, rank: int, tokens: int, counts: torch.Tensor, fused_us: float, unfused_us: float
+    ) -> "Timing":
         """`counts` is rows by [source rank, destination rank, local expert]. docs/benchmark.md explains the rates."""
         hidden, inner = options.hidden, options.intermediate_hidden
         received, sent = int(counts[:, rank].sum()), int(counts[rank].sum())
         from_peers = received - int(counts[rank, rank].sum())
         weights = int(counts[:, rank].sum(0).count_nonzero()) * 3 * hidden * inner
-        memory = weights * BLOCK_BYTES / (BLOCK_ROWS * BLOCK_K) + received * (hidden + 2 * inner) + (4 * sent + 3 * tokens) * hidden
+        memory = (
+            weights * BLOCK_BYTES / (BLOCK_ROWS * BLOCK_K)
+            + received * (hidden + 2 * inner)
+            + (4 * sent + 3 * tokens) * hidden
+        )
         return Timing(
             rank=rank,
             tokens=tokens,
@@ -84,11 +90,13 @@ def describe_checks(checks: Checks, limit: float) -> str:
     if checks.rounds == 0:
         return "All checks were SKIPPED (--num-correctness-tests 0)."
     reference = (
-        f"{checks.sampled_tokens} sampled tokens are within {checks.worst_error:.1e} of the float64 reference (limit {limit:.0e})."
+        f"{checks.sampled_tokens} sampled tokens are within {checks.worst_error:.1e} "
+        f"of the float64 reference (limit {limit:.0e})."
         if checks.sampled_tokens
         else "The reference check was SKIPPED: no rank had a token."
     )
-    return f"Fused equals unfused bit for bit, outputs and statistics, in {checks.rounds} of {checks.rounds} rounds.\n{reference}"
+    rounds = f"{checks.rounds} of {checks.rounds} rounds"
+    return f"Fused equals unfused bit for bit, outputs and statistics, in {rounds}.\n{reference}"
 
 
 def timing_caveat(options: Options) -> str | None:

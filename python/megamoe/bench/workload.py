@@ -16,11 +16,15 @@ class Workload:
         chance = random.Random(f"{options.seed} {round_index} {buffer.rank}")
         generator = torch.Generator(buffer.device).manual_seed(chance.getrandbits(32))
         capacity = options.num_max_tokens_per_rank
-        self.num_tokens = options.num_tokens or capacity - chance.randint(0, min(options.num_max_removed_tokens, capacity))
+        self.num_tokens = options.num_tokens or capacity - chance.randint(
+            0, min(options.num_max_removed_tokens, capacity)
+        )
         self.inputs = testing.random_inputs(
             self.num_tokens, options.hidden, options.num_experts, options.num_topk, generator, options.masked_ratio
         )
-        self.w1, self.w2 = testing.random_experts(buffer.num_local_experts, options.hidden, options.intermediate_hidden, generator)
+        self.w1, self.w2 = testing.random_experts(
+            buffer.num_local_experts, options.hidden, options.intermediate_hidden, generator
+        )
         self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
         self.x_fp8 = megamoe.quantize_fp8(self.inputs.x)
         self.y = torch.full_like(self.inputs.x, torch.nan)
@@ -35,7 +39,9 @@ class Workload:
 
     def unfused(self, statistics: torch.Tensor | None = None) -> torch.Tensor:
         _, topk_idx, topk_weights = self.inputs
-        return megamoe.unfused.moe(self.x_fp8, topk_idx, topk_weights, self.l1, self.l2, self.buffer, **self._keywords(statistics))
+        return megamoe.unfused.moe(
+            self.x_fp8, topk_idx, topk_weights, self.l1, self.l2, self.buffer, **self._keywords(statistics)
+        )
 
     def _keywords(self, statistics: torch.Tensor | None) -> dict[str, Any]:
         return {
