@@ -166,8 +166,8 @@ class Protocol {
   }
 
   MEGAMOE_INLINE void raise(Flags flags) const {
-    if (has_failed()) return;
-    Memory::release_to_all(rank_.shape.num_ranks, call_, [&](int peer) { return rank_.on(peer, flags) + rank_.index; });
+    Memory::release_to_all(has_failed() ? 0 : rank_.shape.num_ranks, call_,
+                           [&](int peer) { return rank_.on(peer, flags) + rank_.index; });
   }
 
   template <class Team>

@@ -140,6 +140,7 @@ MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& proto
   const int topk = rank.shape.topk;
   for (int job = Team::read(state.ticket); job < jobs.count;) {
     const auto [begin, end] = jobs.tokens(job);
+    const uint32_t next = threadIdx.x == 0 ? protocol.draw(Queue::kInputs) : 0;
     record(job < jobs.num_routers ? Activity::kRoute : Activity::kStageInputs);
     if (job >= jobs.num_routers && jobs.tokens_per_job <= 4) {
       fill_outbox<16 / kWarps>(rank, inputs.x, begin, end, 1, CrewLanes<kWarps>{state.scratch});
@@ -151,11 +152,10 @@ MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& proto
       route<kWarps, int32_t>(rank, protocol, inputs.routing, begin * topk, end * topk, tables);
     }
     record(Activity::kSignal);
-    job = Team::renew(state.ticket, [&] {
-      const uint32_t next = protocol.draw(Queue::kInputs);
-      protocol.finish_inputs(1, jobs.count);
-      return next;
-    });
+    job = Team::renew(state.ticket, [&] { return next; });
+    // The last warp signals, since its fences take microseconds and it is the least likely to have a row to pull.
+    if (threadIdx.x == Team::kThreads - 1) protocol.finish_inputs(1, jobs.count);
+    __syncwarp();
   }
 }
 
