@@ -38,4 +38,4 @@ install_megamoe() {
 
 [[ -e $venv/created ]] || create_venv >&2
 export PATH=$venv/bin:$PATH
-cmp --silent <(fingerprint) "$venv/built" || install_megamoe >&2
+[[ -e $venv/built && $(fingerprint) == "$(<"$venv/built")" ]] || install_megamoe >&2

@@ -6,20 +6,6 @@
 
 namespace megamoe {
 
-// A row that is still on its home rank.
-struct RemoteRow {
-  const Fp8* codes;
-  float scale;
-  float routing_weight;
-  Home home;
-
-  MEGAMOE_INLINE void describe_in(const Inbox& inbox, int row) const {
-    inbox.tokens.scales[row] = scale;
-    inbox.routing_weights[row] = routing_weight;
-    inbox.homes[row] = home;
-  }
-};
-
 // A view of num_words() ints: for each source rank, the position in its sorted routes at which each
 // local expert begins, and at which the last one ends.
 struct RouteTable {
@@ -42,9 +28,10 @@ struct RouteTable {
     });
   }
 
-  // An expert's row number `index`. Each rank starts with its own tokens, so that the ranks do not
-  // all pull from one peer at once.
-  MEGAMOE_INLINE RemoteRow find(const Rank& rank, int expert, int index) const {
+  // Copies the description of an expert's row number `index` into the inbox, and returns its codes.
+  // Each rank starts with its own tokens, so that the ranks do not all pull from one peer at once.
+  MEGAMOE_INLINE const Fp8* admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
+                                  bool writes) const {
     int source = rank.index;
     while (index >= count(source, expert)) {
       index -= count(source, expert);
@@ -52,8 +39,12 @@ struct RouteTable {
     }
     const Route route = rank.on(source, rank.layout.routes)[begin(source, expert) + index];
     const int token = uint32_t(route.slot) / rank.shape.topk;
-    return {rank.pulled_row(source, token), rank.on(source, rank.layout.outbox_scales)[token], route.weight,
-            Home::of(source, route.slot)};
+    if (writes) {
+      inbox.routing_weights[inbox_row] = route.weight;
+      inbox.homes[inbox_row] = Home::of(source, route.slot);
+      inbox.tokens.scales[inbox_row] = rank.on(source, rank.layout.outbox_scales)[token];
+    }
+    return rank.pulled_row(source, token);
   }
 };
 

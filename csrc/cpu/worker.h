@@ -46,9 +46,8 @@ class Worker {
     protocol.await_peers_ready(SoloTeam());
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
-      const RemoteRow row = tables().routes().find(rank, expert, first + i);
-      store_staged(row.codes, rank.shape.hidden, inbox.tokens, inbox_row + i);
-      row.describe_in(inbox, inbox_row + i);
+      const Fp8* codes = tables().routes().admit(rank, expert, first + i, inbox, inbox_row + i, true);
+      store_staged(codes, rank.shape.hidden, inbox.tokens, inbox_row + i);
     }
   }
 

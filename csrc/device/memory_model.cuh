@@ -3,6 +3,7 @@
 
 #include "core/protocol.h"
 #include "ptx/atomic.cuh"
+#include "ptx/hints.cuh"
 
 namespace megamoe {
 
@@ -12,7 +13,7 @@ constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
 struct WarpTeam {
   static constexpr int kSize = kWarpThreads;
 
-  MEGAMOE_DEVICE int lane() const { return threadIdx.x % kSize; }
+  MEGAMOE_DEVICE int lane() const { return ptx::read_thread_index() % kSize; }
   MEGAMOE_DEVICE void sync() const { __syncwarp(); }
   MEGAMOE_DEVICE int max(int value) const { return __reduce_max_sync(kWholeWarp, value); }
   MEGAMOE_DEVICE int first(int value) const { return __shfl_sync(kWholeWarp, value, 0); }
@@ -33,7 +34,7 @@ struct WarpTeam {
   }
 };
 
-MEGAMOE_DEVICE int warp_index() { return WarpTeam().first(threadIdx.x / kWarpThreads); }
+MEGAMOE_DEVICE int warp_index() { return WarpTeam().first(ptx::read_thread_index() / kWarpThreads); }
 
 struct DeviceMemory {
   template <class T>

@@ -69,9 +69,9 @@ struct RowLanes {
   static constexpr int rows = kRows;
   static constexpr int lines = kWarpThreads / kChunksPerBlock / kRows;  // of one row, at once
 
-  MEGAMOE_DEVICE static int chunk() { return threadIdx.x % kChunksPerBlock; }
-  MEGAMOE_DEVICE static int line() { return threadIdx.x / kChunksPerBlock % lines; }
-  MEGAMOE_DEVICE static int row() { return threadIdx.x / kChunksPerBlock / lines % kRows; }
+  MEGAMOE_DEVICE static int chunk() { return ptx::read_thread_index() % kChunksPerBlock; }
+  MEGAMOE_DEVICE static int line() { return ptx::read_thread_index() / kChunksPerBlock % lines; }
+  MEGAMOE_DEVICE static int row() { return ptx::read_thread_index() / kChunksPerBlock / lines % kRows; }
   MEGAMOE_DEVICE static bool leads_row() { return line() == 0 && chunk() == 0; }
   MEGAMOE_DEVICE static float largest(float magnitude) {
 #pragma unroll

@@ -45,9 +45,8 @@ MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const 
                               const Inbox& inbox) {
   if (lanes.row() < turn.num_rows) {
     const int row = turn.row + lanes.row();
-    const RemoteRow remote = routes.find(rank, turn.expert, turn.index + lanes.row());
-    copy_row<kBatch>(remote.codes, rank.shape.hidden / kBlockK, lanes, StoreStaged{inbox.tokens, row});
-    if (lanes.leads_row()) remote.describe_in(inbox, row);
+    const Fp8* codes = routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
+    copy_row<kBatch>(codes, rank.shape.hidden / kBlockK, lanes, StoreStaged{inbox.tokens, row});
   }
 }
 

@@ -14,10 +14,9 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
     mega_moe_kernel(const __grid_constant__ Rank rank, const __grid_constant__ FusedCall call) {
   extern __shared__ FusedShared fused_shared[];
   const FusedBlock<Recorder> block(rank, call, *fused_shared);
-  const int helper = warp_index() - sm90::kMathWarps;
 
   block.enter();
-  if (helper < 0) {
+  if (warp_index() < sm90::kMathWarps) {
     ptx::grow_registers<sm90::kMathRegisters>();
     block.publish_inputs();
     block.pull_head_rows();
@@ -26,13 +25,16 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
   } else {
     ptx::shrink_registers<sm90::kHelperRegisters>();
     block.plan();
-    if (helper == 0) {
-      block.load_operands();
+    // In this order ptxas lays the loader out right after the plan, so that its cold code is fetched
+    // early. That is worth 4 us on a one-token call.
+    const int helper = warp_index() - sm90::kMathWarps;
+    if (helper >= 2) {
+      if (helper == 2) block.pull_tokens();
+      block.restage_activations(helper == 2);
     } else if (helper == 1) {
       block.report_progress();
     } else {
-      if (helper == 2) block.pull_tokens();
-      block.restage_activations(helper == 2);
+      block.load_operands();
     }
     block.leave();
   }

@@ -15,26 +15,6 @@ MEGAMOE_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// For lane 0, running alone: always true. Within such a branch ptxas knows that one thread is active,
-// and does not wrap each bulk copy in a loop over lanes.
-MEGAMOE_DEVICE bool elect_lane_zero() {
-  uint32_t elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
-  return elected;
-}
-
-MEGAMOE_DEVICE uint32_t read_thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
-MEGAMOE_DEVICE int opaque_zero() {
-  int zero;
-  asm volatile("mov.u32 %0, 0;" : "=r"(zero));
-  return zero;
-}
-
 MEGAMOE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MEGAMOE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -42,11 +22,6 @@ template <int kStillPending>
 MEGAMOE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
 }
-
-// Keeps the compiler from moving a register's ordinary uses across this point.
-MEGAMOE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-MEGAMOE_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-MEGAMOE_DEVICE void pin(const uint8_t*& pointer) { asm volatile("" : "+l"(pointer)::"memory"); }
 
 // Describes a tile of 128-byte rows under the 128-byte swizzle, from `offset` bytes on.
 // The tile is aligned to 1024 bytes, and the offset leads into a row that is too.

@@ -1,7 +1,7 @@
 // The one thread that posts tasks and feeds their stages with bulk copies.
 #pragma once
 
-#include "ptx/wgmma.cuh"
+#include "ptx/hints.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace megamoe::sm90 {

@@ -13,7 +13,6 @@ struct MathThread {
   int thread;  // within it
 
   MEGAMOE_DEVICE static MathThread self() { return {warp_index() / 4, int(threadIdx.x % kWarpgroupThreads)}; }
-  // Read afresh, or the compiler would keep every width's addresses in registers through the main loop.
   MEGAMOE_DEVICE MathThread afresh() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
   MEGAMOE_DEVICE bool leads_warp() const { return thread % kWarpThreads == 0; }
 };
