@@ -7,13 +7,15 @@ venv=$root/.venv
 create_venv() {
   local base=${PYTHON:-python3} torch_site
   echo "Creating $venv ..."
-  "$base" -m venv "$venv"
   # A PyTorch that is already there suits this machine's driver, and saves a large download.
   if torch_site=$("$base" -c 'import pathlib, torch
 assert torch.__version__ >= "2.11"
 print(pathlib.Path(torch.__file__).parents[1])' 2>/dev/null); then
+    # Debian's Python may lack ensurepip; the borrowed packages then supply pip.
+    "$base" -m venv "$venv" &>/dev/null || "$base" -m venv --without-pip "$venv"
     echo "$torch_site" >"$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
   else
+    "$base" -m venv "$venv"
     "$venv/bin/python" -m pip install --quiet torch==2.13.0
   fi
   touch "$venv/created"

@@ -5,11 +5,13 @@ import pytest
 import torch
 from layers import CLAMP, Layer, assert_same_bits, slice_inputs
 from megamoe import testing
+from megamoe._config import BufferConfig
 
 
 @pytest.mark.parametrize(
     ("tokens", "experts", "topk", "hidden", "intermediate"),
     [
+        ([0], 4, 2, 128, 128),
         ([1], 4, 2, 128, 128),
         ([37], 1, 1, 384, 640),
         ([300, 41], 4, 2, 256, 128),
@@ -166,3 +168,9 @@ def test_output_may_overwrite_the_input(device):
     with layer.buffer(50) as buffer:
         expected = layer.call(inputs, buffer)
         assert_same_bits(layer.call(inputs, buffer, out=inputs.x), expected)
+
+
+@pytest.mark.parametrize(("capacity", "limit"), [(128, 64 << 20), (8192, 1 << 30)])
+def test_memory_for_v4_pro_on_8_ranks(capacity, limit):
+    layout = BufferConfig(8, 384, capacity, 6, 7168, 3072, "ue8m0", None).layout()
+    assert layout.symmetric_bytes + layout.scratch_bytes <= limit

@@ -1,5 +1,7 @@
 """One rank's share of the memory that a layer's calls communicate through."""
 
+from contextlib import suppress
+
 import torch
 import torch.distributed as dist
 
@@ -145,7 +147,11 @@ def get_symm_buffer_for_mega_moe(
     if group is None or num_ranks == 1:
         resolved, workers = check_arguments()
     else:
-        resolved, workers = symmetric.on_every_rank(group, check_arguments)
+        # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
+        meeting_device = None
+        with suppress(ValueError, RuntimeError, TypeError):
+            meeting_device = resolve_device(device)
+        resolved, workers = symmetric.on_every_rank(group, check_arguments, meeting_device)
         for peer, (peer_config, peer_type) in enumerate(symmetric.gather(group, (config, resolved.type), resolved)):
             config.check_same_as(peer_config, peer)
             if peer_type != resolved.type:

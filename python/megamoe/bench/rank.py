@@ -79,18 +79,23 @@ class RankRun:
             if time.monotonic() - spoke_at >= _PROGRESS_INTERVAL_S:
                 self.say(f"Checking, round {checks.rounds + 1} of {rounds} ...")
                 spoke_at = time.monotonic()
-            workload = Workload(self.options, self.buffer, checks.rounds)
-            self.barrier()
-            problems = self.compare_with_unfused(workload)
-            error, sampled = self.compare_with_reference(workload)
-            if not error <= REFERENCE_LIMIT:
-                problems.append(f"output is {error:.2e} from the float64 reference; the limit is {REFERENCE_LIMIT:.0e}")
+            results = self.gather(self.check_round(checks.rounds))
             checks.rounds += 1
-            for rank, (found, rank_error, rank_sampled) in enumerate(self.gather((problems, error, sampled))):
+            for rank, (found, rank_error, rank_sampled) in enumerate(results):
                 checks.problems += [f"rank {rank}, round {checks.rounds}: {problem}" for problem in found]
                 checks.worst_error = max(checks.worst_error, rank_error)
                 checks.sampled_tokens += rank_sampled
         return checks
+
+    def check_round(self, index: int) -> tuple[list[str], float, int]:
+        """This rank's problems, its error against the reference, and the tokens that it sampled."""
+        workload = Workload(self.options, self.buffer, index)
+        self.barrier()
+        problems = self.compare_with_unfused(workload)
+        error, sampled = self.compare_with_reference(workload)
+        if not error <= REFERENCE_LIMIT:
+            problems.append(f"output is {error:.2e} from the float64 reference; the limit is {REFERENCE_LIMIT:.0e}")
+        return problems, error, sampled
 
     def compare_with_unfused(self, workload: Workload) -> list[str]:
         def counters() -> torch.Tensor:

@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import megamoe
-import pytest
 import torch
 from layers import Layer
 from safetensors.torch import save_file
@@ -66,9 +64,3 @@ def test_the_sweep_does_not_time_a_wrong_contender(monkeypatch):
     row = measure(batch, {"identity": lambda batch: lambda: batch.x}, repeats=1)
     assert row["us"] == {}
     assert row["not_timed"]["identity"].startswith("WRONG")
-
-
-@pytest.mark.parametrize(("capacity", "limit"), [(128, 64 << 20), (8192, 1 << 30)])
-def test_memory_for_v4_pro_on_8_ranks(capacity, limit):
-    layout = megamoe._config.BufferConfig(8, 384, capacity, 6, 7168, 3072, "ue8m0", None).layout()
-    assert layout.symmetric_bytes + layout.scratch_bytes <= limit
