@@ -34,9 +34,18 @@ const char* describe(WaitSite site) {
     case WaitSite::kRowsActivated: return "first GEMM";
     case WaitSite::kRowsRestaged: return "staged activations";
     case WaitSite::kRingRowsFree: return "free ring rows";
+    case WaitSite::kEarlierCall: return "earlier call";
     case WaitSite::kNone: break;
   }
   return "";
+}
+
+std::string describe(WaitSite site, uint32_t value) {
+  if (!expects_stamp(site)) return std::to_string(value);
+  constexpr const char* kKinds[] = {"", "fused", "dispatch", "combine"};
+  const Stamp stamp{value};
+  if (stamp.kind() == CallKind::kNone) return "no call";
+  return "call " + std::to_string(stamp.number()) + " (" + kKinds[int(stamp.kind())] + ")";
 }
 
 void bind_constants(py::module_& m) {
@@ -45,6 +54,7 @@ void bind_constants(py::module_& m) {
   m.attr("MAX_TOPK") = kMaxTopk;
   m.attr("MAX_FEATURES") = kMaxFeatures;
   m.attr("MAX_SLOTS") = kMaxSlots;
+  m.attr("MAX_ROWS") = kMaxRows;
   m.attr("MAX_TILE_ROWS") = kMaxTileRows;
   m.attr("GROUP_K") = kGroupK;
   m.attr("BLOCK_K") = kBlockK;
@@ -53,7 +63,8 @@ void bind_constants(py::module_& m) {
   m.attr("ROW_ALIGNMENT") = kRowAlignment;
   m.attr("MAX_EXPONENT_OFFSET") = kMaxExponentOffset;
   m.attr("WEIGHT_FORMAT_VERSION") = kWeightFormatVersion;
-  m.attr("FAILURE_BYTES") = sizeof(Failure);
+  m.attr("STATUS_BYTES") = sizeof(Status);
+  m.attr("CALL_NUMBERS") = Stamp{UINT32_MAX}.number() + 1;
   m.attr("TRACK_NAMES") = std::to_array(kTrackNames);
   m.attr("ACTIVITY_NAMES") = std::to_array(kActivityNames);
 
@@ -79,6 +90,11 @@ void bind_buffer(py::module_& m) {
       .def(py::init(&make_layout), "shape"_a, "ring_rows"_a)
       .def_readonly("symmetric_bytes", &BufferLayout::symmetric_bytes)
       .def_readonly("scratch_bytes", &BufferLayout::scratch_bytes)
+      .def_property_readonly("greetings", [](const BufferLayout& l) { return l.greetings.offset; })
+      .def_property_readonly("symmetric_data", [](const BufferLayout& l) { return l.outbox_scales.offset; })
+      .def_property_readonly("scratch_data", [](const BufferLayout& l) { return l.token_scales.offset; })
+      .def_property_readonly("calls_ended",
+                             [](const BufferLayout& l) { return l.control.offset + offsetof(Control, calls_ended); })
       .def_property_readonly("outbox", [](const BufferLayout& l) { return l.outbox.offset; })
       .def_property_readonly("x", [](const BufferLayout& l) { return l.x.offset; })
       .def_property_readonly("x_sf", [](const BufferLayout& l) { return l.x_sf.offset; })
@@ -87,13 +103,13 @@ void bind_buffer(py::module_& m) {
 
   py::class_<Rank>(m, "Rank")
       .def(py::init([](const Shape& shape, const BufferLayout& layout, int index, int num_workers, uint64_t timeout_ns,
-                       Address failure, Address scratch, const std::vector<Address>& symmetric) {
+                       Address status, Address scratch, const std::vector<Address>& symmetric, py::handle /*owner*/) {
              Rank rank{shape,
                        layout,
                        index,
                        num_workers,
                        timeout_ns,
-                       at<Failure>(failure),
+                       at<Status>(status),
                        layout.outbox,
                        at<std::byte>(scratch),
                        {}};
@@ -101,17 +117,36 @@ void bind_buffer(py::module_& m) {
                rank.symmetric[peer] = at<std::byte>(symmetric.at(peer));
              return rank;
            }),
-           "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "timeout_ns"_a, "failure"_a, "scratch"_a, "symmetric"_a)
+           "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "timeout_ns"_a, "status"_a, "scratch"_a, "symmetric"_a,
+ "owner"_a, py::keep_alive<1, 10>())  // The owner of the memory lives as long as the rank.
       .def(
           "pull_from",
           [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },
           "outbox"_a)
-      .def("failure", [](const Rank& rank) -> std::optional<py::tuple> {
-        const Failure& failure = *rank.failure;
-        const WaitSite site = std::atomic_ref(rank.failure->site).load(std::memory_order_acquire);
-        if (site == WaitSite::kNone) return std::nullopt;
-        return py::make_tuple(describe(site), failure.peer, failure.expected, failure.seen);
+      .def(
+          "cancel_waits", [](const Rank& rank, bool cancelled) { std::atomic_ref(rank.status->cancelled).store(cancelled); },
+          "cancelled"_a)
+      .def("failure", [](const Rank& rank) -> std::optional<std::pair<Cause, Failure>> {
+        const auto cause = Cause(std::atomic_ref(rank.status->cause).load(std::memory_order_acquire));
+        if (cause == Cause::kNone) return std::nullopt;
+        return std::pair(cause, rank.status->failure);
       });
+}
+
+void bind_failures(py::module_& m) {
+  py::enum_<Cause>(m, "Cause")
+      .value("TIMEOUT", Cause::kTimeout)
+      .value("OTHER_KIND_OF_CALL", Cause::kOtherKindOfCall)
+      .value("PEER_GAVE_UP", Cause::kPeerGaveUp)
+      .value("CANCELLED", Cause::kCancelled)
+      .value("OVERLAP", Cause::kOverlap);
+
+  py::class_<Failure>(m, "Failure")
+      .def_readonly("peer", &Failure::peer)
+      .def_readonly("quitter", &Failure::quitter)
+      .def_property_readonly("wait", [](const Failure& f) { return describe(f.site); })
+      .def_property_readonly("expected", [](const Failure& f) { return describe(f.site, f.expected); })
+      .def_property_readonly("seen", [](const Failure& f) { return describe(f.site, f.seen); });
 }
 
 void bind_operands(py::module_& m) {
@@ -162,11 +197,18 @@ void bind_backends(py::module_& m) {
           },
           without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "packed"_a)
       .def(
+          "greet",
+          [](const Backend& backend, const Rank& rank, uint64_t greeting, Address echoes) {
+            backend.greet(rank, {greeting, at<uint64_t>(echoes)});
+          },
+          without_gil, "rank"_a, "greeting"_a, "echoes"_a)
+      .def(
           "fused",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
              PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline) {
+            const Inputs inputs = Inputs::of(rank, x, routing);
             backend.fused(
-                rank, {Inputs::of(rank, x, routing), up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
+                rank, {inputs, Forecast::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a,
           "timeline"_a)
@@ -213,6 +255,7 @@ void bind_backends(py::module_& m) {
 
 PYBIND11_MODULE(_native, m) {
   megamoe::bind_constants(m);
+  megamoe::bind_failures(m);
   megamoe::bind_buffer(m);
   megamoe::bind_operands(m);
   megamoe::bind_backends(m);

@@ -121,7 +121,7 @@ def test_a_missing_peer_gives_nan_and_an_error(device, function):
     with layer.ranks(2, 5, timeout_s=0.2) as ranks:
         first, second = ranks.buffers
         y = layer.call(inputs, first)
-        with pytest.raises(megamoe.CallFailedError, match=r"rank 0 .* routing of rank 1: expected 1, saw 0"):
+        with pytest.raises(megamoe.CallFailedError, match=r"rank 0 .* routing of rank 1: expected call 1 .fused., saw no"):
             first.check()
         assert y.isnan().all()
         with pytest.raises(megamoe.CallFailedError):

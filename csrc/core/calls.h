@@ -43,8 +43,10 @@ struct Routing {
   const float* weights;
   int num_tokens;
 
+  // A negative 32-bit id comes out as a large one, which is just as unused, and needs no branch on the width.
   MEGAMOE_INLINE int64_t id(int slot) const {
-    return ids_are_64_bit ? static_cast<const int64_t*>(ids)[slot] : static_cast<const int32_t*>(ids)[slot];
+    const uint32_t* words = static_cast<const uint32_t*>(ids) + (uint32_t(slot) << ids_are_64_bit);
+    return words[0] | uint64_t(ids_are_64_bit ? words[1] : 0) << 32;
   }
 };
 
@@ -83,6 +85,7 @@ struct Inputs {
 
 struct FusedCall {
   Inputs inputs;
+  Forecast forecast;
   PackedWeights up, down;
   Activation activation;
   Bf16* y;
@@ -95,6 +98,12 @@ struct DispatchCall {
   Inbox inbox;
   int* rows_per_expert;
   int* statistics;  // may be null
+
+  // A count that no healthy call returns, and that the later steps read as no rows.
+  template <class Team>
+  MEGAMOE_INLINE void mark_failed(const Team& team, int num_experts) const {
+    for (int e = team.lane(); e < num_experts; e += Team::kSize) rows_per_expert[e] = -1;
+  }
 };
 
 struct StageCall {
@@ -128,11 +137,17 @@ struct CombineCall {
   Bf16* y;
 };
 
+struct GreetCall {
+  uint64_t greeting;
+  uint64_t* echoes;  // [peer]
+};
+
 // A GPU back end queues each operation on its stream; the CPU's returns when it is done.
 class Backend {
  public:
   virtual ~Backend() = default;
   virtual void pack(const PackCall&) const = 0;
+  virtual void greet(const Rank&, const GreetCall&) const = 0;
   virtual void fused(const Rank&, const FusedCall&) const = 0;
   virtual void dispatch(const Rank&, const DispatchCall&) const = 0;
   virtual void stage(const StageCall&) const = 0;

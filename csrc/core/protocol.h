@@ -1,16 +1,14 @@
-// Every flag and counter that orders work between threads or ranks, and the one bounded wait.
+// Every flag and counter that orders work between threads or ranks. docs/protocol.md has the arguments.
 //
-// The fused call, dispatch and combine each take one call number and follow the same outline:
-// raise `ready` on every peer, move data once the peers are ready, raise `done` on every peer, and
-// end only when all peers are done.
-//
-// After a wait runs out, every later wait returns at once and the call runs to its end on stale but
-// in-range data. The rank raises no more flags, so no peer takes that data for a result.
+// The fused call, dispatch and combine each take one call number and follow the same outline: send
+// offsets and raise `ready` on every peer, move data once the peers are ready, raise `done` on every
+// peer, and end only when all peers are done.
 #pragma once
 
 #include "core/rank.h"
 #include "core/route_table.h"
 #include "core/schedule.h"
+#include "core/watchdog.h"
 
 namespace megamoe {
 
@@ -18,24 +16,41 @@ namespace megamoe {
 template <class Memory>
 class Protocol {
  public:
-  MEGAMOE_INLINE Protocol(const Rank& rank, uint32_t call) : rank_(rank), call_(call) {}
+  MEGAMOE_INLINE Protocol(const Rank& rank, Stamp call) : rank_(rank), call_(call) {}
 
   // Kept in device memory, so that a replayed graph advances it.
-  MEGAMOE_INLINE static uint32_t current_call(const Rank& rank) {
-    return rank.own(rank.layout.control)->calls_ended.value + 1;
+  MEGAMOE_INLINE static Stamp current_call(const Rank& rank, CallKind kind) {
+    return Stamp::of(Memory::load_relaxed(&rank.own(rank.layout.control)->calls_ended.value) + 1, kind);
   }
+
+  MEGAMOE_INLINE bool has_failed() const { return watchdog().has_failed(); }
 
   MEGAMOE_INLINE static uint32_t draw(const Rank& rank, Queue queue) {
     return Memory::increment_relaxed(&rank.own(rank.layout.control)->tickets[int(queue)].value);
   }
   MEGAMOE_INLINE uint32_t draw(Queue queue) const { return draw(rank_, queue); }
 
+  // More workers than one call has mean that a second call has begun, on another stream or thread.
+  MEGAMOE_INLINE void check_alone(uint32_t worker_ticket) const {
+    const uint32_t num_workers = rank_.num_workers;
+    if (worker_ticket >= num_workers)
+      watchdog().fail(Cause::kOverlap, {WaitSite::kEarlierCall, rank_.index, num_workers, worker_ticket + 1, -1});
+  }
+
   // Word `word` of the RouteTable-shaped list that tells each peer where its experts' routes are.
-  // Each word carries the call number, so weight loads can start without a fence or a second flag.
+  // Each word carries the stamp, so weight loads can start without a fence or a second flag.
   MEGAMOE_INLINE void send_route_offset(int word, const int* expert_offsets) const {
-    const int per_rank = rank_.shape.local_experts + 1, peer = word / per_rank;
+    const uint32_t per_rank = rank_.shape.local_experts + 1, peer = word / per_rank;
     Memory::store_relaxed(route_offsets(peer) + rank_.index * per_rank + word % per_rank,
-                          uint64_t(call_) << 32 | uint32_t(expert_offsets[word - peer]));
+                          uint64_t(call_.bits) << 32 | uint32_t(expert_offsets ? expert_offsets[word - peer] : 0));
+  }
+
+  // For a combine, which has no routes. No stamp then stays in place long enough to come round again.
+  template <class Team>
+  MEGAMOE_INLINE void send_no_routes(const Team& team) const {
+    MEGAMOE_ROLLED
+    for (int word = team.lane(); word < RouteTable::num_words(rank_.shape); word += Team::kSize)
+      send_route_offset(word, nullptr);
   }
 
   // Pairs with send_route_offset(). Fills words first, first + stride, ... of the table.
@@ -45,17 +60,22 @@ class Protocol {
     const uint64_t* inbox = route_offsets(rank_.index);
     MEGAMOE_ROLLED
     for (; first < num_words; first += kBatch * stride) {
-      const bool arrived = wait(WaitSite::kPeerRouting, call_, [&] {
+      const bool arrived = watchdog().wait(WaitSite::kPeerRouting, call_.bits, [&] {
         uint64_t words[kBatch];
+        uint32_t seen = call_.bits, missing = 0;
         for (int i = 0; i < kBatch; ++i)
           words[i] = Memory::load_relaxed(inbox + lesser(first + i * stride, num_words - 1));
         for (int i = 0; i < kBatch; ++i) {
           const int word = first + i * stride;
           if (word >= num_words) break;
-          if (words[i] >> 32 != call_) return Sight{false, uint32_t(words[i] >> 32), word / table.words_per_rank};
+          if (words[i] >> 32 != call_.bits) {
+            seen = words[i] >> 32;
+            missing = word;
+            break;
+          }
           table.words[word] = uint32_t(words[i]);
         }
-        return Sight{true};
+        return Sight{seen == call_.bits, seen, int(missing / table.words_per_rank)};
       });
       if (!arrived) return false;
     }
@@ -81,10 +101,11 @@ class Protocol {
     return await_peers(team, rank_.layout.ready_flags, WaitSite::kPeerReady);
   }
 
-  // Pairs with finish_transfers() on every rank.
+  // Pairs with finish_transfers() on every rank. Returns whether the results can be trusted.
   template <class Team>
   MEGAMOE_INLINE bool await_peers_done(const Team& team) const {
-    return await_peers(team, rank_.layout.done_flags, WaitSite::kPeerDone);
+    const bool was_healthy = !has_failed();
+    return await_peers(team, rank_.layout.done_flags, WaitSite::kPeerDone) && team.all(was_healthy);
   }
 
   MEGAMOE_INLINE void advance(int tile, Progress what, uint32_t count) const {
@@ -95,7 +116,7 @@ class Protocol {
   template <class Meanwhile>
   MEGAMOE_INLINE void await(int tile, Progress what, uint32_t count, WaitSite site, Meanwhile meanwhile) const {
     const uint32_t* counter = progress(tile, what);
-    wait(site, count, [&] {
+    watchdog().wait(site, count, [&] {
       const uint32_t seen = Memory::acquire_local(counter);
       if (seen < count) meanwhile();
       return Sight{seen >= count, seen, rank_.index};
@@ -130,31 +151,30 @@ class Protocol {
 
   // Called once a worker, when it has no more use for the counters. A worker may start after the others
   // have left, so only the last to leave can get the counters ready for the next call.
+  // Returns whether this was the last worker of a failed call.
   template <class Team>
-  MEGAMOE_INLINE void leave(const Team& team, int num_tiles) const {
+  MEGAMOE_INLINE bool leave(const Team& team, int num_tiles) const {
     Control& c = control();
     const bool others_remain =
         team.lane() == 0 && Memory::add_acq_rel(&c.workers_exited.value, 1) + 1 != uint32_t(rank_.num_workers);
-    if (!team.all(!others_remain)) return;
+    if (!team.all(!others_remain)) return false;
     MEGAMOE_ROLLED
     for (int t = team.lane(); t < num_tiles; t += Team::kSize) rank_.own(rank_.layout.progress)[t] = {};
-    if (team.lane() != 0) return;
-    for (Counter& tickets : c.tickets) tickets.value = 0;
-    c.inputs_finished.value = c.transfers_finished.value = c.workers_exited.value = 0;
-    c.calls_ended.value = call_;
+    if (team.lane() == 0) {
+      for (Counter& tickets : c.tickets) tickets.value = 0;
+      c.inputs_finished.value = c.transfers_finished.value = c.workers_exited.value = 0;
+      c.calls_ended.value = call_.number();
+    }
+    const bool failed = has_failed();
+    if (failed) watchdog().tell_peers(team);
+    return failed;
   }
 
  private:
   using Flags = BufferLayout::Symmetric<uint32_t>;
 
-  struct Sight {
-    bool reached;
-    uint32_t seen = 0;
-    int peer = 0;
-  };
-
   MEGAMOE_INLINE Control& control() const { return *rank_.own(rank_.layout.control); }
-  MEGAMOE_INLINE bool has_failed() const { return Memory::load_relaxed(&control().failed.value) != 0; }
+  MEGAMOE_INLINE Watchdog<Memory> watchdog() const { return Watchdog<Memory>(rank_); }
 
   MEGAMOE_INLINE uint32_t* progress(int tile, Progress what) const {
     return &rank_.own(rank_.layout.progress)[tile].counts[int(what)];
@@ -162,11 +182,11 @@ class Protocol {
 
   // Two copies, because a peer may begin the next call while a late worker here reads this call's.
   MEGAMOE_INLINE uint64_t* route_offsets(int peer) const {
-    return rank_.on(peer, rank_.layout.route_offsets) + call_ % 2 * RouteTable::num_words(rank_.shape);
+    return rank_.on(peer, rank_.layout.route_offsets) + call_.number() % 2 * RouteTable::num_words(rank_.shape);
   }
 
   MEGAMOE_INLINE void raise(Flags flags) const {
-    Memory::release_to_all(has_failed() ? 0 : rank_.shape.num_ranks, call_,
+    Memory::release_to_all(has_failed() ? 0 : rank_.shape.num_ranks, call_.bits,
                            [&](int peer) { return rank_.on(peer, flags) + rank_.index; });
   }
 
@@ -175,44 +195,24 @@ class Protocol {
     bool reached = true;
     MEGAMOE_ROLLED
     for (int peer = team.lane(); peer < rank_.shape.num_ranks; peer += Team::kSize) {
-      reached &= wait(site, call_, [&] {
+      reached &= watchdog().wait(site, call_.bits, [&] {
         const uint32_t seen = Memory::acquire_from_peer(rank_.own(flags) + peer);
-        // A peer may be a call ahead, and call numbers wrap.
-        return Sight{int32_t(seen - call_) >= 0, seen, peer};
+        return Sight{call_.is_reached_by({seen}), seen, peer};
       });
     }
     return team.all(reached);
   }
 
-  template <class Look>
-  MEGAMOE_INLINE bool wait(WaitSite site, uint32_t expected, Look look) const {
-    constexpr uint32_t kPollsPerCheck = 32;
-    uint64_t deadline = 0;
-    MEGAMOE_ROLLED
-    for (uint32_t polls = 1;; ++polls) {
-      const Sight sight = look();
-      if (sight.reached) return true;
-      Memory::pause(polls);
-      if (polls % kPollsPerCheck != 0) continue;
-      if (has_failed()) return false;
-      // A local wait is usually held up by a peer's: it lasts longer, so that the cause is reported.
-      if (deadline == 0) deadline = Memory::now_ns() + rank_.timeout_ns * (site <= WaitSite::kPeerDone ? 1 : 2);
-      if (Memory::now_ns() < deadline) continue;
-      if (Memory::add_acq_rel(&control().failed.value, 1) == 0) report(site, expected, sight);
-      return false;
-    }
-  }
-
-  MEGAMOE_INLINE void report(WaitSite site, uint32_t expected, const Sight& sight) const {
-    Failure* failure = rank_.failure;
-    failure->peer = sight.peer;
-    failure->expected = expected;
-    failure->seen = sight.seen;
-    Memory::release_to_all(1, uint32_t(site), [&](int) { return reinterpret_cast<uint32_t*>(&failure->site); });
-  }
-
   const Rank& rank_;
-  uint32_t call_;
+  Stamp call_;
 };
+
+// Set-up's proof that each mapping leads to its peer: leaves greeting + peer there, and reads it back.
+template <class Memory>
+MEGAMOE_INLINE uint64_t greet(const Rank& rank, int peer, uint64_t greeting) {
+  uint64_t* word = rank.on(peer, rank.layout.greetings) + rank.index;
+  Memory::store_relaxed(word, greeting + peer);
+  return Memory::load_relaxed(word);
+}
 
 }  // namespace megamoe

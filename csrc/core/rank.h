@@ -3,27 +3,9 @@
 
 #include "core/buffer_layout.h"
 #include "core/staged_layout.h"
+#include "core/status.h"
 
 namespace megamoe {
-
-enum class WaitSite : uint32_t {
-  kNone,
-  kPeerRouting,
-  kPeerReady,
-  kPeerDone,
-  kRowsPulled,
-  kRowsActivated,
-  kRowsRestaged,
-  kRingRowsFree,
-};
-
-// The first wait that ran out. It lives in host memory, which the host reads without synchronizing.
-struct Failure {
-  WaitSite site;  // written last
-  int peer;
-  uint32_t expected;
-  uint32_t seen;
-};
 
 // Where pulled rows go.
 struct Inbox {
@@ -38,7 +20,7 @@ struct Rank {
   int index;
   int num_workers;  // blocks on the GPU
   uint64_t timeout_ns;
-  Failure* failure;
+  Status* status;
   // The outbox. A benchmark points this at a copy in host memory, to stand in for a slow link.
   BufferLayout::Symmetric<Fp8> pulled;
   std::byte* scratch;
@@ -55,6 +37,11 @@ struct Rank {
   template <class T>
   MEGAMOE_INLINE T* own(Region<T, Space::kScratch> region) const {
     return reinterpret_cast<T*>(scratch + region.offset);
+  }
+
+  // Ids that another stream changes during a call could lead past the end.
+  MEGAMOE_INLINE void place_route(int position, Route route) const {
+    own(layout.routes)[lesser(position, shape.max_slots() - 1)] = route;
   }
 
   MEGAMOE_INLINE Fp8* outbox_row(int token) const { return own(layout.outbox) + size_t(token) * shape.hidden; }

@@ -28,23 +28,29 @@ struct RouteTable {
     });
   }
 
-  // Copies the description of an expert's row number `index` into the inbox, and returns its codes.
+  struct Token {
+    const Fp8* codes;
+    float scale;
+  };
+
+  // Finds an expert's row number `index`, and copies its home and routing weight into the inbox.
   // Each rank starts with its own tokens, so that the ranks do not all pull from one peer at once.
-  MEGAMOE_INLINE const Fp8* admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
+  MEGAMOE_INLINE Token admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
                                   bool writes) const {
     int source = rank.index;
     while (index >= count(source, expert)) {
       index -= count(source, expert);
       source = source + 1 == rank.shape.num_ranks ? 0 : source + 1;
     }
-    const Route route = rank.on(source, rank.layout.routes)[begin(source, expert) + index];
+    Route route = rank.on(source, rank.layout.routes)[begin(source, expert) + index];
+    // After a failed wait this may be anything.
+    route.slot = lesser<uint32_t>(route.slot, rank.shape.max_slots() - 1);
     const int token = uint32_t(route.slot) / rank.shape.topk;
     if (writes) {
       inbox.routing_weights[inbox_row] = route.weight;
       inbox.homes[inbox_row] = Home::of(source, route.slot);
-      inbox.tokens.scales[inbox_row] = rank.on(source, rank.layout.outbox_scales)[token];
     }
-    return rank.pulled_row(source, token);
+    return {rank.pulled_row(source, token), rank.on(source, rank.layout.outbox_scales)[token]};
   }
 };
 

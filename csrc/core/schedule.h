@@ -1,6 +1,8 @@
 // The order of a call's work. Every block derives the same schedule from the same counts, and no
-// job waits for a later one: docs/architecture.md has the argument.
+// job waits for a later one: docs/protocol.md has the argument.
 #pragma once
+
+#include <cmath>
 
 #include "core/tiling.h"
 #include "core/weight_layout.h"
@@ -90,14 +92,21 @@ struct InputJobs {
   int tokens_per_router;
   int tokens_per_job;
   int count;
+  int warps_per_token;  // so that a lane holds at most two pieces of a row
+  // Whether that holds, and a job takes so few turns that latency counts for more than bandwidth.
+  bool are_short;
 
   static InputJobs of(const Shape& shape, int num_tokens, int num_workers) {
     constexpr int kSlotsPerRouter = 1024, kMostRouters = 12;
     const int routers =
         clamped(ceil_div(num_tokens * shape.topk, kSlotsPerRouter), 1, clamped(num_workers / 2, 1, kMostRouters));
     const int tokens_per_job = greater(ceil_div(num_tokens, greater(num_workers - routers, 1)), 1);
+    constexpr int kMostWarps = 8, kValuesPerWarp = 1024, kFewTurns = 6;
+    int warps = 1;
+    while (warps < kMostWarps && (warps * kValuesPerWarp < shape.hidden || 2 * warps * tokens_per_job <= kMostWarps))
+      warps *= 2;
     return {num_tokens, routers, ceil_div(num_tokens, routers), tokens_per_job,
-            routers + ceil_div(num_tokens, tokens_per_job)};
+            routers + ceil_div(num_tokens, tokens_per_job), warps, warps * kValuesPerWarp >= shape.hidden && tokens_per_job * warps <= kFewTurns * kMostWarps};
   }
 
   struct Tokens {
@@ -108,6 +117,18 @@ struct InputJobs {
     const int size = job < num_routers ? tokens_per_router : tokens_per_job;
     const int begin = (job < num_routers ? job : job - num_routers) * size;
     return {lesser(begin, num_tokens), lesser(begin + size, num_tokens)};
+  }
+};
+
+// What the host expects of a call, supposing that the peers' batches are like this rank's. It only affects speed.
+struct Forecast {
+  bool is_light;
+  int tile_rows[2];  // of a typical tile, and of a large one
+
+  static Forecast of(const Shape& shape, const InputJobs& jobs) {
+    constexpr int kMostLightSlots = 1024;
+    const int slots = jobs.num_tokens * shape.topk, mean = clamped(slots / shape.local_experts, 1, kMaxTileRows);
+    return {jobs.are_short && slots <= kMostLightSlots, {mean, lesser(mean + int(1.5 * std::sqrt(mean)) + 1, kMaxTileRows)}};
   }
 };
 
@@ -127,6 +148,7 @@ struct Schedule {
   int lag;
   int num_items;
   int ring_rows;
+  int head_rows;  // those that the first wave of items needs, which every idle warp helps to pull
 
   MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers) {
     const int num_tiles = table.num_tiles(), ring_tiles = ring_rows / kMaxTileRows;
@@ -145,17 +167,8 @@ struct Schedule {
     // ring rows. A quarter of the ring is left for the pulls to run ahead.
     const int most_lag = wraps ? ring_tiles - ring_tiles / 4 - 2 * band_tiles + 1 : num_tiles;
     s.lag = lesser(band_tiles - 1 + s.steps_in_flight(shape, num_workers), lesser(most_lag, num_tiles));
+    s.head_rows = lesser(s.first_wave_rows(shape, table, num_workers), ring_rows);
     return s;
-  }
-
-  // The rows that the first wave of items needs. Every idle warp helps to pull these.
-  MEGAMOE_INLINE int head_rows(const Shape& shape, const TileTable& table, int num_workers) const {
-    // The smallest experts multiply a row faster than one warp a block can pull it.
-    if (num_rows <= num_workers || shape.hidden * shape.intermediate < 1 << 20) return lesser(num_rows, ring_rows);
-    const Tile tile = table.tile(lesser((num_workers - 1) / up.items_per_tile, num_tiles - 1));
-    const auto band = up.band_of(tile);
-    const Tile last = table.sibling(tile, band.first_tile + band.num_tiles - 1);
-    return lesser(round_up(last.first_row + last.num_rows, kRowAlignment), ring_rows);
   }
 
   MEGAMOE_INLINE FusedItem item(const TileTable& table, uint32_t ticket) const {
@@ -184,13 +197,22 @@ struct Schedule {
   MEGAMOE_INLINE int ring_capacity() const { return wraps() ? ring_rows + kMaxTileRows : num_rows; }
 
  private:
+  MEGAMOE_INLINE int first_wave_rows(const Shape& shape, const TileTable& table, int num_workers) const {
+    // A few rows are best pulled at once. The smallest experts multiply a row faster than one warp a block can pull it.
+    if (num_rows <= 6 * num_workers || shape.hidden * shape.intermediate < 1 << 20) return num_rows;
+    const int tile = lesser<int>(uint32_t(num_workers - 1) / up.items_per_tile, num_tiles - 1);
+    const int expert = table.expert_of_tile(tile);
+    const uint32_t tiles = round_up<uint32_t>(tile - table.first_tiles()[expert] + 1, up.band_tiles);
+    return lesser<int>(table.first_rows()[expert] + tiles * kMaxTileRows, table.first_rows()[expert + 1]);
+  }
+
   // Steps that pass between drawing a GEMM 1 item and its activations being staged, with a margin
   // of two for tiles of unequal width.
   MEGAMOE_INLINE int steps_in_flight(const Shape& shape, int num_workers) const {
     constexpr int kLatencyInKBlocks = 48;
     const int up_k = shape.hidden / kBlockK, down_k = shape.intermediate / kBlockK;
     const int item_time = up.blocks_per_item * up_k + kLatencyInKBlocks;
-    return ceil_div(2 * num_workers * item_time, up.row_blocks * up_k + down.row_blocks * down_k);
+    return ceil_div<uint32_t>(2 * num_workers * item_time, up.row_blocks * up_k + down.row_blocks * down_k);
   }
 };
 

@@ -17,6 +17,8 @@ constexpr int kBlockK = 128;       // values of K in one step of a GEMM
 constexpr int kRowAlignment = 8;   // An expert's rows start at a multiple of this.
 constexpr int kMaxTileRows = 256;  // the widest wgmma
 
+constexpr int kMaxRows = kMaxRanks * kMaxSlots + kMaxExperts * kRowAlignment;
+
 // A slot is one (token, choice) pair, numbered token * topk + choice on the token's home rank.
 // A row is a slot on the rank that owns its expert.
 struct Shape {

@@ -68,8 +68,10 @@ struct TileTable {
     for (int e = team.lane(); e < num_experts; e += Team::kSize) totals[e] += uint32_t(counts()[e]);
   }
 
+  MEGAMOE_INLINE int expert_of_tile(int index) const { return last_at_most(first_tiles(), index); }
+
   MEGAMOE_INLINE Tile tile(int index) const {
-    const int expert = last_at_most(first_tiles(), index);
+    const int expert = expert_of_tile(index);
     return tile_of_expert(expert, cut(expert), index - first_tiles()[expert]);
   }
 

@@ -8,13 +8,13 @@ namespace {
 
 class FusedWorker : Worker {
  public:
-  FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank), call_(call) {}
+  FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank, CallKind::kFused), call_(call) {}
 
   void run(int worker) {
     publish_inputs(call_.inputs);
     receive_routing();
     schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers);
-    const int head_rows = schedule_.head_rows(rank.shape, tables().tiles(), rank.num_workers);
+    const int head_rows = schedule_.head_rows;
     {
       const std::jthread puller([&] { pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows); });
       const std::jthread restager([&] { restage_activations(); });

@@ -12,6 +12,8 @@
 namespace megamoe::cpu {
 
 struct HostMemory {
+  static constexpr uint32_t kPollsPerReview = 32;  // about 15 milliseconds
+
   template <class T>
   static std::atomic_ref<T> atomic(const T* word) {
     static_assert(std::atomic_ref<T>::is_always_lock_free, "ranks are separate processes");
@@ -22,7 +24,8 @@ struct HostMemory {
   static T load_relaxed(const T* word) {
     return atomic(word).load(std::memory_order_relaxed);
   }
-  static void store_relaxed(uint64_t* word, uint64_t value) { atomic(word).store(value, std::memory_order_relaxed); }
+  template <class T>
+  static void store_relaxed(T* word, T value) { atomic(word).store(value, std::memory_order_relaxed); }
   static uint32_t acquire_local(const uint32_t* word) { return atomic(word).load(std::memory_order_acquire); }
   static uint32_t acquire_from_peer(const uint32_t* word) { return acquire_local(word); }
   static uint32_t increment_relaxed(uint32_t* word) { return atomic(word).fetch_add(1, std::memory_order_relaxed); }

@@ -24,9 +24,14 @@ void CpuBackend::pack(const PackCall& call) const {
   for (int64_t pair = 0; pair < call.num_row_pairs(); ++pair) pack_row_pair(SoloTeam(), call, pair);
 }
 
+void CpuBackend::greet(const Rank& rank, const GreetCall& call) const {
+  for (int peer = 0; peer < rank.shape.num_ranks; ++peer)
+    call.echoes[peer] = megamoe::greet<HostMemory>(rank, peer, call.greeting);
+}
+
 void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
   run_threads(rank.num_workers, [&](int) {
-    Worker worker(rank);
+    Worker worker(rank, CallKind::kDispatch);
     worker.publish_inputs(call.inputs);
     worker.receive_routing();
     const TileTable table = worker.tables().tiles();
@@ -36,7 +41,7 @@ void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
     };
     transfer_rows(worker, report_counts, [&](const RowJob& job) { worker.pull(job, call.inbox, job.first_row); });
     worker.protocol.await_peers_done(SoloTeam());
-    worker.protocol.leave(SoloTeam(), 0);
+    if (worker.protocol.leave(SoloTeam(), 0)) call.mark_failed(SoloTeam(), table.num_experts);
   });
 }
 
@@ -76,11 +81,14 @@ void CpuBackend::swiglu(const SwigluCall& call) const {
 void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
   const int hidden = rank.shape.hidden;
   run_threads(rank.num_workers, [&](int index) {
-    Worker worker(rank);
+    Worker worker(rank, CallKind::kCombine);
     call.grouping.tile(SoloTeam(), worker.tables().tiles());
-    auto raise_ready = [&] { worker.protocol.finish_inputs(0, 0); };
+    auto raise_ready = [&] {
+ worker.protocol.send_no_routes(SoloTeam());
+ worker.protocol.finish_inputs(0, 0); };
     transfer_rows(worker, raise_ready, [&](const RowJob& job) {
-      worker.protocol.await_peers_ready(SoloTeam());
+      // A peer that is not ready may still be reading its result slots.
+      if (!worker.protocol.await_peers_ready(SoloTeam())) return;
       for (int row = job.first_row; row < job.first_row + job.num_rows; ++row)
         if (rank.exists(call.homes[row]))
           std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.result_row(call.homes[row]));

@@ -10,8 +10,8 @@ namespace megamoe::cpu {
 
 class Worker {
  public:
-  explicit Worker(const Rank& rank)
-      : rank(rank), protocol(rank, HostProtocol::current_call(rank)), words_(CallTables::num_words(rank.shape)) {}
+  Worker(const Rank& rank, CallKind kind)
+      : rank(rank), protocol(rank, HostProtocol::current_call(rank, kind)), words_(CallTables::num_words(rank.shape)) {}
 
   const Rank& rank;
   const HostProtocol protocol;
@@ -43,11 +43,12 @@ class Worker {
   }
 
   void pull(const RowJob& job, const Inbox& inbox, int inbox_row) {
-    protocol.await_peers_ready(SoloTeam());
+    if (!protocol.await_peers_ready(SoloTeam())) return;
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
-      const Fp8* codes = tables().routes().admit(rank, expert, first + i, inbox, inbox_row + i, true);
+      const auto [codes, scale] = tables().routes().admit(rank, expert, first + i, inbox, inbox_row + i, true);
       store_staged(codes, rank.shape.hidden, inbox.tokens, inbox_row + i);
+      inbox.tokens.scales[inbox_row + i] = scale;
     }
   }
 
@@ -83,7 +84,7 @@ class Worker {
       protocol.send_route_offset(word, offsets);
     for (int slot = begin; slot < end; ++slot) {
       const int64_t id = routing.id(slot);
-      if (is_used(id, shape)) rank.own(rank.layout.routes)[offsets[id] + cursors[id]++] = {slot, routing.weights[slot]};
+      if (is_used(id, shape)) rank.place_route(offsets[id] + cursors[id]++, {slot, routing.weights[slot]});
     }
   }
 

@@ -30,20 +30,25 @@ struct Crew {
   }
 };
 
-// A whole crew on one row, for stage_row(). A lone warp would take several microseconds.
+// Splits a crew between rows, for stage_row(). A lone warp on a long row would take several microseconds.
 template <int kWarps>
 struct CrewLanes {
-  static constexpr int lines = Crew<kWarps>::kThreads / kChunksPerBlock;
+  int warps;  // on each row: a power of two
+  int lines;
   int* scratch;  // shared, a word for each warp
 
+  MEGAMOE_DEVICE static CrewLanes of(int warps, int* scratch) { return {warps, warps * WholeWarp::lines, scratch}; }
+  MEGAMOE_DEVICE int rows() const { return kWarps >> (__ffs(warps) - 1); }
+  MEGAMOE_DEVICE int row() const { return threadIdx.x / kWarpThreads >> (__ffs(warps) - 1); }
   MEGAMOE_DEVICE static int chunk() { return threadIdx.x % kChunksPerBlock; }
-  MEGAMOE_DEVICE static int line() { return threadIdx.x / kChunksPerBlock; }
+  MEGAMOE_DEVICE int line() const { return threadIdx.x / kChunksPerBlock & (lines - 1); }
   MEGAMOE_DEVICE float largest(float magnitude) const {
     const WarpTeam warp;
     Crew<kWarps>::sync();
-    scratch[threadIdx.x / kWarpThreads] = warp.max(__float_as_int(magnitude));
+    const int in_warp = warp.max(__float_as_int(magnitude));
+    if (warp.lane() == 0) scratch[threadIdx.x / kWarpThreads] = in_warp;
     Crew<kWarps>::sync();
-    return __int_as_float(warp.max(scratch[warp.lane() % kWarps]));
+    return __int_as_float(warp.max(scratch[row() * warps + (warp.lane() & (warps - 1))]));
   }
 };
 
@@ -53,57 +58,58 @@ struct InputState {
   int scratch[kWarpThreads];
 };
 
-// Adds the slots from `begin` to `end` to their experts' counts, and unused ones to a spare count after those.
-template <int kThreads, class Id>
-MEGAMOE_DEVICE void count_slots(const Shape& shape, const Id* ids, int begin, int end, int* counts) {
-  constexpr int kBatch = 12;  // loads in flight
+// Adds the slots from `begin` to `end` to their experts' counts.
+template <int kThreads>
+MEGAMOE_DEVICE void count_slots(const Shape& shape, const Routing& routing, int begin, int end, int* counts) {
+  constexpr int kBatch = 8;  // loads in flight
 #pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
-    Id batch[kBatch];
+    int64_t batch[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) batch[i] = first + i * kThreads < end ? ids[first + i * kThreads] : -1;
+    for (int i = 0; i < kBatch; ++i) batch[i] = routing.id(lesser(first + i * kThreads, end - 1));
+    // Unused slots go to a spare count, since a branch would cost more.
 #pragma unroll
-    for (Id id : batch) atomicAdd(&counts[is_used(id, shape) ? int(id) : shape.num_experts], 1);
+    for (int i = 0; i < kBatch; ++i)
+      atomicAdd(&counts[first + i * kThreads < end && is_used(batch[i], shape) ? int(batch[i]) : shape.num_experts], 1);
   }
 }
 
-template <int kThreads, class Id>
-MEGAMOE_DEVICE void place_slots(const Rank& rank, const Id* ids, const float* weights, int begin, int end,
-                                const CallTables& tables) {
-  constexpr int kBatch = 4;
+template <int kThreads>
+MEGAMOE_DEVICE void place_slots(const Rank& rank, const Routing& routing, int begin, int end, const CallTables& tables) {
+  constexpr int kBatch = 2;
 #pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
-    Id batch[kBatch];
+    int64_t batch[kBatch];
     Route routes[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int slot = first + i * kThreads;
-      batch[i] = slot < end ? ids[slot] : -1;
-      routes[i] = {slot, slot < end ? weights[slot] : 0};
+      const int slot = lesser(first + i * kThreads, end - 1);
+      batch[i] = routing.id(slot);
+      routes[i] = {slot, routing.weights[slot]};
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (is_used(batch[i], rank.shape))
-        rank.own(rank.layout.routes)[tables.sort_offsets()[batch[i]] + atomicAdd(&tables.sort_cursors()[batch[i]], 1)] =
-            routes[i];
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kThreads >= end || !is_used(batch[i], rank.shape)) continue;
+      const int expert = batch[i];
+      rank.place_route(tables.sort_offsets()[expert] + atomicAdd(&tables.sort_cursors()[expert], 1), routes[i]);
+    }
   }
 }
 
 // A counting sort of the slots from `begin` to `end`. Every router counts all slots, so that none
 // waits for another. The order within an expert varies from call to call, and no result depends on it.
-template <int kWarps, class Id>
+template <int kWarps>
 MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, int begin, int end,
                           const CallTables& tables) {
   using Team = Crew<kWarps>;
   const Shape& shape = rank.shape;
-  const auto* ids = static_cast<const Id*>(routing.ids);
   int *offsets = tables.sort_offsets(), *cursors = tables.sort_cursors();
 #pragma unroll 1
   for (int e = threadIdx.x; e < shape.num_experts; e += Team::kThreads) offsets[e] = cursors[e] = 0;
   Team::sync();
 #pragma unroll 1
   for (int before = 0; before <= (begin > 0); ++before)
-    count_slots<Team::kThreads>(shape, ids, before ? 0 : begin, before ? begin : routing.num_tokens * shape.topk,
+    count_slots<Team::kThreads>(shape, routing, before ? 0 : begin, before ? begin : routing.num_tokens * shape.topk,
                                 before ? cursors : offsets);
   Team::sync();
   if (warp_index() == 0) {
@@ -115,48 +121,63 @@ MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, cons
 #pragma unroll 1
   for (int word = threadIdx.x; begin == 0 && word < RouteTable::num_words(shape); word += Team::kThreads)
     protocol.send_route_offset(word, offsets);
-  place_slots<Team::kThreads>(rank, ids, routing.weights, begin, end, tables);
+  place_slots<Team::kThreads>(rank, routing, begin, end, tables);
 }
 
-template <int kBatch, class Lanes>
-MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, int first, int end, int stride, Lanes lanes) {
-  const bool leads = lanes.line() == 0 && lanes.chunk() == 0;
-#pragma unroll 1
-  for (int token = first; token < end; token += stride) {
-    if (leads && token + stride < end)
-      ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token + stride) * x.row_bytes(),
-                         x.row_bytes());
-    const float scale = stage_token<kBatch>(x, token, lanes, StoreContiguous{rank.outbox_row(token)});
-    if (leads) rank.own(rank.layout.outbox_scales)[token] = scale;
-  }
+MEGAMOE_DEVICE void prefetch_tokens(const TokenRows& x, int first, int count) {
+  ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(first) * x.row_bytes(), count * x.row_bytes());
 }
 
-// Runs input jobs until none is left; `state` holds the block's first ticket.
-template <int kWarps, int kBatch, class Recorder = NoRecorder>
-MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
-                                   InputState& state, const CallTables& tables, Recorder record = {}) {
+// Runs input jobs while the block's ticket, which `state` holds, is below `end`.
+template <int kWarps, class Recorder, class Run>
+MEGAMOE_DEVICE void run_input_jobs(const DeviceProtocol& protocol, const InputJobs& jobs, int end, InputState& state,
+                                   Recorder record, Run run) {
   using Team = Crew<kWarps>;
-  const InputJobs& jobs = inputs.jobs;
-  const int topk = rank.shape.topk;
-  for (int job = Team::read(state.ticket); job < jobs.count;) {
-    const auto [begin, end] = jobs.tokens(job);
+  for (int job = Team::read(state.ticket); job < end;) {
     const uint32_t next = threadIdx.x == 0 ? protocol.draw(Queue::kInputs) : 0;
     record(job < jobs.num_routers ? Activity::kRoute : Activity::kStageInputs);
-    if (job >= jobs.num_routers && jobs.tokens_per_job <= 4) {
-      fill_outbox<16 / kWarps>(rank, inputs.x, begin, end, 1, CrewLanes<kWarps>{state.scratch});
-    } else if (job >= jobs.num_routers) {
-      fill_outbox<kBatch>(rank, inputs.x, begin + warp_index(), end, kWarps, WholeWarp());
-    } else if (inputs.routing.ids_are_64_bit) {
-      route<kWarps, int64_t>(rank, protocol, inputs.routing, begin * topk, end * topk, tables);
-    } else {
-      route<kWarps, int32_t>(rank, protocol, inputs.routing, begin * topk, end * topk, tables);
-    }
+    run(job < jobs.num_routers, jobs.tokens(job));
     record(Activity::kSignal);
     job = Team::renew(state.ticket, [&] { return next; });
     // The last warp signals, since its fences take microseconds and it is the least likely to have a row to pull.
     if (threadIdx.x == Team::kThreads - 1) protocol.finish_inputs(1, jobs.count);
     __syncwarp();
   }
+}
+
+// The routing, and the tokens too if the jobs are short. This code is kept small: see kernels/fused.cuh.
+template <int kWarps, class Recorder = NoRecorder>
+MEGAMOE_DEVICE void publish_short_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
+                                         InputState& state, const CallTables& tables, Recorder record = {}) {
+  const InputJobs& jobs = inputs.jobs;
+  const int end = jobs.are_short ? jobs.count : jobs.num_routers, topk = rank.shape.topk;
+  run_input_jobs<kWarps>(protocol, jobs, end, state, record, [&](bool routes, InputJobs::Tokens tokens) {
+    if (routes) return route<kWarps>(rank, protocol, inputs.routing, tokens.begin * topk, tokens.end * topk, tables);
+    const auto lanes = CrewLanes<kWarps>::of(jobs.warps_per_token, state.scratch);
+    if (threadIdx.x == 0) prefetch_tokens(inputs.x, tokens.begin, tokens.end - tokens.begin);
+#pragma unroll 1
+    for (int first = tokens.begin; first < tokens.end; first += lanes.rows()) {
+      const int token = lesser(first + lanes.row(), tokens.end - 1);
+      const bool stores = token == first + lanes.row();
+      const float scale = stage_row<2, true>(AnySource::of(inputs.x, token), inputs.x.k, lanes, RowTarget::contiguous(rank.outbox_row(token)), stores);
+      if (stores && lanes.line() == 0 && lanes.chunk() == 0) rank.own(rank.layout.outbox_scales)[token] = scale;
+    }
+  });
+}
+
+// The jobs that publish_short_inputs() left, with a warp on each token.
+template <int kWarps, int kBatch, class Recorder = NoRecorder>
+MEGAMOE_DEVICE void publish_long_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
+                                        InputState& state, Recorder record = {}) {
+  run_input_jobs<kWarps>(protocol, inputs.jobs, inputs.jobs.count, state, record, [&](bool, InputJobs::Tokens tokens) {
+    const bool leads = WholeWarp::leads_row();
+#pragma unroll 1
+    for (int token = tokens.begin + warp_index(); token < tokens.end; token += kWarps) {
+      if (leads && token + kWarps < tokens.end) prefetch_tokens(inputs.x, token + kWarps, 1);
+      const float scale = stage_token<kBatch>(inputs.x, token, WholeWarp(), RowTarget::contiguous(rank.outbox_row(token)));
+      if (leads) rank.own(rank.layout.outbox_scales)[token] = scale;
+    }
+  });
 }
 
 }  // namespace megamoe

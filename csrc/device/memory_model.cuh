@@ -37,11 +37,14 @@ struct WarpTeam {
 MEGAMOE_DEVICE int warp_index() { return WarpTeam().first(ptx::read_thread_index() / kWarpThreads); }
 
 struct DeviceMemory {
+  static constexpr uint32_t kPollsPerReview = 4096;  // a few milliseconds
+
   template <class T>
   MEGAMOE_DEVICE static T load_relaxed(const T* word) {
     return ptx::load_relaxed_sys(word);
   }
-  MEGAMOE_DEVICE static void store_relaxed(uint64_t* word, uint64_t value) { ptx::store_relaxed_sys(word, value); }
+  template <class T>
+  MEGAMOE_DEVICE static void store_relaxed(T* word, T value) { ptx::store_relaxed_sys(word, value); }
   MEGAMOE_DEVICE static uint32_t acquire_local(const uint32_t* word) { return ptx::load_acquire_gpu(word); }
   MEGAMOE_DEVICE static uint32_t acquire_from_peer(const uint32_t* word) { return ptx::load_acquire_sys(word); }
   MEGAMOE_DEVICE static uint32_t increment_relaxed(uint32_t* word) { return ptx::increment_relaxed_gpu(word); }

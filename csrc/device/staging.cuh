@@ -47,6 +47,32 @@ struct Fp8Source {
   }
 };
 
+// Any format, chosen at run time: slower than a source of one format, but a third of the code of all three.
+struct AnySource {
+  using Raw = Bf16Piece;  // or the codes, and then the scale
+  const TokenRows& rows;
+  size_t piece;
+
+  MEGAMOE_DEVICE static AnySource of(const TokenRows& rows, int index) {
+    return {rows, size_t(index) * (uint32_t(rows.k) / kPieceValues)};
+  }
+  MEGAMOE_DEVICE AnySource from(uint32_t first) const { return {rows, piece + first}; }
+  MEGAMOE_DEVICE Raw load(int k_blocks) const {
+    const size_t at = piece + k_blocks * kChunksPerBlock;
+    const auto* chunks = static_cast<const uint4*>(rows.values);
+    if (rows.format == TokenFormat::kBf16) return {{chunks[2 * at], chunks[2 * at + 1]}};
+    const uint32_t scale = rows.format == TokenFormat::kFp8Fp32
+                               ? static_cast<const uint32_t*>(rows.scales)[at / (kBlockK / kPieceValues)]
+                               : static_cast<const uint8_t*>(rows.scales)[at / (kGroupK / kPieceValues)];
+    return {{chunks[at], {scale}}};
+  }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const {
+    if (rows.format == TokenFormat::kBf16) return quantize(raw);
+    if (rows.format == TokenFormat::kFp8Fp32) return Fp8Source<TokenFormat::kFp8Fp32>().decode({raw.halves[0], raw.halves[1].x});
+    return Fp8Source<TokenFormat::kFp8Ue8m0>().decode({raw.halves[0], raw.halves[1].x});
+  }
+};
+
 template <class Math>
 struct SwigluSource {
   struct Raw {
@@ -82,6 +108,17 @@ struct RowLanes {
 };
 
 using WholeWarp = RowLanes<1>;
+
+// The same split chosen at run time, for copies.
+struct AnyRowLanes {
+  int lines;  // 4, 2 or 1
+
+  MEGAMOE_DEVICE int rows() const { return 4 >> lines / 2; }
+  MEGAMOE_DEVICE static int chunk() { return WholeWarp::chunk(); }
+  MEGAMOE_DEVICE int line() const { return WholeWarp::line() & (lines - 1); }
+  MEGAMOE_DEVICE int row() const { return WholeWarp::line() >> lines / 2; }
+  MEGAMOE_DEVICE bool leads_row() const { return line() == 0 && chunk() == 0; }
+};
 
 // Calls run(lanes) with the split for jobs of `job_rows`. Jobs of eight rows take two turns.
 template <class Run>
@@ -134,70 +171,85 @@ MEGAMOE_DEVICE uint4 permute_k(Piece piece) {
 
 MEGAMOE_DEVICE int permuted_chunk(int piece) { return piece % 2 * 4 + piece / 2; }
 
-// Calls store(K block, chunk, codes) for each chunk of the row, and returns the row's scale. All
-// of `lanes` must call this. A row of up to kBatch pieces a lane is read once, and a longer one twice.
-template <int kBatch, class Source, class Lanes, class Store>
-MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, Store store) {
+// Where a row's lines of 128 bytes go.
+struct RowTarget {
+  Fp8* first_line;
+  size_t pitch;
+  int swizzle;  // the row's number, if it is swizzled
+
+  MEGAMOE_DEVICE static RowTarget staged(const StagedRows& rows, int row) {
+    return {rows.line(0, row), size_t(rows.line(1, 0) - rows.line(0, 0)), row};
+  }
+  MEGAMOE_DEVICE static RowTarget contiguous(void* row) { return {static_cast<Fp8*>(row), kBlockK, 0}; }
+
+  // One lane's place in every `lines`-th line.
+  struct Cursor {
+    Fp8* at;
+    size_t stride;
+
+    MEGAMOE_DEVICE void put(uint4 bytes, bool wanted) {
+      if (wanted) __stcg(reinterpret_cast<uint4*>(at), bytes);
+      at += stride;
+    }
+  };
+
+  MEGAMOE_DEVICE Cursor cursor(int line, int chunk, int lines) const {
+    return {first_line + uint32_t(line) * pitch + swizzled_chunk(swizzle, chunk), uint32_t(lines) * pitch};
+  }
+};
+
+// Writes the row to `target`, if `stores`, and returns the row's scale. All of `lanes` must call this.
+// A row of up to kBatch pieces a lane is read once, and a longer one twice. kFits rules that out, and its code.
+template <int kBatch, bool kFits = false, class Source, class Lanes>
+MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const RowTarget& target, bool stores = true) {
   const int k_blocks = k / kBlockK, span = kBatch * lanes.lines;
+  float largest = 0;
   Piece held[kBatch];
-  auto fetch = [&](int first) {
+  auto fetch = [&](int first, bool measures) {
     typename Source::Raw raw[kBatch] = {};
     const int k_block = first + lanes.line();
     const auto from = source.from(k_block * kChunksPerBlock + lanes.chunk());
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
+    for (int i = 0; i < kBatch; ++i) {
       if (k_block + i * lanes.lines < k_blocks) raw[i] = from.load(i * lanes.lines);
+      held[i] = {};
+    }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) held[i] = first + i * lanes.lines < k_blocks ? source.decode(raw[i]) : Piece{};
+    for (int i = 0; i < kBatch; ++i) {
+      // One jump past the pieces that a short row lacks; a jump past each would wait for cold code each time.
+      if (kBatch > 4 && first + i * lanes.lines >= k_blocks) break;
+      held[i] = source.decode(raw[i]);
+      if (measures) largest = fmaxf(largest, largest_magnitude(held[i]));
+    }
   };
 
-  float largest = 0;
   int first = -span;
   do {
-    fetch(first += span);
-#pragma unroll
-    for (const Piece& piece : held) largest = fmaxf(largest, largest_magnitude(piece));
-  } while (first + span < k_blocks);
+    fetch(first += span, true);
+  } while (!kFits && first + span < k_blocks);
   const auto scale = Fp8Scale::covering(lanes.largest(largest));
 
   while (true) {
+    auto to = target.cursor(first + lanes.line(), permuted_chunk(lanes.chunk()), lanes.lines);
+    const int lines_left = stores ? k_blocks - first - lanes.line() : 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * lanes.lines >= k_blocks) break;
-      const int k_block = first + i * lanes.lines + lanes.line();
       rescale(held[i], scale);
-      const uint4 chunk = permute_k(held[i]);
-      if (k_block < k_blocks) store(k_block, permuted_chunk(lanes.chunk()), chunk);
+      to.put(permute_k(held[i]), i * lanes.lines < lines_left);
     }
     if (first == 0) return scale.value();
-    fetch(first -= span);
+    fetch(first -= span, false);
   }
 }
 
 // Stages row `index` of `rows`, whatever their format.
-template <int kBatch, class Lanes, class Store>
-MEGAMOE_DEVICE float stage_token(const TokenRows& rows, int index, Lanes lanes, Store store) {
-  if (rows.format == TokenFormat::kBf16) return stage_row<kBatch>(Bf16Source::of(rows, index), rows.k, lanes, store);
+template <int kBatch, class Lanes>
+MEGAMOE_DEVICE float stage_token(const TokenRows& rows, int index, Lanes lanes, const RowTarget& target) {
+  if (rows.format == TokenFormat::kBf16) return stage_row<kBatch>(Bf16Source::of(rows, index), rows.k, lanes, target);
   if (rows.format == TokenFormat::kFp8Ue8m0)
-    return stage_row<kBatch>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(rows, index), rows.k, lanes, store);
-  return stage_row<kBatch>(Fp8Source<TokenFormat::kFp8Fp32>::of(rows, index), rows.k, lanes, store);
+    return stage_row<kBatch>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(rows, index), rows.k, lanes, target);
+  return stage_row<kBatch>(Fp8Source<TokenFormat::kFp8Fp32>::of(rows, index), rows.k, lanes, target);
 }
-
-struct StoreStaged {
-  StagedRows rows;
-  int row;
-
-  MEGAMOE_DEVICE void operator()(int k_block, int chunk, uint4 codes) const {
-    __stcg(reinterpret_cast<uint4*>(rows.chunk(k_block, row, chunk)), codes);
-  }
-};
-
-struct StoreContiguous {
-  void* row;
-
-  MEGAMOE_DEVICE void operator()(int line, int chunk, uint4 bytes) const {
-    __stcg(static_cast<uint4*>(row) + line * kChunksPerBlock + chunk, bytes);
-  }
-};
 
 }  // namespace megamoe

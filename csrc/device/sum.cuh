@@ -4,6 +4,7 @@
 #include "core/calls.h"
 #include "device/recorder.cuh"
 #include "ptx/convert.cuh"
+#include "ptx/copy.cuh"
 
 namespace megamoe {
 
@@ -41,7 +42,11 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 #pragma unroll
         for (int c = 0; c < kChunks; ++c)
           if (used >> (first + s) & 1 && in_row(c))
+#ifdef X_HINT
+            loaded[s][c] = ptx::load_global(slots + (first + s) * row_chunks + first_chunk + c * kWarpThreads, ptx::evict_first_policy());
+#else
             loaded[s][c] = __ldcg(slots + (first + s) * row_chunks + first_chunk + c * kWarpThreads);
+#endif
 #pragma unroll
       for (int s = 0; s < kSlotBatch; ++s)
 #pragma unroll

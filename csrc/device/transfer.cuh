@@ -6,18 +6,18 @@
 namespace megamoe {
 
 // Copies a row of 128-byte lines, kBatch chunks a lane in flight.
-template <int kBatch, class Lanes, class Store>
-MEGAMOE_DEVICE void copy_row(const void* from, int num_lines, Lanes lanes, Store store) {
+template <int kBatch, class Lanes>
+MEGAMOE_DEVICE void copy_row(const void* from, int num_lines, Lanes lanes, const RowTarget& target) {
+  const uint4* source = static_cast<const uint4*>(from) + lanes.line() * kChunksPerBlock + lanes.chunk();
+  auto to = target.cursor(lanes.line(), lanes.chunk(), lanes.lines);
 #pragma unroll 1
-  for (int first = lanes.line(); first < num_lines; first += kBatch * lanes.lines) {
-    const uint4* source = static_cast<const uint4*>(from) + first * kChunksPerBlock + lanes.chunk();
-    uint4 chunks[kBatch];
+  for (int left = (num_lines - lanes.line() + lanes.lines - 1) >> lanes.lines / 2; left > 0; left -= kBatch) {
+    uint4 chunks[kBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (first + i * lanes.lines < num_lines) chunks[i] = __ldcg(source + i * lanes.lines * kChunksPerBlock);
+    for (int i = 0; i < kBatch; ++i, source += lanes.lines * kChunksPerBlock)
+      if (i < left) chunks[i] = __ldcg(source);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (first + i * lanes.lines < num_lines) store(first + i * lanes.lines, lanes.chunk(), chunks[i]);
+    for (int i = 0; i < kBatch; ++i) to.put(chunks[i], i < left);
   }
 }
 
@@ -45,8 +45,10 @@ MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const 
                               const Inbox& inbox) {
   if (lanes.row() < turn.num_rows) {
     const int row = turn.row + lanes.row();
-    const Fp8* codes = routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
-    copy_row<kBatch>(codes, rank.shape.hidden / kBlockK, lanes, StoreStaged{inbox.tokens, row});
+    const auto [codes, scale] = routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
+    copy_row<kBatch>(codes, rank.shape.hidden / kBlockK, lanes, RowTarget::staged(inbox.tokens, row));
+    // Stored last, so that its load travels with the row's.
+    if (lanes.leads_row()) inbox.tokens.scales[row] = scale;
   }
 }
 

@@ -1,4 +1,4 @@
-// The unfused dispatch and combine.
+// The unfused dispatch and combine, and set-up's greeting.
 #include "device/inputs.cuh"
 #include "device/sum.cuh"
 #include "device/transfer.cuh"
@@ -20,7 +20,8 @@ MEGAMOE_DEVICE void transfer_rows(const Rank& rank, const DeviceProtocol& protoc
                                   uint32_t ticket, uint32_t& jobs_finished, Move move) {
   const int job_rows = rows_per_job(table.num_rows(), rank.shape.hidden, rank.num_workers * kWarps);
   const uint32_t num_jobs = ceil_div(table.num_rows(), job_rows);
-  if (ticket < num_jobs) protocol.await_peers_ready(WarpTeam());
+  // A peer that is not ready may still be reading its result slots.
+  if (ticket < num_jobs && !protocol.await_peers_ready(WarpTeam())) ticket = num_jobs;
   with_row_lanes(job_rows, [&](auto lanes) {
     drain(protocol, Queue::kTransfers, ticket, num_jobs, [&](int index) {
       auto turn = RowTurn::of(RowJob::at(table, index * job_rows, job_rows), table, index * job_rows);
@@ -44,15 +45,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   const CallTables tables{table_words, rank.shape};
   const TileTable table = tables.tiles();
   const WarpTeam warp;
-  const DeviceProtocol protocol(rank, DeviceProtocol::current_call(rank));
+  const DeviceProtocol protocol(rank, DeviceProtocol::current_call(rank, CallKind::kDispatch));
   const uint32_t drawn = draw_for_warp(rank, Queue::kTransfers);
   if (threadIdx.x == 0) {
     input_state.ticket = protocol.draw(Queue::kInputs);
     jobs_finished = 0;
   }
+  if (threadIdx.x == kWarpThreads) protocol.check_alone(protocol.draw(Queue::kWorkers));
   __syncthreads();
 
-  publish_inputs<kWarps, 8>(rank, protocol, call.inputs, input_state, tables);
+  publish_short_inputs<kWarps>(rank, protocol, call.inputs, input_state, tables);
+  publish_long_inputs<kWarps, 8>(rank, protocol, call.inputs, input_state);
   const bool complete = __syncthreads_and(protocol.receive_route_offsets(tables.routes(), threadIdx.x, kThreads));
   if (warp_index() == 0) tables.routes().tile(warp, rank.shape, complete, table);
   __syncthreads();
@@ -68,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp_index() != 0) return;
   if (blockIdx.x == 0) protocol.await_peers_done(warp);
-  protocol.leave(warp, 0);
+  if (protocol.leave(warp, 0)) call.mark_failed(warp, table.num_experts);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
@@ -78,10 +81,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Grouping& grouping = call.grouping;
   const TileTable table{words, grouping.num_experts};
   const WarpTeam warp;
-  const DeviceProtocol protocol(rank, DeviceProtocol::current_call(rank));
+  const DeviceProtocol protocol(rank, DeviceProtocol::current_call(rank, CallKind::kCombine));
   const uint32_t ticket = warp.first(draw_for_warp(rank, Queue::kTransfers));
   if (ticket == 0 && warp.lane() == 0) protocol.finish_inputs(0, 0);
+  if (ticket == 1) protocol.send_no_routes(warp);
   if (threadIdx.x == 0) jobs_finished = 0;
+  if (threadIdx.x == 2 * kWarpThreads) protocol.check_alone(protocol.draw(Queue::kWorkers));
   if (warp_index() == 1) grouping.tile(warp, table);
   __syncthreads();
 
@@ -91,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const Home home = call.homes[row];
     if (rank.exists(home))
       copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes,
-                           StoreContiguous{rank.result_row(home)});
+                           RowTarget::contiguous(rank.result_row(home)));
   });
   sum_results<2>(rank, protocol, call.routing, call.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * kWarps);
 
@@ -99,9 +104,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp_index() == 0) protocol.leave(warp, 0);
 }
 
+__global__ void greet_kernel(const __grid_constant__ Rank rank, const GreetCall call) {
+  call.echoes[threadIdx.x] = greet<DeviceMemory>(rank, threadIdx.x, call.greeting);
+}
+
 void preload_exchange() {
+  preload(greet_kernel);
   preload(dispatch_kernel, kMaxTableWords * sizeof(int));
   preload(combine_kernel);
+}
+
+void launch(const Rank& rank, const GreetCall& call, cudaStream_t stream) {
+  greet_kernel<<<1, rank.shape.num_ranks, 0, stream>>>(rank, call);
 }
 
 void launch(const Rank& rank, const DispatchCall& call, cudaStream_t stream) {

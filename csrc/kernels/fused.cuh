@@ -17,9 +17,15 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
 
   block.enter();
   if (warp_index() < sm90::kMathWarps) {
+    block.publish_short_inputs();
+    if (call.inputs.jobs.are_short) block.pull_head_rows();
+  }
+  if (warp_index() < sm90::kMathWarps) {
     ptx::grow_registers<sm90::kMathRegisters>();
-    block.publish_inputs();
-    block.pull_head_rows();
+    if (!call.inputs.jobs.are_short) {
+      block.publish_long_inputs();
+      block.pull_head_rows();
+    }
     block.multiply();
     block.sum();
   } else {

@@ -14,7 +14,7 @@ struct FusedShared {
   sm90::PipelineStorage pipeline;
   Schedule schedule;
   InputState inputs;
-  uint32_t call;
+  Stamp call;
   uint32_t tickets[int(Queue::kCount)];
   int marks_recorded[int(Track::kCount)];
   bool routing_lost;
@@ -33,10 +33,10 @@ class FusedBlock {
   // All threads. The first ticket of every queue is drawn here, so that the round trips overlap.
   MEGAMOE_DEVICE void enter() const {
     record_.start();
-    if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kCount))
+    if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kHeadPulls))
       ticket(Queue(WarpTeam().lane())) = DeviceProtocol::draw(rank_, Queue(WarpTeam().lane()));
     if (threadIdx.x == 2 * kWarpThreads) {
-      shared_.call = DeviceProtocol::current_call(rank_);
+      shared_.call = DeviceProtocol::current_call(rank_, CallKind::kFused);
       shared_.routing_lost = false;
     }
     if (warp_index() == 3) prefetch_inputs();
@@ -46,32 +46,36 @@ class FusedBlock {
 
   // Math warps.
 
-  MEGAMOE_DEVICE void publish_inputs() const {
-    megamoe::publish_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
+  MEGAMOE_DEVICE void publish_short_inputs() const {
+    megamoe::publish_short_inputs<sm90::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
+  }
+
+  MEGAMOE_DEVICE void publish_long_inputs() const {
+    megamoe::publish_long_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.inputs, shared_.inputs, record_);
   }
 
   MEGAMOE_DEVICE void pull_head_rows() const {
-    record_(Activity::kAwaitRouting);
-    await_plan();
     using Team = Crew<sm90::kMathWarps>;
-    const int num_rows = WarpTeam().first(head_rows());
-    // A warp takes four rows if that saves a round and they are short.
-    const int warp_rows = num_rows > rank_.num_workers * sm90::kMathWarps && rank_.shape.hidden <= 4096 ? 4 : 1;
-    const int job_rows = warp_rows * sm90::kMathWarps;
-    for (int job = Team::read(ticket(Queue::kHeadPulls)); job * job_rows < num_rows;) {
-      const uint32_t next = threadIdx.x == 0 ? protocol().draw(Queue::kHeadPulls) : 0;
-      const int first_row = job * job_rows + warp_index() * warp_rows;
+    if (Team::read(ticket(Queue::kWorkers)) >= num_head_pullers()) return;
+    record_(Activity::kAwaitRouting);
+    const auto draw = [&] { return protocol().draw(Queue::kHeadPulls); };
+    int job = Team::renew(ticket(Queue::kHeadPulls), draw);
+    await_plan();
+    // A warp takes several rows if that saves a round.
+    const int num_rows = WarpTeam().first(schedule().head_rows), per_round = num_head_pullers() * sm90::kMathWarps;
+    const AnyRowLanes lanes{num_rows <= per_round ? 4 : num_rows <= 2 * per_round ? 2 : 1};
+    const int job_rows = lanes.rows() * sm90::kMathWarps;
+    while (job * job_rows < num_rows) {
+      const uint32_t next = threadIdx.x == 0 ? draw() : 0;
+      const int first_row = job * job_rows + warp_index() * lanes.rows();
       const auto rows =
-          RowJob::at(tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? warp_rows : 0);
+          RowJob::at(tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? lanes.rows() : 0);
       if (WarpTeam().first(rows.num_rows) > 0) {
         record_(Activity::kAwaitPeers);
         protocol().await_peers_ready(WarpTeam());
         record_(Activity::kPull, rows.tile.index);
-        if (warp_rows == 1) {
-          pull<8>(ring_turn(rows), WholeWarp());
-        } else {
-          pull<16>(ring_turn(rows), RowLanes<4>());
-        }
+        // Head rows lie in the ring's first lap.
+        pull<14>(RowTurn::of(rows, tables().tiles(), rows.first_row), lanes);
         advance(rows, Progress::kPulled);
       }
       job = Team::renew(ticket(Queue::kHeadPulls), [&] { return next; });
@@ -89,6 +93,7 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void sum() const {
+    protocol().check_alone(ticket(Queue::kWorkers));
     sum_results<2>(rank_, protocol(), call_.inputs.routing, call_.y, warp_index() * gridDim.x + blockIdx.x,
                    gridDim.x * sm90::kMathWarps, record_);
     record_(Activity::kNone);
@@ -99,6 +104,7 @@ class FusedBlock {
   MEGAMOE_DEVICE void plan() const {
     const int thread = threadIdx.x - sm90::kMathThreads;
     if (thread >= sm90::kWarpgroupThreads - kWarpThreads) prefetch_bookkeeping();
+    if (thread == 2 * kWarpThreads) pipeline_.post_rehearsal(rehearsal());
     record_(Activity::kAwaitRouting);
     if (!protocol().receive_route_offsets(tables().routes(), thread, sm90::kWarpgroupThreads))
       shared_.routing_lost = true;
@@ -137,7 +143,7 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void pull_tokens() const {
-    const int first_row = head_rows();
+    const int first_row = schedule().head_rows;
     if (first_row == schedule().num_rows) return;
     record_(Activity::kAwaitPeers);
     protocol().await_peers_ready(WarpTeam());
@@ -225,12 +231,23 @@ class FusedBlock {
   MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const {
     return queue == Queue::kInputs ? shared_.inputs.ticket : shared_.tickets[int(queue)];
   }
-  MEGAMOE_DEVICE int head_rows() const {
-    return schedule().head_rows(rank_.shape, tables().tiles(), rank_.num_workers);
-  }
   MEGAMOE_DEVICE void await_plan() const { pipeline_.planned().await(0); }
 
   MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape}; }
+
+  // In a light call the first half of the blocks to enter pull, while the others rehearse.
+  MEGAMOE_DEVICE int num_head_pullers() const {
+    return call_.forecast.is_light ? (rank_.num_workers + 1) / 2 : rank_.num_workers;
+  }
+
+  // Blocks rehearse different parts, because each can fetch only about 2 KB of cold code a microsecond.
+  MEGAMOE_DEVICE sm90::Task rehearsal() const {
+    const uint32_t worker = ticket(Queue::kWorkers), part = worker % 4;
+    const bool is_free = worker >= num_head_pullers();
+    const bool activates = part == 0 && (is_free || !call_.forecast.is_light);
+    return sm90::Task::rehearsal(activates ? Layer::kUp : Layer::kDown,
+                                 is_free && part >= 2 ? call_.forecast.tile_rows[part - 2] : 0);
+  }
 
   // Whichever block gets a job will find its first inputs in L2.
   MEGAMOE_DEVICE void prefetch_inputs() const {
@@ -241,8 +258,7 @@ class FusedBlock {
       ptx::prefetch_line(static_cast<const int32_t*>(routing.ids) + (routing.ids_are_64_bit ? 2 : 1) * slot);
       ptx::prefetch_line(routing.weights + slot);
     }
-    if (token < routing.num_tokens)
-      ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(token) * x.row_bytes(), x.row_bytes());
+    if (token < routing.num_tokens) prefetch_tokens(x, token, 1);
   }
 
   // Once weights are streaming, a miss on a counter or a half-written sector waits behind them all.
@@ -293,9 +309,7 @@ class FusedBlock {
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
     const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes,
-                                     [&](int k_block, int chunk, uint4 codes) {
-                                       if (stores) StoreStaged{to, row}(k_block, chunk, codes);
-                                     });
+                                     RowTarget::staged(to, row), stores);
     if (stores && lanes.leads_row()) to.scales[row] = scale;
   }
 

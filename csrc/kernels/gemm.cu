@@ -52,6 +52,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
   } else {
     ptx::shrink_registers<kHelperRegisters>();
     if (helper == 0 && WarpTeam().lane() == 0) {
+      pipeline.post_rehearsal(Task::rehearsal(Layer{}));
       ItemSource source{call, table};
       Loader(pipeline).run(source);
     }

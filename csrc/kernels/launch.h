@@ -27,6 +27,7 @@ void preload_gemm();
 void preload_exchange();
 void preload_rows();
 
+void launch(const Rank&, const GreetCall&, cudaStream_t);
 void launch(const Rank&, const FusedCall&, cudaStream_t);
 void launch_with_timeline(const Rank&, const FusedCall&, cudaStream_t);
 void launch(const Rank&, const DispatchCall&, cudaStream_t);

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) pack_weights_kernel(const __grid_con
 
 __global__ void __launch_bounds__(kThreads) stage_tokens_kernel(const __grid_constant__ StageCall call) {
   for_each_row(call.num_rows, [&](int row) {
-    call.out.scales[row] = stage_token<8>(call.x, row, WholeWarp(), StoreStaged{call.out, row});
+    call.out.scales[row] = stage_token<8>(call.x, row, WholeWarp(), RowTarget::staged(call.out, row));
   });
 }
 
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant_
       const Bf16* gate = call.gate_up + size_t(row) * 2 * call.intermediate;
       const SwigluSource<decltype(math)> source{
           {gate}, {gate + call.intermediate}, call.routing_weights[row], call.activation.clamp};
-      call.out.scales[row] = stage_row<6>(source, call.intermediate, WholeWarp(), StoreStaged{call.out, row});
+      call.out.scales[row] = stage_row<6>(source, call.intermediate, WholeWarp(), RowTarget::staged(call.out, row));
     });
   });
 }

@@ -31,6 +31,16 @@ MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes,
       : "memory");
 }
 
+// Bypasses L1.
+MEGAMOE_DEVICE uint4 load_global(const uint4* from, uint64_t policy) {
+  uint4 value;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from), "l"(policy)
+               : "memory");
+  return value;
+}
+
 // Both are hints. The bulk one needs its address and size to be multiples of 16.
 MEGAMOE_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 MEGAMOE_DEVICE void bulk_prefetch(const void* from, uint32_t num_bytes) {

@@ -46,8 +46,9 @@ template <int kLow = 0, int kHigh = kMaxTileRows / kTileStep, class Run>
 MEGAMOE_DEVICE void with_tile_shape(int width, int num_blocks, const Run& run) {
   if constexpr (kLow < kHigh) {
     constexpr int kMiddle = (kLow + kHigh) / 2;
-    if (width <= kMiddle * kTileStep + 8) return with_tile_shape<kLow, kMiddle>(width, num_blocks, run);
-    with_tile_shape<kMiddle + 1, kHigh>(width, num_blocks, run);
+    // Written this way round, the narrowest tile is reached without a jump to cold code.
+    if (width > kMiddle * kTileStep + 8) return with_tile_shape<kMiddle + 1, kHigh>(width, num_blocks, run);
+    with_tile_shape<kLow, kMiddle>(width, num_blocks, run);
   } else {
     constexpr int kWidth = tile_width(kLow * kTileStep);
     if constexpr (can_pair(kWidth))

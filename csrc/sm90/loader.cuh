@@ -4,6 +4,12 @@
 #include "ptx/hints.cuh"
 #include "sm90/pipeline.cuh"
 
+#ifndef X_PACE
+#define X_PACE 11
+#endif
+#ifndef X_DEEP
+#define X_DEEP 2
+#endif
 namespace megamoe::sm90 {
 
 struct Operands {
@@ -69,7 +75,12 @@ class KStream {
 class StageAllocator {
  public:
   MEGAMOE_DEVICE explicit StageAllocator(const Pipeline& pipeline)
-      : cursor(StageCursor::start(pipeline)), free_until_(pipeline.ring_end()) {}
+      : cursor(StageCursor::start(pipeline)), free_until_(pipeline.ring_end()) {
+    const Task& rehearsal = pipeline.task(0);
+    if (rehearsal.k_blocks > 0) cursor.step(rehearsal.k_stage().size());
+    pipeline.reused_at(cursor.count) = cursor.address + pipeline.ring_end() - pipeline.ring_begin();
+    cursor.step(rehearsal.output_stage().size());
+  }
 
   StageCursor cursor;
 
@@ -115,21 +126,22 @@ class Loader {
   //   await_tokens(task, meanwhile)   returns once the tile's rows are staged
   template <class Source>
   MEGAMOE_DEVICE void run(Source& source) {
-    source.post_next(*this);
 #pragma unroll 1
     for (uint32_t count = 0;; ++count) {
       // The task is read back from shared memory, which spares this warp's few registers.
       const Task& task = pipeline_.task(count);
       if (task.num_rows == 0) return;
       KStream stream(task, source.operands(task.layer));
-      int first = load_weights_ahead(stream, task, source);
+      // The rehearsal has nothing to load, and only passes through to share the code that posts.
+      const bool is_real = count > 0;
+      int first = is_real ? load_weights_ahead(stream, task, source) : stream.k_blocks();
 
       // The next item is drawn four stages from the end and decoded two from it, while the ring is
       // still full. A short task would be kept waiting, so all its loads go first.
 #pragma unroll 1
-      for (int stages_left = 4; stages_left >= 0; stages_left -= 2) {
+      for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
         first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth());
-        if (stages_left == 0) load_output_stage(task, source.operands(task.layer));
+        if (stages_left == 0 && is_real) load_output_stage(task, source.operands(task.layer));
         if (num_posted_ > count + 1) continue;
         if (stages_left == 4) {
           source.draw();
@@ -154,9 +166,9 @@ class Loader {
  private:
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
-  static constexpr uint32_t kAheadBytesPerCycle = 11;
+  static constexpr uint32_t kAheadBytesPerCycle = X_PACE;
   // Deep stages are bound by HBM, where more requests than this only lengthen every other access's wait.
-  static constexpr uint32_t kDeepStagesInFlight = 2;
+  static constexpr uint32_t kDeepStagesInFlight = X_DEEP;
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);
@@ -212,7 +224,7 @@ class Loader {
   }
 
   MEGAMOE_DEVICE void load_output_stage(const Task& task, const Operands& operands) {
-    const OutputStage stage{task.width(), task.num_blocks};
+    const OutputStage stage = task.output_stage();
     stages_.claim<true>(pipeline_, stage.size());
     const uint32_t loaded = barrier(stages_.cursor), base = stages_.cursor.address;
     const uint32_t per_token = round_up<uint32_t>(task.num_rows, kRowAlignment) * 4,
@@ -231,7 +243,7 @@ class Loader {
 
   const Pipeline pipeline_;
   StageAllocator stages_;
-  uint32_t num_posted_ = 0;
+  uint32_t num_posted_ = 1;
 };
 
 }  // namespace megamoe::sm90

@@ -134,35 +134,29 @@ template <class Recorder, class Epilogue>
 MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogue epilogue) {
   const auto self = MathThread::self();
   auto cursor = StageCursor::start(pipeline);
-  // While the first operands are on their way, each epilogue is rehearsed on no tokens. Its code would
-  // otherwise be fetched from HBM later, behind all the weights in flight.
-  int rehearsals = WarpTeam().first(pipeline.loaded().has_passed(0)) ? 0 : 2;
-  for (uint32_t count = 0;;) {
+  for (uint32_t count = 0;; ++count) {
     record(Activity::kAwaitOperands);
-    const bool rehearsing = rehearsals > 0;
-    Task task{.layer = rehearsals == 2 ? Layer::kUp : Layer::kDown, .num_blocks = 1};
-    if (!rehearsing) {
-      pipeline.posted().await(count);
-      task = read_task(pipeline, count);
-      if (task.num_rows == 0) return ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
-      multiply_task(pipeline, cursor, self, task,
-                    [&] { record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile); });
+    pipeline.posted().await(count);
+    Task task = read_task(pipeline, count);
+    if (task.num_rows == 0) return ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
+    if (task.k_blocks > 0) {
+      multiply_task(pipeline, cursor, self, task, [&] {
+        if (count > 0) record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
+      });
       task = read_task(pipeline, count);  // again, which keeps it out of the main loop's registers
-      record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
     }
+    if (count > 0) record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
 
-    const OutputStage stage{task.width(), task.num_blocks};
+    const OutputStage stage = task.output_stage();
+    const int num_tokens = count > 0 ? task.num_rows : 0;  // The first task is the rehearsal.
 #pragma unroll 1
     for (int slab = self.group * task.num_blocks; slab < (self.group + 1) * task.num_blocks; ++slab)
       epilogue(task, OutputSlab{cursor.address + stage.slab_at(slab), cursor.address + stage.tags_at(),
-                                task.first_block * kBlockRows + slab * kSlabRows, task.num_rows, self.afresh().thread});
+                                task.first_block * kBlockRows + slab * kSlabRows, num_tokens, self.afresh().thread});
     __syncwarp();
-    if (!rehearsing) {
-      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(cursor.count));
-      ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count++));
-      cursor.step(stage.size());
-    }
-    rehearsals = greater(rehearsals - 1, 0);
+    ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(cursor.count));
+    ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
+    cursor.step(stage.size());
   }
 }
 

@@ -64,6 +64,14 @@ struct alignas(16) Task {
 
   MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
   MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks}; }
+  MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
+
+  // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
+  // It runs the epilogue, after one stage of the main loop for a tile of `num_rows` if there are any.
+  MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0) {
+    const int k_blocks = num_rows > 0 ? KStage{tile_width(num_rows), 1}.depth() : 0;
+    return {.layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks};
+  }
 };
 
 // An mbarrier for each of kSlots slots, used over and over by a running count.
@@ -121,6 +129,14 @@ class Pipeline {
     planned().init(1);
     if (threadIdx.x == 0) storage().patience = (8 * timeout_ns >> 32) + 2;
     ptx::fence_proxy_shared();
+  }
+
+  // One thread calls this after init(), and before the loader starts. The stages count as loaded as they are.
+  MEGAMOE_DEVICE void post_rehearsal(const Task& rehearsal) const {
+    task(0) = rehearsal;
+    posted().arrive(0);
+    loaded().arrive(0);
+    if (rehearsal.k_blocks > 0) loaded().arrive(1);
   }
 
   // Loader to math, and back.
@@ -185,7 +201,7 @@ MEGAMOE_DEVICE void report_tasks(const Pipeline& pipeline, Report report) {
     const Task task = pipeline.task(count);
     if (task.num_rows == 0) return;
     pipeline.retired().arrive(count);
-    report(task);
+    if (count > 0) report(task);
   }
 }
 

@@ -1,19 +1,20 @@
 """An expert-parallel FP8 x MXFP4 mixture-of-experts layer as one kernel."""
 
 from megamoe import reference, unfused
-from megamoe.buffer import CallFailedError, SymmBuffer, get_symm_buffer_for_mega_moe
+from megamoe._version import __version__
+from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
+from megamoe.failures import CallFailedError
 from megamoe.fused import fp8_fp4_mega_moe, moe
 from megamoe.local import LocalRanks
 from megamoe.quantize import quantize_fp8, quantize_mxfp4
 from megamoe.timeline import record_timeline
 from megamoe.weights import pack_weights, transform_weights_for_mega_moe, validate_mxfp4
 
-__version__ = "0.1.0"
-
 __all__ = [
     "CallFailedError",
     "LocalRanks",
     "SymmBuffer",
+    "__version__",
     "fp8_fp4_mega_moe",
     "get_symm_buffer_for_mega_moe",
     "moe",

@@ -76,6 +76,10 @@ def check_features(name: str, value: object) -> None:
     check_range(name, value, _native.BLOCK_K, _native.MAX_FEATURES, _native.BLOCK_K)
 
 
+def check_rows(name: str, num_rows: int) -> None:
+    check_range(f"the number of rows in {name}", num_rows, 0, _native.MAX_ROWS)
+
+
 def check_tokens(name: str, x: Tokens, width: int | str, device: torch.device | None) -> torch.Tensor:
     """Checks BF16 rows or an (FP8, scales) pair, and returns the values."""
     if isinstance(x, torch.Tensor):

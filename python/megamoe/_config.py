@@ -1,6 +1,6 @@
 """What every rank of a buffer must agree on."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Real
 
 from megamoe import _native
@@ -34,14 +34,6 @@ class BufferConfig:
         check_choice("x_sf_format", self.x_sf_format, list(SCALE_FORMATS))
         if self.ring_rows is not None:
             check_range("ring_rows", self.ring_rows, _native.MAX_TILE_ROWS, _MAX_RING_ROWS, _native.MAX_TILE_ROWS)
-
-    def check_same_as(self, other: "BufferConfig", other_rank: int) -> None:
-        for field in fields(self):
-            here, there = getattr(self, field.name), getattr(other, field.name)
-            if here != there:
-                raise ValueError(
-                    f"{field.name} is {here!r} here but {there!r} on rank {other_rank}; pass the same on every rank"
-                )
 
     def shape(self, max_tokens: int | None = None) -> _native.Shape:
         tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens

@@ -8,10 +8,10 @@ from megamoe.buffer import SymmBuffer
 from megamoe.weights import check_packed, native_weights
 
 
-def check_buffer(buffer: SymmBuffer) -> _native.Rank:
+def check_buffer(buffer: SymmBuffer) -> None:
     if not isinstance(buffer, SymmBuffer):
         raise TypeError(f"buffer is a {type(buffer).__name__}; pass the result of get_symm_buffer_for_mega_moe")
-    return buffer.native()
+    buffer.native()
 
 
 def check_capacity(name: str, num_tokens: int, buffer: SymmBuffer) -> None:
@@ -30,6 +30,21 @@ def check_inputs(x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, 
     check_tensor("topk_idx", topk_idx, (torch.int64, torch.int32), slots, buffer.device)
     check_tensor("topk_weights", topk_weights, FLOATS, slots, buffer.device)
     return num_tokens
+
+
+def check_staged_inputs(num_tokens: int, buffer: SymmBuffer) -> tuple[Pair, torch.Tensor, torch.Tensor]:
+    """The buffer's own inputs, which a caller may have replaced where it meant to copy into them."""
+    device, slots = buffer.device, ("capacity", buffer.num_topk)
+    for name, dtypes, shape in (
+        ("x", (torch.float8_e4m3fn,), ("capacity", buffer.hidden)),
+        ("x_sf", (torch.int32, torch.float32), ("capacity", buffer.hidden // _native.BLOCK_K)),
+        ("topk_idx", (torch.int64, torch.int32), slots),
+        ("topk_weights", FLOATS, slots),
+    ):
+        rows = check_tensor(f"buffer.{name}", getattr(buffer, name), dtypes, shape, device).shape[0]
+        if rows < num_tokens:
+            raise ValueError(f"buffer.{name} has {rows} rows but y has {num_tokens}; copy into it, do not replace it")
+    return (buffer.x, buffer.x_sf), buffer.topk_idx, buffer.topk_weights
 
 
 def check_output(name: str, y: torch.Tensor, num_tokens: int | str, buffer: SymmBuffer) -> None:

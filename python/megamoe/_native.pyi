@@ -5,6 +5,7 @@ MAX_EXPERTS: int
 MAX_TOPK: int
 MAX_FEATURES: int
 MAX_SLOTS: int
+MAX_ROWS: int
 MAX_TILE_ROWS: int
 GROUP_K: int
 BLOCK_K: int
@@ -13,7 +14,8 @@ BLOCK_BYTES: int
 ROW_ALIGNMENT: int
 MAX_EXPONENT_OFFSET: int
 WEIGHT_FORMAT_VERSION: int
-FAILURE_BYTES: int
+STATUS_BYTES: int
+CALL_NUMBERS: int
 TRACK_NAMES: list[str]
 ACTIVITY_NAMES: list[str]
 
@@ -29,12 +31,30 @@ class Shape:
 class Layout:
     symmetric_bytes: int
     scratch_bytes: int
+    greetings: int
+    symmetric_data: int
+    scratch_data: int
+    calls_ended: int
     outbox: int
     x: int
     x_sf: int
     topk_idx: int
     topk_weights: int
     def __init__(self, shape: Shape, ring_rows: int) -> None: ...
+
+class Cause(Enum):
+    TIMEOUT = ...
+    OTHER_KIND_OF_CALL = ...
+    PEER_GAVE_UP = ...
+    CANCELLED = ...
+    OVERLAP = ...
+
+class Failure:
+    wait: str
+    peer: int
+    expected: str
+    seen: str
+    quitter: int
 
 class Rank:
     def __init__(
@@ -44,12 +64,14 @@ class Rank:
         index: int,
         num_workers: int,
         timeout_ns: int,
-        failure: int,
+        status: int,
         scratch: int,
         symmetric: list[int],
+        owner: object,
     ) -> None: ...
     def pull_from(self, outbox: int) -> None: ...
-    def failure(self) -> tuple[str, int, int, int] | None: ...
+    def cancel_waits(self, cancelled: bool) -> None: ...
+    def failure(self) -> tuple[Cause, Failure] | None: ...
 
 class TokenFormat(Enum):
     BF16 = ...
@@ -79,6 +101,7 @@ class Activation:
 
 class Backend:
     def pack(self, codes: int, exponents: int, num_experts: int, packed: PackedWeights) -> None: ...
+    def greet(self, rank: Rank, greeting: int, echoes: int) -> None: ...
     def fused(
         self,
         rank: Rank,

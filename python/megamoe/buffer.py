@@ -1,19 +1,25 @@
 """One rank's share of the memory that a layer's calls communicate through."""
 
-from contextlib import suppress
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from megamoe import _native, symmetric
-from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig, check_timeout
+from megamoe import _native, _set_up, _waiting, failures, symmetric
+from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe._devices import DeviceLike, backend_for, resolve_device, resolve_num_sms, synchronize
+from megamoe.failures import CallFailedError
 from megamoe.quantize import SCALE_FORMATS
 from megamoe.weights import WeightShape
 
+__all__ = ["CallFailedError", "SymmBuffer", "get_symm_buffer_for_mega_moe"]
 
-class CallFailedError(RuntimeError):
-    """A wait ran out on the device. The call's output is NaN, and its buffer can no longer be used."""
+_TENSORS = ("buffer", "scratch", "x", "x_sf", "topk_idx", "topk_weights")
+_DESTROYED = "buffer has been destroyed; create another with get_symm_buffer_for_mega_moe"
 
 
 class SymmBuffer:
@@ -22,6 +28,7 @@ class SymmBuffer:
     def __init__(
         self, config: BufferConfig, rank: int, memory: symmetric.SymmetricMemory, timeout_s: float, num_sms: int
     ) -> None:
+        _set_up.check_addresses(rank, memory)
         self.config = config
         self.rank = rank
         self.num_ranks = config.num_ranks
@@ -49,21 +56,24 @@ class SymmBuffer:
         self.topk_idx = self._view(layout.topk_idx, torch.int64, self.num_topk)
         self.topk_weights = self._view(layout.topk_weights, torch.float32, self.num_topk)
 
-        scratch = torch.zeros(layout.scratch_bytes, dtype=torch.uint8, device=self.device)
-        failure = torch.zeros(
-            _native.FAILURE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda"
-        )
-        self._owned: object = (memory, scratch, failure)
+        self.scratch = torch.zeros(layout.scratch_bytes, dtype=torch.uint8, device=self.device)
+        on_gpu = self.device.type == "cuda"
+        status = torch.zeros(_native.STATUS_BYTES, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
         self._rank: _native.Rank | None = _native.Rank(
             shape=config.shape(),
             layout=layout,
             index=rank,
             num_workers=num_sms,
             timeout_ns=int(timeout_s * 1e9),
-            failure=failure.data_ptr(),
-            scratch=scratch.data_ptr(),
+            status=status.data_ptr(),
+            scratch=self.scratch.data_ptr(),
             symmetric=memory.addresses,
+            owner=(memory, self.scratch, status),
         )
+        self._calling = threading.Lock()
+        self._blocks_on_peers = not on_gpu and self.num_ranks > 1
+        self._finalizer = weakref.finalize(self, _waiting.release_after_calls, self._rank, self.device)
+        _waiting.live_ranks.add(self._rank)
         backend_for(self.device)  # Loads the kernels now, while no peer is waiting.
         synchronize(self.device)
 
@@ -74,44 +84,62 @@ class SymmBuffer:
     def native(self) -> _native.Rank:
         """The handle for a call. Raises if the buffer is destroyed, or a call is known to have failed."""
         if self._rank is None:
-            raise RuntimeError("buffer has been destroyed; create another with get_symm_buffer_for_mega_moe")
+            raise RuntimeError(_DESTROYED)
         if failure := self._rank.failure():
-            what, peer, expected, seen = failure
-            raise CallFailedError(
-                f"rank {self.rank} ran out of time (timeout_s={self.timeout_s:g}) waiting for the {what} "
-                f"of rank {peer}: expected {expected}, saw {seen}. "
-                "Every rank must make the same calls in the same order; "
-                "destroy this buffer and create another on every rank"
-            )
+            raise failures.explain(self.rank, self.timeout_s, *failure)
         return self._rank
+
+    def run(self, call: Callable[[_native.Backend, _native.Rank], None]) -> None:
+        """Makes one call that involves the peers. A GPU only queues it, and the CPU runs it to its end."""
+        with self._calling:
+            backend, rank = backend_for(self.device), self.native()
+            if self._blocks_on_peers:
+                _waiting.interruptibly(lambda: call(backend, rank))
+            else:
+                call(backend, rank)
 
     def check(self) -> None:
         """Waits for the device, and raises CallFailedError if a call failed there."""
-        synchronize(self.device)
+        self._after_calls(lambda: None)
         self.native()
 
     def destroy(self) -> None:
         """Waits for this rank's calls, then frees its memory. A second call does nothing."""
-        if self._rank is None:
-            return
-        synchronize(self.device)
-        self._rank = self._owned = None
-        del self.buffer, self.x, self.x_sf, self.topk_idx, self.topk_weights
+        if self._rank is not None:
+            self._after_calls(self._free)
+
+    def _after_calls(self, action: Callable[[], None]) -> None:
+        def wait_and_act() -> None:
+            with self._calling:
+                synchronize(self.device)
+                action()
+
+        if self.num_ranks > 1:
+            _waiting.interruptibly(wait_and_act)
+        else:
+            wait_and_act()
+
+    def _free(self) -> None:
+        self._finalizer.detach()
+        self._rank = None
+        for name in _TENSORS:
+            vars(self).pop(name, None)
 
     def __enter__(self) -> "SymmBuffer":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.destroy()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with _waiting.cancelling(_waiting.live_ranks) if kind is KeyboardInterrupt else nullcontext():
+            self.destroy()
+
+    if not TYPE_CHECKING:  # Or a misspelt attribute would pass for one of these.
+
+        def __getattr__(self, name: str) -> None:
+            raise AttributeError(_DESTROYED if name in _TENSORS else f"a SymmBuffer has no attribute {name!r}")
 
 
-def check_set_up(config: BufferConfig, device: DeviceLike, timeout_s: float) -> torch.device:
-    config.validate()
-    check_timeout(timeout_s)
-    resolved = resolve_device(device)
-    if resolved.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("a buffer cannot be created during CUDA graph capture; create it before the capture begins")
-    return resolved
+def greeter_of(buffer: SymmBuffer) -> _set_up.Greeter:
+    return _set_up.Greeter(buffer.rank, buffer.native(), buffer.config, buffer.buffer)
 
 
 def get_symm_buffer_for_mega_moe(
@@ -140,23 +168,26 @@ def get_symm_buffer_for_mega_moe(
         num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, x_sf_format, ring_rows
     )
 
-    def check_arguments() -> tuple[torch.device, int]:
-        resolved = check_set_up(config, device, timeout_s)
-        return resolved, resolve_num_sms(num_sms, resolved)
+    # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
+    meeting_device = None
+    with suppress(ValueError, RuntimeError, TypeError):
+        meeting_device = resolve_device(device)
+    if group is not None and "gloo" not in dist.get_backend(group):
+        _set_up.refuse_capture(meeting_device)  # Telling the others would take the GPU, which is being captured.
 
-    if group is None or num_ranks == 1:
-        resolved, workers = check_arguments()
-    else:
-        # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
-        meeting_device = None
-        with suppress(ValueError, RuntimeError, TypeError):
-            meeting_device = resolve_device(device)
-        resolved, workers = symmetric.on_every_rank(group, check_arguments, meeting_device)
-        for peer, (peer_config, peer_type) in enumerate(symmetric.gather(group, (config, resolved.type), resolved)):
-            config.check_same_as(peer_config, peer)
-            if peer_type != resolved.type:
-                raise ValueError(
-                    f"device is {resolved} here but {peer_type} on rank {peer}; use one kind on every rank"
-                )
+    def check_arguments() -> tuple[torch.device, int]:
+        resolved = _set_up.check_set_up(config, device, timeout_s)
+        workers = resolve_num_sms(num_sms, resolved)
+        # A call on an earlier buffer could still write to memory that a peer is about to use again.
+        synchronize(resolved)
+        return resolved, workers
+
+    resolved, workers = symmetric.on_every_rank(group, check_arguments, meeting_device)
+    _set_up.compare_with_peers(group, config, resolved)
     memory = symmetric.allocate(group, config.layout().symmetric_bytes, resolved)
-    return SymmBuffer(config, 0 if group is None else group.rank(), memory, timeout_s, workers)
+    rank = 0 if group is None else group.rank()
+    buffer = symmetric.on_every_rank(group, lambda: SymmBuffer(config, rank, memory, timeout_s, workers), resolved)
+    greeter = greeter_of(buffer)
+    greetings = symmetric.gather(group, symmetric.on_every_rank(group, greeter.greet, resolved), resolved)
+    symmetric.on_every_rank(group, lambda: greeter.verify(greetings), resolved)
+    return buffer

@@ -4,13 +4,13 @@ import torch
 
 from megamoe import _native
 from megamoe._checks import Pair, Tokens, check_choice
-from megamoe._devices import backend_for
 from megamoe._layer_checks import (
     check_buffer,
     check_capacity,
     check_inputs,
     check_layer_weights,
     check_output,
+    check_staged_inputs,
     check_statistics,
     make_output,
 )
@@ -37,11 +37,10 @@ def moe(
     Every rank of the buffer must call, also with no tokens. `x` is BF16 [tokens, H] or the result of
     `quantize_fp8`. An id outside [0, num_experts) marks an unused slot.
     """
-    rank = check_buffer(buffer)
+    check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
     statistics = cumulative_local_expert_recv_stats
     _launch(
-        rank,
         y,
         (x, topk_idx, topk_weights),
         (l1_weights, l2_weights),
@@ -65,14 +64,13 @@ def fp8_fp4_mega_moe(
     fast_math: bool = True,
 ) -> None:
     """Runs the layer on the first len(y) rows of the buffer's x, x_sf, topk_idx and topk_weights, into y."""
-    rank = check_buffer(buffer)
+    check_buffer(buffer)
     check_output("y", y, "tokens", buffer)
     check_capacity("y", y.shape[0], buffer)
     check_choice("recipe", tuple(recipe) if isinstance(recipe, list) else recipe, [(1, 1, 32)])
-    inputs = ((buffer.x, buffer.x_sf), buffer.topk_idx, buffer.topk_weights)
+    inputs = check_staged_inputs(y.shape[0], buffer)
     statistics = cumulative_local_expert_recv_stats
     _launch(
-        rank,
         y,
         inputs,
         (l1_weights, l2_weights),
@@ -83,7 +81,6 @@ def fp8_fp4_mega_moe(
 
 
 def _launch(
-    rank: _native.Rank,
     y: torch.Tensor,
     inputs: tuple[Tokens, torch.Tensor, torch.Tensor],
     weights: tuple[Pair, Pair],
@@ -97,4 +94,4 @@ def _launch(
     operands = Operands()
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
     outputs = y.data_ptr(), optional_address(statistics)
-    backend_for(buffer.device).fused(rank, tokens, routing, up, down, activation, *outputs, buffer.timeline)
+    buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *outputs, buffer.timeline))

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
 
-from megamoe import symmetric
+from megamoe import _native, _waiting, symmetric
 from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe._devices import DeviceLike, resolve_num_sms
-from megamoe.buffer import SymmBuffer, check_set_up
+from megamoe._set_up import check_set_up
+from megamoe.buffer import SymmBuffer, greeter_of
 
 T = TypeVar("T")
 
@@ -54,27 +55,49 @@ class LocalRanks:
         self._streams = _make_streams(num_ranks, self.device) if self.device.type == "cuda" else []
         memories = symmetric.allocate_in_process(num_ranks, config.layout().symmetric_bytes, self.device)
         self.buffers = [SymmBuffer(config, rank, memory, timeout_s, workers) for rank, memory in enumerate(memories)]
+        greeters = [greeter_of(buffer) for buffer in self.buffers]
+        greetings = [greeter.greet() for greeter in greeters]
+        for greeter in greeters:
+            greeter.verify(greetings)
 
     def run(self, step: Callable[[SymmBuffer], T]) -> list[T]:
         """Calls step(buffer) for every rank, waits for all of them, and returns their results.
 
         On a GPU a step must not wait for the device, as the first use of a PyTorch kernel does unless
         CUDA_MODULE_LOADING is EAGER: the ranks before it are waiting for those not yet launched.
+        If a step raises, the calls that are waiting for it fail at once.
         """
-        if self.device.type == "cpu":
-            with ThreadPoolExecutor(len(self.buffers)) as pool:
-                results = list(pool.map(step, self.buffers))
-        else:
-            torch.cuda.synchronize(self.device)
-            results = []
-            for stream, buffer in zip(self._streams, self.buffers, strict=True):
-                with torch.cuda.stream(stream):
-                    _reserve_memory(buffer)
+        natives = [buffer.native() for buffer in self.buffers]
+        results = (self._run_on_threads if self.device.type == "cpu" else self._run_on_streams)(step, natives)
+        for buffer in self.buffers:
+            buffer.check()
+        return results
+
+    def _run_on_threads(self, step: Callable[[SymmBuffer], T], natives: list[_native.Rank]) -> list[T]:
+        with ThreadPoolExecutor(len(self.buffers)) as pool:
+            try:
+                steps = [pool.submit(step, buffer) for buffer in self.buffers]
+                ended, _ = wait(steps, return_when=FIRST_EXCEPTION)
+                return [future.result() for future in steps if future in ended]
+            except BaseException:
+                with _waiting.cancelling(natives):
+                    pool.shutdown()
+                raise
+
+    def _run_on_streams(self, step: Callable[[SymmBuffer], T], natives: list[_native.Rank]) -> list[T]:
+        torch.cuda.synchronize(self.device)
+        for stream, buffer in zip(self._streams, self.buffers, strict=True):
+            with torch.cuda.stream(stream):
+                _reserve_memory(buffer)
+        results = []
+        try:
             for stream, buffer in zip(self._streams, self.buffers, strict=True):
                 with torch.cuda.stream(stream):
                     results.append(step(buffer))
-        for buffer in self.buffers:
-            buffer.check()
+        except BaseException:
+            with _waiting.cancelling(natives):
+                torch.cuda.synchronize(self.device)
+            raise
         return results
 
     def destroy(self) -> None:
@@ -84,8 +107,9 @@ class LocalRanks:
     def __enter__(self) -> "LocalRanks":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.destroy()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        for buffer in self.buffers:
+            buffer.__exit__(kind, *details)
 
 
 _streams: dict[torch.device, list[torch.cuda.Stream]] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, check_dense, check_tensor
+from megamoe._checks import Pair, check_dense, check_rows, check_tensor
 from megamoe._native import BLOCK_K, ROW_ALIGNMENT
 
 
@@ -41,6 +41,7 @@ class StagedTokens:
         return values[: self.num_rows], self.scales[: self.num_rows, None]
 
     def check(self, name: str, k: int, device: torch.device) -> None:
+        check_rows(name, self.num_rows)
         rows = padded(self.num_rows)
         check_dense(
             f"{name}.codes",

@@ -4,7 +4,7 @@ import mmap
 import os
 import socket
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,19 +19,21 @@ SHARED_GPU_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 @dataclass
 class SymmetricMemory:
     local: torch.Tensor
-    addresses: list[int]  # of each rank's copy, in this process
+    addresses: list[int]  # of each rank's copy, in this process; 0 if it could not be mapped
     owner: object = None  # keeps the peers' copies mapped
 
 
-def gather(group: dist.ProcessGroup, value: T, device: torch.device | None = None) -> list[T]:
+def gather(group: dist.ProcessGroup | None, value: T, device: torch.device | None = None) -> list[T]:
     """Every rank's value, in rank order. It is also a barrier, on any process-group back end."""
+    if group is None or group.size() == 1:
+        return [value]
     values: list[Any] = [None] * group.size()
     with torch.cuda.device(device) if device and device.type == "cuda" else nullcontext():
         dist.all_gather_object(values, value, group=group)
     return values
 
 
-def on_every_rank(group: dist.ProcessGroup, step: Callable[[], T], device: torch.device | None = None) -> T:
+def on_every_rank(group: dist.ProcessGroup | None, step: Callable[[], T], device: torch.device | None = None) -> T:
     """Runs a step of set-up. If it fails on one rank it raises on all, so that none is left waiting."""
     try:
         result = step()
@@ -73,29 +75,30 @@ def _allocate_on_gpus(group: dist.ProcessGroup, num_bytes: int, device: torch.de
 
     with torch.cuda.device(device):
         local = on_every_rank(group, allocate_local, device)
-        handle = torch_symmetric.rendezvous(local, group)
+        handle = on_every_rank(group, lambda: torch_symmetric.rendezvous(local, group), device)
 
     def find_peers() -> list[int]:
         bases = list(handle.buffer_ptrs)
-        if 0 in bases:
-            raise RuntimeError(
-                f"rank {group.rank()} cannot map the memory of rank {bases.index(0)}; "
-                "put the group's ranks on one node, on GPUs with peer access"
-            )
         # The tensor may be dirty, and may lie inside a larger allocation, at the same offset on every rank.
         local.zero_()
         torch.cuda.synchronize(device)
-        return [base + local.data_ptr() - bases[group.rank()] for base in bases]
+        return [base and base + local.data_ptr() - bases[group.rank()] for base in bases]
 
     return SymmetricMemory(local, on_every_rank(group, find_peers, device), handle)
 
 
 def _allocate_shared(group: dist.ProcessGroup, num_bytes: int) -> SymmetricMemory:
     # An anonymous file has no name to leave behind, however the process ends.
-    with open(os.memfd_create("megamoe"), "r+b") as file:
-        os.fchmod(file.fileno(), 0o600)
-        file.truncate(num_bytes)
-        places = gather(group, (socket.gethostname(), f"/proc/{os.getpid()}/fd/{file.fileno()}"))
+    with ExitStack() as files:
+
+        def create() -> tuple[str, str]:
+            descriptor = os.memfd_create("megamoe")
+            files.callback(os.close, descriptor)
+            os.fchmod(descriptor, 0o600)
+            os.ftruncate(descriptor, num_bytes)
+            return socket.gethostname(), f"/proc/{os.getpid()}/fd/{descriptor}"
+
+        places = gather(group, on_every_rank(group, create))
 
         def attach(peer: int) -> torch.Tensor:
             host, path = places[peer]

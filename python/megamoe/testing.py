@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from megamoe import _native
 from megamoe._checks import Pair
 from megamoe.buffer import SymmBuffer
 
@@ -52,6 +53,19 @@ def fill_buffer(buffer: SymmBuffer, x: Pair, topk_idx: torch.Tensor, topk_weight
     targets = (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights)
     for target, source in zip(targets, (*x, topk_idx, topk_weights), strict=True):
         target[: len(source)].copy_(source)
+
+
+def dirty_buffer(buffer: SymmBuffer) -> None:
+    """Between calls, sets every byte that is not a flag or a counter to 0xFF: NaN in each format, and -1."""
+    layout = buffer.config.layout()
+    buffer.buffer[layout.symmetric_data :] = 0xFF
+    buffer.scratch[layout.scratch_data :] = 0xFF
+
+
+def wrap_call_numbers_after(buffer: SymmBuffer, num_calls: int) -> None:
+    """Before the first call, on every rank: starts the count of calls this far below its limit."""
+    first = buffer.config.layout().calls_ended
+    buffer.scratch[first : first + 4].view(torch.int32).fill_(_native.CALL_NUMBERS - 1 - num_calls)
 
 
 def describe_mismatch(got: torch.Tensor, expected: torch.Tensor) -> str | None:

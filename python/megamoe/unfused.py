@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
-from megamoe._checks import FLOATS, Pair, Tokens, check_features, check_range, check_tensor, check_tokens
+from megamoe._checks import FLOATS, Pair, Tokens, check_features, check_range, check_rows, check_tensor, check_tokens
 from megamoe._devices import backend_for, require_supported, resolve_num_sms
 from megamoe._layer_checks import (
     check_buffer,
@@ -45,7 +45,7 @@ class Dispatched:
 
     tokens: StagedTokens
     routing_weights: torch.Tensor  # float32 [rows]
-    rows_per_expert: torch.Tensor  # int32 [local experts]
+    rows_per_expert: torch.Tensor  # int32 [local experts]; -1 if the call failed
     homes: torch.Tensor  # int32 [rows]: rank * 2^24 + token * topk + choice
     topk_idx: torch.Tensor  # of this rank's own tokens, which combine reads again
 
@@ -62,7 +62,7 @@ def dispatch(
 
     The host never learns the counts, so the result has room for the worst routing.
     """
-    rank = check_buffer(buffer)
+    check_buffer(buffer)
     num_tokens = check_inputs(x, topk_idx, topk_weights, buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
     rows = buffer.config.shape(num_tokens if buffer.num_ranks == 1 else None).max_rows()
@@ -75,7 +75,7 @@ def dispatch(
         topk_idx=topk_idx,
     )
     operands = Operands()
-    backend_for(device).dispatch(
+    buffer.run(lambda backend, rank: backend.dispatch(
         rank=rank,
         x=operands.tokens(x),
         routing=operands.routing(topk_idx, topk_weights, num_tokens),
@@ -84,7 +84,7 @@ def dispatch(
         homes=result.homes.data_ptr(),
         rows_per_expert=result.rows_per_expert.data_ptr(),
         statistics=optional_address(cumulative_local_expert_recv_stats),
-    )
+    ))
     return result
 
 
@@ -92,6 +92,7 @@ def stage_tokens(x: Tokens) -> StagedTokens:
     """Rewrites BF16 rows, or the result of `quantize_fp8`, for `grouped_gemm`."""
     values = check_tokens("x", x, "K", None)
     check_features("K of x", values.shape[1])
+    check_rows("x", len(values))
     require_supported("the device of x", values.device)
     staged = StagedTokens.empty(len(values), values.shape[1], values.device)
     operands = Operands()
@@ -108,6 +109,7 @@ def grouped_gemm(
     require_supported("the device of weights", device)
     check_range("the number of experts in weights", shape.experts, 1, _native.MAX_EXPERTS)
     check_features("K of weights", shape.k)
+    check_range("N of weights", shape.rows, _native.BLOCK_ROWS, 2 * _native.MAX_FEATURES)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], (shape.experts,), device)
     num_workers = resolve_num_sms(num_sms, device)
     if isinstance(tokens, StagedTokens):
@@ -140,10 +142,12 @@ def swiglu(
     rows, width = check_tensor("gate_up", gate_up, [torch.bfloat16], ("rows", "2 * I")).shape
     device = gate_up.device
     require_supported("the device of gate_up", device)
+    check_rows("gate_up", rows)
     step = 2 * _native.BLOCK_K
     check_range("the width of gate_up", width, step, 2 * _native.MAX_FEATURES, step)
     check_tensor("routing_weights", routing_weights, FLOATS, (rows,), device)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ("experts",), device)
+    check_range("the length of rows_per_expert", len(rows_per_expert), 0, _native.MAX_EXPERTS)
     native_activation = make_activation(activation, activation_clamp, fast_math)
     staged = StagedTokens.empty(rows, width // 2, device)
     operands = Operands()
@@ -162,11 +166,12 @@ def combine(
     rows: torch.Tensor, dispatched: Dispatched, buffer: SymmBuffer, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Sends BF16 [rows, H] home and sums each token's rows, applying no weights. Every rank must call."""
-    rank = check_buffer(buffer)
+    check_buffer(buffer)
     if not isinstance(dispatched, Dispatched):
         raise TypeError(f"dispatched is a {type(dispatched).__name__}; pass the result of megamoe.unfused.dispatch")
     device, topk_idx = buffer.device, dispatched.topk_idx
     num_rows = len(check_tensor("dispatched.homes", dispatched.homes, [torch.int32], ("rows",), device))
+    check_rows("dispatched.homes", num_rows)
     check_tensor(
         "dispatched.rows_per_expert", dispatched.rows_per_expert, [torch.int32], (buffer.num_local_experts,), device
     )
@@ -175,14 +180,14 @@ def combine(
     check_tensor("rows", rows, [torch.bfloat16], (num_rows, buffer.hidden), device)
     y = make_output(out, len(topk_idx), buffer)
     operands = Operands()
-    backend_for(device).combine(
+    buffer.run(lambda backend, rank: backend.combine(
         rank=rank,
         rows=operands.address(rows),
         homes=operands.words(dispatched.homes),
         grouping=operands.grouping(dispatched.rows_per_expert, num_rows),
         routing=operands.routing(topk_idx, None, len(topk_idx)),
         y=y.data_ptr(),
-    )
+    ))
     return y
 
 

@@ -46,7 +46,7 @@ class RankRun:
             report.say(self.options, text)
 
     def gather(self, value: T) -> list[T]:
-        return symmetric.gather(self.group, value) if self.group else [value]
+        return symmetric.gather(self.group, value)
 
     def barrier(self) -> None:
         self.buffer.check()

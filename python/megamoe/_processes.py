@@ -1,0 +1,70 @@
+"""Ranks as processes, for the commands."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import ProcessExitedException, start_processes
+
+_SET_UP_TIMEOUT = timedelta(minutes=10)
+_PR_SET_PDEATHSIG = 1
+
+
+def spawn_ranks(command: str, run_rank: Callable[[int, str], int], num_ranks: int) -> int:
+    """Calls run_rank(rank, meeting point) in a process for each rank, and returns the exit status.
+
+    However this process or a rank ends, no process or file is left behind.
+    """
+    # Every rank is on this machine, whose name need not resolve.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with open(os.memfd_create("megamoe-meeting"), "r+b") as file:
+        os.fchmod(file.fileno(), 0o600)
+        arguments = (run_rank, f"file:///proc/{os.getpid()}/fd/{file.fileno()}", os.getpid())
+        ranks = start_processes(_rank_process, arguments, num_ranks, join=False, daemon=True)
+        try:
+            while not ranks.join():
+                pass
+        except ProcessExitedException as error:
+            if error.signal_name:
+                print(f"{command}: rank {error.error_index} was ended by {error.signal_name}", file=sys.stderr)
+            return 1
+        finally:
+            for process in ranks.processes:
+                process.kill()
+                process.join()
+    return 0
+
+
+def _rank_process(rank: int, run_rank: Callable[[int, str], int], meeting_point: str, parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The parent may have gone before that took effect.
+    sys.exit(run_rank(rank, meeting_point) if os.getppid() == parent else 1)
+
+
+def device_of(rank: int, device_type: str) -> torch.device:
+    """Makes it the current one, too."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def meet(meeting_point: str | None, rank: int, num_ranks: int) -> Iterator[dist.ProcessGroup | None]:
+    if meeting_point is None:
+        yield None
+        return
+    torch.set_num_threads(max(1, torch.get_num_threads() // num_ranks))
+    # The group carries only set-up and reports, and gloo, unlike NCCL, lets ranks share a GPU.
+    dist.init_process_group("gloo", meeting_point, _SET_UP_TIMEOUT, num_ranks, rank)
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
