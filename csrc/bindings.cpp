@@ -90,6 +90,7 @@ void bind_buffer(py::module_& m) {
       .def(py::init(&make_layout), "shape"_a, "ring_rows"_a)
       .def_readonly("symmetric_bytes", &BufferLayout::symmetric_bytes)
       .def_readonly("scratch_bytes", &BufferLayout::scratch_bytes)
+      .def_property_readonly("ready_flags", [](const BufferLayout& l) { return l.ready_flags.offset; })
       .def_property_readonly("greetings", [](const BufferLayout& l) { return l.greetings.offset; })
       .def_property_readonly("symmetric_data", [](const BufferLayout& l) { return l.outbox_scales.offset; })
       .def_property_readonly("scratch_data", [](const BufferLayout& l) { return l.token_scales.offset; })

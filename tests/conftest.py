@@ -5,9 +5,16 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 from megamoe._devices import why_unsupported
 
 pytest.register_assert_rewrite("layers")
+
+# The default is seeded and quick. --hypothesis-profile=long draws new examples on each run.
+common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=60, derandomize=True, **common)
+settings.register_profile("long", max_examples=500, derandomize=False, print_blob=True, **common)
+settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,12 +1,13 @@
 """A random layer, and the checks that most tests make on it."""
 
 import megamoe
+import pytest
 import torch
 from megamoe import testing
 
 CLAMP = 10.0
-# FP8 tokens and activations together cost about 4.6e-2.
-REFERENCE_LIMIT = 6e-2
+CAPACITY = 384
+PATHS = [pytest.param(megamoe.moe, id="fused"), pytest.param(megamoe.unfused.moe, id="unfused")]
 
 
 def assert_same_bits(got, expected):
@@ -15,6 +16,10 @@ def assert_same_bits(got, expected):
 
 def slice_inputs(inputs, rows):
     return testing.Inputs(*(part[rows] for part in inputs))
+
+
+def case_layer(device, experts=8, topk=2):
+    return Layer(device, experts, topk, hidden=512, intermediate=512)
 
 
 class Layer:
@@ -48,6 +53,17 @@ class Layer:
     def call(self, inputs, buffer, function=megamoe.moe, **options):
         return function(*inputs, *self.weights_of(buffer), buffer, **{"activation_clamp": CLAMP} | options)
 
+    def run(self, ranks, inputs, function=megamoe.moe, **options):
+        return ranks.run(lambda buffer: self.call(inputs[buffer.rank], buffer, function, **options))
+
+    def capture(self, ranks, inputs, function):
+        """A graph of one call for each rank that has inputs, and the outputs that their replays write."""
+        graphs, outputs = [torch.cuda.CUDAGraph() for _ in inputs], []
+        for graph, part, buffer in zip(graphs, inputs, ranks.buffers, strict=False):
+            with torch.cuda.graph(graph):
+                outputs.append(self.call(part, buffer, function))
+        return graphs, outputs
+
     def reference(self, inputs, activation_clamp=CLAMP):
         return megamoe.reference.moe(*inputs, self.w1, self.w2, activation_clamp=activation_clamp)
 
@@ -80,5 +96,5 @@ class Layer:
         joined = testing.Inputs(*(torch.cat(parts) for parts in zip(*inputs, strict=True)))
         rows = slice(None, None, max(1, len(joined.x) // sample) if sample else 1)
         expected = self.reference(slice_inputs(joined, rows), options.get("activation_clamp", CLAMP))
-        assert testing.relative_error(torch.cat(fused)[rows], expected) <= REFERENCE_LIMIT
+        assert testing.relative_error(torch.cat(fused)[rows], expected) <= testing.REFERENCE_LIMIT
         return fused

@@ -3,10 +3,15 @@
 import megamoe
 import pytest
 import torch
-from layers import Layer, assert_same_bits
-from megamoe import _devices
+from layers import PATHS, Layer
+from megamoe import _devices, testing, unfused
 
 STATISTICS = "cumulative_local_expert_recv_stats"
+
+
+def misaligned(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+
 
 BAD_ARGUMENTS = [
     ("x", lambda x: x.float(), r"x has dtype torch.float32; convert it to torch.bfloat16"),
@@ -29,12 +34,24 @@ BAD_ARGUMENTS = [
     ("out", lambda y: y.T.contiguous().T, r"out has strides \[1, 4\]; pass a contiguous"),
     (STATISTICS, lambda counts: counts.long(), rf"{STATISTICS} has dtype torch.int64"),
     (STATISTICS, lambda counts: counts[:4], rf"{STATISTICS} has shape \[4\]"),
+    ("topk_idx", lambda ids: ids.to("meta"), r"topk_idx is on meta"),
+    ("topk_weights", lambda w: w.to("meta"), r"topk_weights is on meta"),
+    ("l1_weights", lambda l1: (l1[0].to("meta"), l1[1]), r"l1_weights\[0\] is on meta"),
+    ("l1_weights", lambda l1: (misaligned(l1[0]), l1[1]), r"l1_weights\[0\] starts at 0x.*aligned to 16"),
+    ("l2_weights", lambda l2: (l2[0], misaligned(l2[1])), r"l2_weights\[1\] starts at 0x.*aligned to 16"),
+    ("l2_weights", lambda l2: (l2[0][:1].expand_as(l2[0]), l2[1]), r"l2_weights\[0\] has strides \[0,"),
+    ("l2_weights", lambda l2: (l2[0], l2[1][..., :128]), r"l2_weights has shapes .* do not belong together"),
+    ("out", lambda y: y.half(), r"out has dtype torch.float16"),
+    ("out", lambda y: y.to("meta"), r"out is on meta"),
+    ("out", misaligned, r"out starts at 0x.*aligned to 16"),
+    (STATISTICS, lambda counts: counts.to("meta"), rf"{STATISTICS} is on meta"),
+    (STATISTICS, lambda counts: counts.repeat(2)[::2], rf"{STATISTICS} has strides \[2\]"),
     ("activation", lambda _: "gelu", r"activation is 'gelu'; use 'swiglu'"),
     ("activation_clamp", lambda _: -1.0, r"activation_clamp is -1.0; use a positive"),
 ]
 
 
-@pytest.mark.parametrize("function", [megamoe.moe, megamoe.unfused.moe], ids=["fused", "unfused"])
+@pytest.mark.parametrize("function", PATHS)
 def test_bad_arguments_write_nothing(device, function):
     layer = Layer(device)
     inputs = layer.inputs(4)
@@ -49,12 +66,60 @@ def test_bad_arguments_write_nothing(device, function):
         for name, spoil, message in BAD_ARGUMENTS:
             with pytest.raises((TypeError, ValueError), match=message):
                 function(**good | {name: spoil(good.get(name))})
-        with pytest.raises(ValueError, match="pass l1 before l2"):
-            function(**good | {"l1_weights": layer.l2, "l2_weights": layer.l1})
-        with pytest.raises(ValueError, match="transform_weights_for_mega_moe"):
-            function(**good | {"l1_weights": layer.w1})
         assert not any(tensor.any() for tensor in (good["out"], good[STATISTICS], buffer.buffer))
         assert function(**good).any()
+
+
+@pytest.mark.parametrize("function", PATHS)
+def test_wrong_weights(device, function):
+    layer, wider = Layer(device, hidden=256, intermediate=128), Layer(device, hidden=384, intermediate=128)
+    inputs = layer.inputs(4)
+    with layer.buffer(4) as buffer:
+        for weights, message in [
+            ((layer.w1, layer.w2), "l1_weights .* is not packed; pass the result of .*transform_weights_for_mega_moe"),
+            ((wider.l1, wider.l2), "l1_weights holds 8 experts of 256 x 384 .* needs 8 experts of 256 x 256"),
+            ((layer.l1, wider.l2), "l2_weights holds 8 experts of 384 x 128 .* needs 8 experts of 256 x 128"),
+            ((layer.l2, layer.l1), "pass l1 before l2"),
+            ((megamoe.pack_weights(layer.w1), layer.l2), r"l1_weights holds .*\(plain\) but .*\(gate and up\)"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                function(*inputs, *weights, buffer)
+    with pytest.raises(ValueError, match=r"pass \[experts, 2 \* I, H\] and then"):
+        megamoe.transform_weights_for_mega_moe(layer.w2, layer.w1)
+    layer.w1[1][2, 3, 4] = 255
+    with pytest.raises(ValueError, match="l1_weights has the scale byte 255, which is NaN at expert 2, row 3, group 4"):
+        megamoe.transform_weights_for_mega_moe(layer.w1, layer.w2)
+
+
+def test_sizes_past_the_limits_are_refused_before_allocating():
+    def huge(dtype, *shape):
+        return torch.zeros(1, dtype=dtype).expand(shape)
+
+    counts, packed = torch.zeros(1, dtype=torch.int32), Layer(torch.device("cpu"), experts=1).l2
+    with pytest.raises(ValueError, match=f"the number of rows in x is {2**31}"):
+        unfused.grouped_gemm(huge(torch.bfloat16, 2**31, 128), packed, counts)
+    with pytest.raises(ValueError, match=f"the number of rows in gate_up is {2**31}"):
+        unfused.swiglu(huge(torch.bfloat16, 2**31, 256), huge(torch.float32, 2**31), counts)
+    with pytest.raises(ValueError, match=f"K of weights is {2**40}"):
+        megamoe.pack_weights((huge(torch.uint8, 1, 128, 2**39), huge(torch.uint8, 1, 128, 2**35)))
+    with pytest.raises(ValueError, match="the number of ranks is 65"):
+        megamoe.LocalRanks(65, 65, 2**22, 4, 16384, 128, "cpu")
+
+
+def test_replaced_inputs_of_the_buffer_are_checked(device):
+    layer = Layer(device)
+    inputs = layer.inputs(8)
+    with layer.buffer(8) as buffer:
+        testing.fill_buffer(buffer, megamoe.quantize_fp8(inputs.x), *inputs[1:])
+        for name, wrong, message in [
+            ("x", inputs.x, r"buffer\.x has dtype torch\.bfloat16"),
+            ("x_sf", buffer.x_sf[:, :1], r"buffer\.x_sf has shape \[8, 1\]"),
+            ("topk_idx", buffer.topk_idx[:7], r"buffer\.topk_idx has 7 rows but y has 8"),
+            ("topk_weights", buffer.topk_weights.to("meta"), r"buffer\.topk_weights is on meta"),
+        ]:
+            with pytest.MonkeyPatch.context() as patch, pytest.raises((TypeError, ValueError), match=message):
+                patch.setattr(buffer, name, wrong)
+                megamoe.fp8_fp4_mega_moe(torch.empty_like(inputs.x), layer.l1, layer.l2, buffer)
 
 
 def test_bad_arguments_of_the_buffer_call(device):
@@ -65,6 +130,10 @@ def test_bad_arguments_of_the_buffer_call(device):
             megamoe.fp8_fp4_mega_moe(y, layer.l1, layer.l2, buffer)
         with pytest.raises(TypeError, match=r"y has dtype torch\.float16"):
             megamoe.fp8_fp4_mega_moe(y[:8].half(), layer.l1, layer.l2, buffer)
+        with pytest.raises(ValueError, match=r"y has strides \[512, 1\]"):
+            megamoe.fp8_fp4_mega_moe(y[::2], layer.l1, layer.l2, buffer)
+        with pytest.raises(ValueError, match="y starts at"):
+            megamoe.fp8_fp4_mega_moe(misaligned(y[:8]), layer.l1, layer.l2, buffer)
         with pytest.raises(ValueError, match=r"recipe is \(1, 128, 128\); use \(1, 1, 32\)"):
             megamoe.fp8_fp4_mega_moe(y[:8], layer.l1, layer.l2, buffer, recipe=(1, 128, 128))
 
@@ -103,34 +172,3 @@ def test_another_generation_of_gpu_is_refused(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     with pytest.raises(ValueError, match=r"device is cuda:0, but the A100 has compute capability 8\.0.* use a Hopper"):
         megamoe.get_symm_buffer_for_mega_moe(None, 8, 4, 2, 128, 128, device="cuda:0")
-
-
-def test_use_after_destroy(device):
-    layer = Layer(device)
-    buffer = layer.buffer(4)
-    buffer.destroy()
-    buffer.destroy()
-    with pytest.raises(RuntimeError, match="destroyed"):
-        layer.call(layer.inputs(4), buffer)
-
-
-@pytest.mark.parametrize("function", [megamoe.moe, megamoe.unfused.moe], ids=["fused", "unfused"])
-def test_a_missing_peer_gives_nan_and_an_error(device, function):
-    layer = Layer(device)
-    inputs = layer.inputs(5)
-    with layer.ranks(2, 5, timeout_s=0.2) as ranks:
-        first, second = ranks.buffers
-        y = layer.call(inputs, first)
-        with pytest.raises(megamoe.CallFailedError, match=r"rank 0 .* routing of rank 1: expected call 1 .fused., saw no"):
-            first.check()
-        assert y.isnan().all()
-        with pytest.raises(megamoe.CallFailedError):
-            layer.call(inputs, first, function)
-
-        # The late peer must not take what the failed rank left behind for a result.
-        with pytest.raises(megamoe.CallFailedError, match=r"rank 1 .* of rank 0"):
-            layer.call(inputs, second, function)
-            second.check()
-
-    with layer.buffer(5) as buffer:
-        assert_same_bits(layer.call(inputs, buffer), layer.call(inputs, buffer, megamoe.unfused.moe))

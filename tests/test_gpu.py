@@ -30,25 +30,6 @@ def test_model_shapes(gpu, name, num_ranks, sizes):
             layer.check(ranks, inputs, sample=8)
 
 
-@pytest.mark.parametrize("function", [megamoe.moe, megamoe.unfused.moe], ids=["fused", "unfused"])
-@pytest.mark.parametrize("num_ranks", [1, 2])
-def test_graph_replay_follows_new_inputs(gpu, function, num_ranks):
-    layer = Layer(gpu, hidden=512, intermediate=512)
-    static = [layer.inputs(100) for _ in range(num_ranks)]
-    with layer.ranks(num_ranks, 100) as ranks:
-        graphs, outputs = [torch.cuda.CUDAGraph() for _ in static], []
-        for graph, inputs, buffer in zip(graphs, static, ranks.buffers, strict=True):
-            with torch.cuda.graph(graph):
-                outputs.append(layer.call(inputs, buffer, function))
-        for _ in range(5):
-            for inputs in static:
-                for target, source in zip(inputs, layer.inputs(100, masked_ratio=0.2), strict=True):
-                    target.copy_(source)
-            ranks.run(lambda buffer: graphs[buffer.rank].replay())
-            for y, eager in zip(outputs, layer.check(ranks, static), strict=True):
-                assert_same_bits(y, eager)
-
-
 def test_each_entry_point_is_one_launch_and_never_synchronizes(gpu):
     layer = Layer(gpu)
     inputs, statistics = layer.inputs(16), torch.zeros(8, dtype=torch.int32, device=gpu)
@@ -95,14 +76,6 @@ def test_the_transform_needs_little_extra_memory(gpu):
     packed = megamoe.transform_weights_for_mega_moe(*weights)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 2**30
     assert len(packed[0][0]) == 48
-
-
-def test_a_buffer_cannot_be_made_during_capture(gpu):
-    layer = Layer(gpu)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        layer.l1[1].mul_(1)
-        with pytest.raises(RuntimeError, match="before the capture"):
-            layer.buffer(4)
 
 
 def test_the_timeline_changes_no_bits_and_covers_every_stage(gpu, tmp_path):

@@ -3,7 +3,7 @@
 import megamoe
 import pytest
 import torch
-from layers import CLAMP, Layer, assert_same_bits, slice_inputs
+from layers import CLAMP, Layer, assert_same_bits
 from megamoe import testing
 from megamoe._config import BufferConfig
 
@@ -59,59 +59,6 @@ def test_hot_rank_wraps_the_ring(device, ring_rows, num_sms):
         layer.check(ranks, inputs)
 
 
-def test_one_buffer_serves_changing_and_idle_ranks(device):
-    layer = Layer(device)
-    with layer.ranks(2, 40) as ranks:
-        for tokens in [(40, 40), (0, 17), (17, 0), (0, 0), (5, 5), (1, 40)]:
-            outputs = layer.check(ranks, [layer.inputs(count) for count in tokens])
-            assert [y.shape for y in outputs] == [(count, layer.hidden) for count in tokens]
-
-
-def test_a_rank_that_receives_nothing(device):
-    layer = Layer(device)
-    inputs = [layer.inputs(20), layer.inputs(13)]
-    with layer.ranks(2, 20) as ranks:
-        for first_id in (0, 4, -9):
-            layer.check(ranks, [part._replace(topk_idx=part.topk_idx % 4 + first_id) for part in inputs])
-
-
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_unused_slots_add_nothing(device, dtype):
-    layer = Layer(device)
-    beyond = 2**32 + 1 if dtype == torch.int64 else 2**31 - 1
-    ids = torch.tensor([[-1, 3], [5, 8], [9, -2], [beyond, -1]], dtype=dtype, device=device).repeat(8, 1)
-    inputs = layer.inputs(32)
-    inputs = inputs._replace(
-        topk_idx=ids, topk_weights=inputs.topk_weights.masked_fill((ids < 0) | (ids > 7), torch.nan)
-    )
-    with layer.ranks(1, 32) as ranks:
-        layer.check(ranks, [layer.inputs(32)])  # Leaves results in every slot.
-        (y,) = layer.check(ranks, [inputs])
-    assert y.any(1).tolist() == [True, True, False, False] * 8
-
-
-def test_every_repeat_of_an_id_counts(device):
-    layer = Layer(device, experts=8, topk=8)
-    inputs = [part._replace(topk_idx=torch.zeros_like(part.topk_idx)) for part in (layer.inputs(48), layer.inputs(48))]
-    with layer.ranks(2, 48) as ranks:
-        layer.check(ranks, inputs)
-
-
-def test_zero_and_tiny_values_stay_finite(device):
-    layer = Layer(device)
-    layer.w1[0][0] = 0
-    layer.set_weights(layer.w1, layer.w2)
-    inputs = layer.inputs(16)
-    inputs.x[0] = 0
-    inputs.x[1] *= 1e-38
-    inputs.topk_weights[2] = 0
-    inputs.topk_weights[3] = 1e-9
-    with layer.ranks(1, 16) as ranks:
-        (y,) = layer.check(ranks, [inputs])
-    assert not y[[0, 2]].any()
-    assert testing.relative_error(y[3], layer.reference(inputs)[3]) <= 0.1
-
-
 @pytest.mark.parametrize(
     "options", [{"activation_clamp": None}, {"activation_clamp": 3.0}, {"fast_math": False}], ids=str
 )
@@ -149,17 +96,14 @@ def test_call_from_the_buffers_own_inputs(device, x_sf_format):
         assert_same_bits(y, from_bf16)
 
 
-def test_strided_misaligned_and_converted_inputs(device):
+def test_routing_weights_of_another_dtype(device):
     layer = Layer(device)
-    inputs = slice_inputs(layer.inputs(20), slice(None, None, 2))
-    inputs = inputs._replace(topk_weights=inputs.topk_weights.bfloat16())
-    dense = testing.Inputs(inputs.x.contiguous(), inputs.topk_idx.contiguous(), inputs.topk_weights.float())
-    shifted = torch.cat([dense.x.new_zeros(1), dense.x.flatten()])[1:].view_as(dense.x)
+    inputs = layer.inputs(10)
+    rounded = inputs.topk_weights.bfloat16()
     with layer.buffer(10) as buffer:
-        expected = layer.call(dense, buffer)
+        expected = layer.call(inputs._replace(topk_weights=rounded.float()), buffer)
         for function in (megamoe.moe, megamoe.unfused.moe):
-            assert_same_bits(layer.call(inputs, buffer, function), expected)
-            assert_same_bits(layer.call(dense._replace(x=shifted), buffer, function), expected)
+            assert_same_bits(layer.call(inputs._replace(topk_weights=rounded), buffer, function), expected)
 
 
 def test_output_may_overwrite_the_input(device):

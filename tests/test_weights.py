@@ -8,8 +8,9 @@ from pathlib import Path
 import megamoe
 import pytest
 import torch
-from layers import assert_same_bits
+from layers import Layer, assert_same_bits
 from megamoe import reference, testing, unfused
+from safetensors.torch import load_file, save_file
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
@@ -107,6 +108,28 @@ def test_format_1_does_not_change(device):
     assert (blocks.shape, row_scales.shape) == ((2, 2, 2, 8448), (2, 1, 2, 128))
     digest = hashlib.sha256(blocks.cpu().numpy().tobytes() + row_scales.cpu().numpy().tobytes()).hexdigest()
     assert digest[:16] == "d36ecbb6e0f29f04"
+
+
+def test_a_stored_format_1_file_opens(device):
+    """Release 0.1.0 wrote it. Never write it again: a later format needs a migration that passes this."""
+    stored = load_file(Path(__file__).parent / "data" / "packed_format_1.safetensors", str(device))
+    l1, l2, w1, w2 = ((stored[f"{name}.0"], stored[f"{name}.1"]) for name in ("l1", "l2", "w1", "w2"))
+    for packed, original in ((l1, w1), (l2, w2)):
+        assert torch.equal(unpack(packed, 2 * original[0].shape[2]), reference.dequantize_mxfp4(*original)[0])
+    inputs = testing.random_inputs(40, 256, 1, 1, torch.Generator(device).manual_seed(0))
+    with megamoe.get_symm_buffer_for_mega_moe(None, 1, 40, 1, 256, 128, device) as buffer:
+        y = megamoe.moe(*inputs, l1, l2, buffer)
+    assert testing.relative_error(y, reference.moe(*inputs, w1, w2)) <= testing.REFERENCE_LIMIT
+
+
+def test_packed_weights_survive_safetensors_and_a_change_of_device(device, tmp_path):
+    layer, path = Layer(device), tmp_path / "packed.safetensors"
+    inputs = layer.inputs(9)
+    save_file({str(index): part for index, part in enumerate((*layer.l1, *layer.l2))}, path)
+    parts = [part.to(device) for _, part in sorted(load_file(path, "cpu").items())]
+    with layer.buffer(9) as buffer:
+        expected = megamoe.moe(*inputs, layer.l1, layer.l2, buffer)
+        assert_same_bits(megamoe.moe(*inputs, parts[:2], parts[2:], buffer), expected)
 
 
 @pytest.mark.parametrize("bad", [255, 0.75, 0.0, -1.0, torch.inf, torch.nan])

@@ -112,13 +112,13 @@ class Protocol {
     Memory::add_release(progress(tile, what), count);
   }
 
-  // Pairs with advance(). `meanwhile` runs between polls, and must not block.
+  // Pairs with advance(). `meanwhile` runs before each poll, and must not block.
   template <class Meanwhile>
   MEGAMOE_INLINE void await(int tile, Progress what, uint32_t count, WaitSite site, Meanwhile meanwhile) const {
     const uint32_t* counter = progress(tile, what);
     watchdog().wait(site, count, [&] {
+      meanwhile();
       const uint32_t seen = Memory::acquire_local(counter);
-      if (seen < count) meanwhile();
       return Sight{seen >= count, seen, rank_.index};
     });
   }

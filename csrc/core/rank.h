@@ -48,8 +48,10 @@ struct Rank {
   MEGAMOE_INLINE const Fp8* pulled_row(int peer, int token) const {
     return on(peer, pulled) + size_t(token) * shape.hidden;
   }
+  // After a failed wait a home may be anything.
   MEGAMOE_INLINE Bf16* result_row(Home home) const {
-    return on(home.rank(), layout.results) + size_t(home.slot()) * shape.hidden;
+    const uint32_t slot = lesser(home.slot(), shape.max_slots() - 1);
+    return on(lesser(home.rank(), shape.num_ranks - 1), layout.results) + size_t(slot) * uint32_t(shape.hidden);
   }
   MEGAMOE_INLINE bool exists(Home home) const {
     return home.rank() < shape.num_ranks && home.slot() < shape.max_slots();

@@ -7,6 +7,12 @@
 #include "core/tiling.h"
 #include "core/weight_layout.h"
 
+#ifndef X_WAVES
+#define X_WAVES 3
+#endif
+#ifndef X_BOOST
+#define X_BOOST 1
+#endif
 namespace megamoe {
 
 // A tile this narrow leaves registers for two weight blocks at once, which halves its token traffic.
@@ -33,8 +39,8 @@ struct GemmOrder {
     const int64_t tiles = table.num_tiles(), rows = table.num_rows();
     const bool suits_pairs = rows >= tiles * kMinPairedRows && rows <= tiles * kMaxPairedRows;
     const bool plenty = tiles * row_blocks >= 4 * num_workers;
-    const int blocks_per_item = suits_pairs && plenty ? 2 : 1;
-    return {row_blocks, blocks_per_item, ceil_div(row_blocks, blocks_per_item), band_tiles};
+    if (suits_pairs && plenty) return {row_blocks, 2, ceil_div(row_blocks, 2), band_tiles};
+    return {row_blocks, 1, row_blocks, band_tiles};
   }
 
   struct Band {
@@ -49,8 +55,8 @@ struct GemmOrder {
   // Item `index` of the items_per_tile that form step `step`; there is one step a tile.
   MEGAMOE_INLINE GemmItem item(const TileTable& table, int step, int index) const {
     Tile tile = table.tile(step);
-    const Band band = band_of(tile);
-    if (band.num_tiles > 1) {
+    if (tile.tiles_in_expert > 1) {
+      const Band band = band_of(tile);
       const uint32_t in_band = (step - band.first_tile) * items_per_tile + index;
       tile = table.sibling(tile, band.first_tile + in_band % band.num_tiles);
       index = in_band / band.num_tiles;
@@ -132,6 +138,8 @@ struct Forecast {
   }
 };
 
+constexpr int kUsualMemoryShare = 2;
+
 enum class Layer : int { kUp, kDown };
 
 struct FusedItem {
@@ -185,11 +193,26 @@ struct Schedule {
             (is_up ? up : down).item(table, first_step + step, is_up ? index : index - ups)};
   }
 
+  // An item's share of HBM, against the others that run with it. When GEMM 1 is one or two waves and a part, the
+  // workers that will take that part get more, so that all end together instead of the few going on alone.
+  MEGAMOE_INLINE int memory_share(uint32_t ticket, uint32_t num_workers) const {
+    const uint32_t items = num_tiles * up.items_per_tile;
+#ifdef X_NOHURRY
+    return 2;
+#endif
+    if (ticket >= items || items <= num_workers || items >= X_WAVES * num_workers) return kUsualMemoryShare;
+    const uint32_t waves = items > 2 * num_workers ? 2 : 1;
+    const uint32_t place = ticket - (ticket >= 2 * num_workers ? 2 : ticket >= num_workers ? 1 : 0) * num_workers;
+    return waves + (place < items - waves * num_workers) * X_BOOST;
+  }
+
   MEGAMOE_INLINE bool wraps() const { return num_rows > ring_rows; }
   MEGAMOE_INLINE int num_down_blocks() const { return num_tiles * down.row_blocks; }
 
   // A tile is contiguous in the ring: one that starts near the end runs on into an overhang.
-  MEGAMOE_INLINE int ring_row(const Tile& tile) const { return uint32_t(tile.first_row) % ring_rows; }
+  MEGAMOE_INLINE int ring_row(const Tile& tile) const {
+    if (tile.first_row < ring_rows) return tile.first_row;
+    return uint32_t(tile.first_row) % ring_rows; }
   MEGAMOE_INLINE int ring_row(const RowJob& job) const {
     return ring_row(job.tile) + job.first_row - job.tile.first_row;
   }

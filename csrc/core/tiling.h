@@ -18,16 +18,19 @@ struct Tile {
 };
 
 // An expert's rows as the fewest tiles that hold them, equal to within one step.
+// The early returns here and in the schedule spare a small call divisions, which one thread does slowly.
 struct ExpertCut {
   int short_rows;  // The first num_long tiles have one step more.
   int num_long;
 
   MEGAMOE_INLINE static ExpertCut of(uint32_t num_rows, uint32_t num_tiles) {
     const uint32_t steps = ceil_div<uint32_t>(num_rows, kTileStep);
+    if (num_tiles == 1) return {int(steps * kTileStep), 0};
     return {int(steps / num_tiles * kTileStep), int(steps % num_tiles)};
   }
   MEGAMOE_INLINE int first_row(int tile) const { return tile * short_rows + lesser(tile, num_long) * kTileStep; }
   MEGAMOE_INLINE int tile_of(int row) const {
+    if (row < short_rows) return 0;
     const bool in_long = row < first_row(num_long);
     return uint32_t(in_long ? row : row - num_long * kTileStep) / (short_rows + (in_long ? kTileStep : 0));
   }

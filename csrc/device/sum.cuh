@@ -21,6 +21,8 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
     return unit < num_units && lane < shape.topk ? routing.id(unit / segments * shape.topk + lane) : -1;
   };
 
+  // Or reading the older results would push the newest out of L2 before their turn.
+  const uint64_t policy = ptx::evict_first_policy();
   int64_t id = -1;
   bool complete = false;
 
@@ -42,11 +44,7 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 #pragma unroll
         for (int c = 0; c < kChunks; ++c)
           if (used >> (first + s) & 1 && in_row(c))
-#ifdef X_HINT
-            loaded[s][c] = ptx::load_global(slots + (first + s) * row_chunks + first_chunk + c * kWarpThreads, ptx::evict_first_policy());
-#else
-            loaded[s][c] = __ldcg(slots + (first + s) * row_chunks + first_chunk + c * kWarpThreads);
-#endif
+            loaded[s][c] = ptx::load_global(slots + (first + s) * row_chunks + first_chunk + c * kWarpThreads, policy);
 #pragma unroll
       for (int s = 0; s < kSlotBatch; ++s)
 #pragma unroll

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
   }
   if (warp_index() < sm90::kMathWarps) {
     ptx::grow_registers<sm90::kMathRegisters>();
+    block.check_alone();
     if (!call.inputs.jobs.are_short) {
       block.publish_long_inputs();
       block.pull_head_rows();
@@ -30,12 +31,15 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
     block.sum();
   } else {
     ptx::shrink_registers<sm90::kHelperRegisters>();
-    block.plan();
+    if (warp_index() > sm90::kMathWarps) block.plan();
     // In this order ptxas lays the loader out right after the plan, so that its cold code is fetched
     // early. That is worth 4 us on a one-token call.
     const int helper = warp_index() - sm90::kMathWarps;
     if (helper >= 2) {
-      if (helper == 2) block.pull_tokens();
+      if (helper == 2) {
+ block.account_for_call();
+ block.pull_tokens();
+}
       block.restage_activations(helper == 2);
     } else if (helper == 1) {
       block.report_progress();

@@ -7,6 +7,9 @@
 #include "sm90/loader.cuh"
 #include "sm90/math.cuh"
 
+#ifndef X_REH
+#define X_REH 1
+#endif
 namespace megamoe::kernels {
 
 // The start of a block's shared memory. The tables follow it, and then the ring of stages.
@@ -48,6 +51,11 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void publish_short_inputs() const {
     megamoe::publish_short_inputs<sm90::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
+  }
+
+  MEGAMOE_DEVICE void check_alone() const {
+    protocol().check_alone(Crew<sm90::kMathWarps>::read(ticket(Queue::kWorkers)));
+    __syncwarp();
   }
 
   MEGAMOE_DEVICE void publish_long_inputs() const {
@@ -93,7 +101,6 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void sum() const {
-    protocol().check_alone(ticket(Queue::kWorkers));
     sum_results<2>(rank_, protocol(), call_.inputs.routing, call_.y, warp_index() * gridDim.x + blockIdx.x,
                    gridDim.x * sm90::kMathWarps, record_);
     record_(Activity::kNone);
@@ -101,15 +108,15 @@ class FusedBlock {
 
   // Helper warps.
 
+  // All but the loader, which gets ready meanwhile.
   MEGAMOE_DEVICE void plan() const {
-    const int thread = threadIdx.x - sm90::kMathThreads;
-    if (thread >= sm90::kWarpgroupThreads - kWarpThreads) prefetch_bookkeeping();
-    if (thread == 2 * kWarpThreads) pipeline_.post_rehearsal(rehearsal());
+    constexpr int kPlanners = sm90::kWarpgroupThreads - kWarpThreads;
+    const int thread = threadIdx.x - (sm90::kBlockThreads - kPlanners);
+    if (thread >= kPlanners - kWarpThreads) prefetch_bookkeeping();
     record_(Activity::kAwaitRouting);
-    if (!protocol().receive_route_offsets(tables().routes(), thread, sm90::kWarpgroupThreads))
-      shared_.routing_lost = true;
-    ptx::barrier_sync(sm90::kHelperBarrier, sm90::kWarpgroupThreads);
-    if (warp_index() == sm90::kMathWarps) {
+    if (!protocol().receive_route_offsets(tables().routes(), thread, kPlanners)) shared_.routing_lost = true;
+    ptx::barrier_sync(sm90::kPlannerBarrier, kPlanners);
+    if (warp_index() == sm90::kMathWarps + 1) {
       record_(Activity::kPlan);
       tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles());
       if (thread == 0) {
@@ -124,17 +131,26 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void load_operands() const {
     if (WarpTeam().lane() != 0) return;
+    pipeline_.post_rehearsal(rehearsal());
     ItemSource source{*this, ticket(Queue::kGemms)};
-    sm90::Loader(pipeline_).run(source);
+    sm90::Loader loader(pipeline_);
+    record_(Activity::kAwaitRouting);
+    await_plan();
+    record_(Activity::kPlan);
+    loader.run(source);
     record_(Activity::kNone);
   }
 
+  // One block does what a call does once.
+  MEGAMOE_DEVICE void account_for_call() const {
+    if (ticket(Queue::kGemms) != 0) return;
+    if (call_.statistics) tables().tiles().add_counts_to(WarpTeam(), call_.statistics);
+    if (WarpTeam().lane() == 0 && schedule().num_items == 0) protocol().finish_transfers(0, 0);
+    __syncwarp();
+  }
+
   MEGAMOE_DEVICE void report_progress() const {
-    // One block does what a call does once.
-    const bool is_first = ticket(Queue::kGemms) == 0;
-    if (is_first && call_.statistics) tables().tiles().add_counts_to(WarpTeam(), call_.statistics);
     if (WarpTeam().lane() != 0) return;
-    if (is_first && schedule().num_items == 0) protocol().finish_transfers(0, 0);
     sm90::report_tasks(pipeline_, [&](const sm90::Task& task) {
       record_(Activity::kSignal, task.tile);
       protocol().finish_gemm(schedule(), task.layer, task.tile, task.num_blocks);
@@ -207,7 +223,8 @@ class FusedBlock {
       const Schedule& schedule = block.schedule();
       if (ticket >= schedule.num_items) return loader.finish();
       const auto [layer, item] = schedule.item(block.tables().tiles(), ticket);
-      loader.post(layer, item, schedule.ring_row(item.tile), operands(layer).weights.k_blocks());
+      loader.post(layer, item, schedule.ring_row(item.tile), operands(layer).weights.k_blocks(),
+ schedule.memory_share(ticket, block.rank_.num_workers));
     }
 
     MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {
@@ -246,7 +263,7 @@ class FusedBlock {
     const bool is_free = worker >= num_head_pullers();
     const bool activates = part == 0 && (is_free || !call_.forecast.is_light);
     return sm90::Task::rehearsal(activates ? Layer::kUp : Layer::kDown,
-                                 is_free && part >= 2 ? call_.forecast.tile_rows[part - 2] : 0);
+                                 X_REH && is_free && part >= 2 ? call_.forecast.tile_rows[part - 2] : 0);
   }
 
   // Whichever block gets a job will find its first inputs in L2.

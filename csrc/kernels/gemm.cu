@@ -23,7 +23,7 @@ struct ItemSource {
     const uint32_t per_tile = order.items_per_tile;
     if (index >= table.num_tiles() * per_tile) return loader.finish();
     const GemmItem item = order.item(table, index / per_tile, index % per_tile);
-    loader.post(Layer{}, item, item.tile.first_row, call.weights.k_blocks());
+    loader.post(Layer{}, item, item.tile.first_row, call.weights.k_blocks(), kUsualMemoryShare);
   }
 
   MEGAMOE_DEVICE Operands operands(Layer) const { return {call.weights, call.tokens, nullptr}; }

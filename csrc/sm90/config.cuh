@@ -29,7 +29,8 @@ constexpr int kMaxUnrolledWidth = 32;
 
 // Barrier 0 is __syncthreads() and 1 is the Crew's.
 constexpr int kHelperBarrier = 2;
-constexpr int kFirstGroupBarrier = 3;
+constexpr int kPlannerBarrier = 3;
+constexpr int kFirstGroupBarrier = 4;
 
 // The wgmma N for a tile.
 MEGAMOE_INLINE constexpr int tile_width(int num_rows) {

@@ -4,12 +4,6 @@
 #include "ptx/hints.cuh"
 #include "sm90/pipeline.cuh"
 
-#ifndef X_PACE
-#define X_PACE 11
-#endif
-#ifndef X_DEEP
-#define X_DEEP 2
-#endif
 namespace megamoe::sm90 {
 
 struct Operands {
@@ -21,6 +15,7 @@ struct Operands {
 // The copies that fill one task's K stages. A stage gets its weights, and then or later its tokens.
 class KStream {
  public:
+  KStream() = default;
   MEGAMOE_DEVICE KStream(const Task& task, const Operands& operands)
       : weights_(operands.weights.block(task.expert, task.first_block, 0)),
         tokens_(operands.tokens.line(0, task.first_row)),
@@ -131,34 +126,38 @@ class Loader {
       // The task is read back from shared memory, which spares this warp's few registers.
       const Task& task = pipeline_.task(count);
       if (task.num_rows == 0) return;
-      KStream stream(task, source.operands(task.layer));
       // The rehearsal has nothing to load, and only passes through to share the code that posts.
       const bool is_real = count > 0;
-      int first = is_real ? load_weights_ahead(stream, task, source) : stream.k_blocks();
+      KStream stream{};
+      int first = 0;
+      if (is_real) {
+        stream = KStream(task, source.operands(task.layer));
+        first = load_weights_ahead(stream, task, source);
+      }
 
       // The next item is drawn four stages from the end and decoded two from it, while the ring is
       // still full. A short task would be kept waiting, so all its loads go first.
 #pragma unroll 1
       for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
-        first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth());
+        first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(), task.memory_share);
         if (stages_left == 0 && is_real) load_output_stage(task, source.operands(task.layer));
         if (num_posted_ > count + 1) continue;
         if (stages_left == 4) {
           source.draw();
-        } else if (stages_left == 0 || stream.k_blocks() > 4 * stream.depth()) {
+        } else if (stages_left == 0 || stream.k_blocks() > 2 * stream.depth()) {
           source.post_next(*this);
         }
       }
     }
   }
 
-  MEGAMOE_DEVICE void post(Layer layer, const GemmItem& item, int first_row, int k_blocks) {
+  MEGAMOE_DEVICE void post(Layer layer, const GemmItem& item, int first_row, int k_blocks, int memory_share) {
     const Tile& tile = item.tile;
     const int blocks_per_task = can_pair(tile_width(tile.num_rows)) ? item.num_blocks : 1;
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
       post({layer, tile.index, tile.expert, first_row, tile.num_rows, item.first_block + done, blocks_per_task,
-            k_blocks, tile.tiles_in_expert == 1});
+            k_blocks, tile.tiles_in_expert == 1, uint8_t(memory_share)});
   }
 
   MEGAMOE_DEVICE void finish() { post(Task{}); }
@@ -166,9 +165,7 @@ class Loader {
  private:
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
-  static constexpr uint32_t kAheadBytesPerCycle = X_PACE;
-  // Deep stages are bound by HBM, where more requests than this only lengthen every other access's wait.
-  static constexpr uint32_t kDeepStagesInFlight = X_DEEP;
+  static constexpr uint32_t kAheadBytesPerCycle = 11;
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);
@@ -206,11 +203,11 @@ class Loader {
   }
 
   template <bool kDeep>
-  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end) {
+  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end, uint32_t share) {
 #pragma unroll 1
     for (; first < end; first += kDeep ? stream.depth() : 1, stages_.cursor.step(stream.stage_size())) {
-      if (kDeep && stages_.cursor.count >= kDeepStagesInFlight)
-        pipeline_.loaded().await(stages_.cursor.count - kDeepStagesInFlight);
+      // Deep stages are bound by HBM, where more requests only lengthen every other access's wait.
+      if (kDeep && stages_.cursor.count >= share) pipeline_.loaded().await(stages_.cursor.count - share);
       stages_.claim<true>(pipeline_, stream.stage_size());
       stream.load_weights<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
       stream.load_tokens<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
@@ -218,9 +215,9 @@ class Loader {
     return first;
   }
 
-  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end) {
+  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end, uint32_t share) {
     if (!ptx::elect_lane_zero()) return first;
-    return stream.depth() == 1 ? load_stages<false>(stream, first, end) : load_stages<true>(stream, first, end);
+    return stream.depth() == 1 ? load_stages<false>(stream, first, end, share) : load_stages<true>(stream, first, end, share);
   }
 
   MEGAMOE_DEVICE void load_output_stage(const Task& task, const Operands& operands) {

@@ -61,6 +61,7 @@ struct alignas(16) Task {
   int num_blocks;
   int k_blocks;
   bool weights_read_once;
+  uint8_t memory_share;  // deep stages in flight
 
   MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
   MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks}; }

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 import megamoe
 from megamoe._devices import HAS_KERNELS
-from megamoe.bench import launch, options
+from megamoe.bench import launch as bench_launch
+from megamoe.bench import options as bench_options
+from megamoe.soak import launch as soak_launch
+from megamoe.soak import options as soak_options
+
+_COMMANDS = {
+    "bench": (bench_options, bench_launch, "check the fused layer against the unfused one and the reference, then time both"),
+    "soak": (soak_options, soak_launch, "make many calls under changing sizes, routing and delays, and check each"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,16 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     back_ends = "Hopper and CPU back ends" if HAS_KERNELS else "CPU back end only (built without nvcc)"
     parser.add_argument("--version", action="version", version=f"megamoe {megamoe.__version__}, {back_ends}")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "check the fused layer against the unfused one and the reference, then time both"
-    bench = commands.add_parser("bench", help=summary, description=summary.capitalize() + ".")
-    options.add_arguments(bench)
+    for name, (options, _, summary) in _COMMANDS.items():
+        options.add_arguments(commands.add_parser(name, help=summary, description=summary.capitalize() + "."))
     arguments = parser.parse_args(argv)
+    options, launch, _ = _COMMANDS[arguments.command]
     try:
         resolved = options.resolve(arguments)
     except ValueError as error:
-        bench.exit(2, f"megamoe bench: error: {error}\n")
+        parser.exit(2, f"megamoe {arguments.command}: error: {error}\n")
     try:
-        return launch.run(resolved)
+        return int(launch.run(resolved))
     except KeyboardInterrupt:
         return 130
 

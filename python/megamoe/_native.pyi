@@ -31,6 +31,7 @@ class Shape:
 class Layout:
     symmetric_bytes: int
     scratch_bytes: int
+    ready_flags: int
     greetings: int
     symmetric_data: int
     scratch_data: int

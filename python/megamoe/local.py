@@ -15,7 +15,8 @@ from megamoe.buffer import SymmBuffer, greeter_of
 
 T = TypeVar("T")
 
-_CONNECTIONS_VARIABLE = "CUDA_DEVICE_MAX_CONNECTIONS"
+CONNECTIONS_VARIABLE = "CUDA_DEVICE_MAX_CONNECTIONS"
+MOST_CONNECTIONS = 32
 _DEFAULT_CONNECTIONS = 8
 
 
@@ -117,11 +118,11 @@ _streams: dict[torch.device, list[torch.cuda.Stream]] = {}
 
 def _make_streams(num_ranks: int, device: torch.device) -> list[torch.cuda.Stream]:
     # Streams that share a hardware queue can hold one rank's kernel behind another's.
-    connections = int(os.environ.get(_CONNECTIONS_VARIABLE, _DEFAULT_CONNECTIONS))
+    connections = int(os.environ.get(CONNECTIONS_VARIABLE, _DEFAULT_CONNECTIONS))
     if num_ranks > connections // 2:
         raise ValueError(
-            f"num_ranks is {num_ranks} but {_CONNECTIONS_VARIABLE} is {connections}; set it to at least twice "
-            "the ranks (32 is its limit) before the first use of the GPU, or run the ranks as processes"
+            f"num_ranks is {num_ranks} but {CONNECTIONS_VARIABLE} is {connections}; set it to at least twice "
+            f"the ranks ({MOST_CONNECTIONS} is its limit) before the first use of the GPU, or run the ranks as processes"
         )
     # Reused, because PyTorch's allocator keeps what a stream has freed for that stream alone.
     streams = _streams.setdefault(device, [])

@@ -12,6 +12,9 @@ from megamoe import _native
 from megamoe._checks import Pair
 from megamoe.buffer import SymmBuffer
 
+# Against the float64 reference. Rounding the activations costs about 3e-2, and the tokens too about 4.6e-2.
+REFERENCE_LIMIT = 6e-2
+
 _FP4_RMS = 2.93  # of uniformly random codes
 _FLUSH_BYTES = 256 << 20
 

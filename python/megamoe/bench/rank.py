@@ -13,11 +13,10 @@ from megamoe.bench import report
 from megamoe.bench.options import Options
 from megamoe.bench.report import Checks, Timing
 from megamoe.bench.workload import Workload
+from megamoe.testing import REFERENCE_LIMIT
 
 T = TypeVar("T")
 
-# The reference starts from the FP8 tokens, so this covers the activations' rounding, about 3e-2.
-REFERENCE_LIMIT = 6e-2
 _SAMPLE_TOKENS = 16
 _STATISTICS_START = 1000  # not zero, so that a call that overwrites instead of adding is caught
 _PROGRESS_INTERVAL_S = 2.0

@@ -1,0 +1,1 @@
+"""`megamoe soak`: many calls under changing sizes, routing and delays, with every output checked."""

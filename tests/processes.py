@@ -1,0 +1,33 @@
+"""Ranks as separate processes."""
+
+import os
+import time
+
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from megamoe.symmetric import SHARED_GPU_VARIABLE
+
+
+def _main(rank, function, num_ranks, store, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ[SHARED_GPU_VARIABLE] = "1"
+    dist.init_process_group("gloo", f"file://{store}", world_size=num_ranks, rank=rank)
+    function(rank, *arguments)
+    dist.destroy_process_group()
+
+
+def exit_codes(function, num_ranks, folder, *arguments, limit_s=200):
+    """Runs function(rank, *arguments) on each rank of a gloo group. Unlike spawn, it lets the others outlive one."""
+    context = mp.get_context("spawn")
+    ranks = [
+        context.Process(target=_main, args=(rank, function, num_ranks, folder / "store", arguments), daemon=True)
+        for rank in range(num_ranks)
+    ]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + limit_s
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+    return [process.exitcode for process in ranks]

@@ -1,0 +1,163 @@
+// Three ranks on threads make fused and unfused calls back to back, with nothing between them but the protocol.
+//
+//   stress CALLS SEED [FAULT WORD]
+#include <cstdio>
+#include <deque>
+#include <random>
+
+#include "cpu/backend.h"
+#include "cpu/convert.h"
+#include "cpu/memory_model.h"
+#include "faults.h"
+
+using namespace megamoe;
+
+namespace {
+
+constexpr int kRanks = 3, kWorkers = 3, kExperts = 6, kTopk = 2, kWidth = 128, kCapacity = 96;
+constexpr uint64_t kTimeoutNs = 60'000'000'000;
+constexpr Activation kActivation{10, false};
+
+// The pool has kCapacity tokens for each.
+enum Routings { kUniform, kFirstRankOnly, kAllUnused, kRoutings };
+
+const cpu::CpuBackend backend;
+
+struct Experts {
+  std::vector<uint8_t> blocks;
+  std::vector<float> scales;
+  int num_rows;
+
+  Experts(int rows, std::mt19937& chance)
+      : blocks(kExperts * rows / kBlockRows * kBlockBytes), scales(kExperts * rows, 1.0f / 64), num_rows(rows) {
+    for (uint8_t& byte : blocks) byte = chance() & 0xBB;  // No exponent offset exceeds 11.
+  }
+
+  PackedWeights of(const Rank& rank) {
+    PackedWeights all{blocks.data(), scales.data(), num_rows, kWidth, num_rows > kWidth};
+    const int first = rank.index * rank.shape.local_experts;
+    return {all.block(first, 0, 0), all.row_scale(first, 0), num_rows, kWidth, all.gated};
+  }
+};
+
+struct Cluster {
+  struct alignas(256) Page {
+    std::byte bytes[256];
+  };
+  std::deque<std::vector<Page>> memory;
+  std::deque<Status> statuses;
+  std::vector<Rank> ranks;
+
+  Cluster(int num_ranks, int capacity) {
+    const Shape shape{num_ranks, kExperts, kExperts / num_ranks, capacity, kTopk, kWidth, kWidth};
+    const BufferLayout layout = make_layout(shape, kMaxTileRows);
+    for (int index = 0; index < num_ranks; ++index)
+      ranks.push_back({shape, layout, index, kWorkers, kTimeoutNs, &statuses.emplace_back(), layout.outbox,
+                       zeros(layout.scratch_bytes), {}});
+    for (int peer = 0; peer < num_ranks; ++peer) {
+      std::byte* symmetric = zeros(layout.symmetric_bytes);
+      for (Rank& rank : ranks) rank.symmetric[peer] = symmetric;
+    }
+  }
+
+  std::byte* zeros(size_t size) { return memory.emplace_back(size / sizeof(Page)).data()->bytes; }
+};
+
+struct Staged {
+  std::vector<Fp8> codes;
+  std::vector<float> scales;
+
+  explicit Staged(int rows) : codes(rows * kWidth), scales(rows) {}
+  StagedRows view() { return {codes.data(), scales.data(), int(scales.size())}; }
+};
+
+// Any run of a pool's tokens must give the bits that they give on one rank.
+class Pool {
+ public:
+  explicit Pool(std::mt19937 chance) : up_(2 * kWidth, chance), down_(kWidth, chance) {
+    std::normal_distribution<float> noise;
+    for (int token = 0; token < kRoutings * kCapacity; ++token) {
+      for (int h = 0; h < kWidth; ++h) x_.push_back(cpu::to_bf16(noise(chance)));
+      for (int choice = 0; choice < kTopk; ++choice) {
+        const int by_routing[] = {int(chance() % (kExperts + 1)), int(chance() % (kExperts / kRanks)), -1};
+        ids_.push_back(by_routing[token / kCapacity]);
+        weights_.push_back(0.5f);
+      }
+    }
+    expected = fused(Cluster(1, kRoutings * kCapacity).ranks[0], 0, kRoutings * kCapacity);
+  }
+
+  std::vector<Bf16> expected;
+
+  std::vector<Bf16> fused(const Rank& rank, int first, int count) {
+    std::vector<Bf16> y(count * kWidth);
+    std::vector<int> statistics(rank.shape.local_experts);
+    const Inputs in = inputs(rank, first, count);
+    faults::announce(rank, CallKind::kFused);
+    backend.fused(rank, {in, Forecast::of(rank.shape, in.jobs), up_.of(rank), down_.of(rank), kActivation, y.data(),
+                         statistics.data(), {}});
+    return y;
+  }
+
+  std::vector<Bf16> unfused(const Rank& rank, int first, int count) {
+    const int rows = rank.shape.max_rows();
+    Staged tokens(rows), activations(rows);
+    std::vector<float> weights(rows);
+    std::vector<Home> homes(rows);
+    std::vector<int> counts(rank.shape.local_experts);
+    std::vector<Bf16> gate_up(rows * 2 * kWidth), results(rows * kWidth), y(count * kWidth);
+    const Inputs in = inputs(rank, first, count);
+    const Grouping grouping{counts.data(), int(counts.size()), rows};
+    faults::announce(rank, CallKind::kDispatch);
+    backend.dispatch(rank, {in, {tokens.view(), weights.data(), homes.data()}, counts.data(), nullptr});
+    backend.gemm({tokens.view(), up_.of(rank), grouping, gate_up.data(), 1});
+    backend.swiglu({gate_up.data(), weights.data(), kWidth, grouping, kActivation, activations.view()});
+    backend.gemm({activations.view(), down_.of(rank), grouping, results.data(), 1});
+    faults::announce(rank, CallKind::kCombine);
+    backend.combine(rank, {results.data(), homes.data(), grouping, in.routing, y.data()});
+    return y;
+  }
+
+ private:
+  Inputs inputs(const Rank& rank, int first, int count) const {
+    return Inputs::of(rank, {x_.data() + first * kWidth, nullptr, TokenFormat::kBf16, kWidth},
+                      {ids_.data() + first * kTopk, false, weights_.data() + first * kTopk, count});
+  }
+
+  Experts up_, down_;
+  std::vector<Bf16> x_;
+  std::vector<int> ids_;
+  std::vector<float> weights_;
+};
+
+void run_rank(Pool& pool, const Rank& rank, int num_calls, unsigned seed) {
+  std::mt19937 shared(seed), own(seed + 1 + rank.index);
+  for (int call = 0; call < num_calls; ++call) {
+    // Every eighth call goes round the first rank's ring.
+    const bool is_large = call % 8 == 2, is_fused = is_large || shared() % 4 != 0;
+    const int routing = is_large ? kFirstRankOnly : shared() % 2 ? kUniform : shared() % kRoutings;
+    const int count = is_large ? kCapacity : own() % 4 * (own() % 4);
+    const int first = routing * kCapacity + own() % (kCapacity - count + 1);
+    const auto y = is_fused ? pool.fused(rank, first, count) : pool.unfused(rank, first, count);
+    if (rank.status->cause != 0 || !std::equal(y.begin(), y.end(), pool.expected.begin() + first * kWidth)) {
+      std::fprintf(stderr, "%s: rank %d, call %d\n", rank.status->cause ? "Failed" : "Wrong result", rank.index, call);
+      std::_Exit(1);
+    }
+  }
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count != 3 && count != 5) return 2;
+  const int num_calls = std::stoi(arguments[1]), seed = std::stoi(arguments[2]);
+  Pool pool{std::mt19937(seed)};
+  Cluster cluster(kRanks, kCapacity);
+  for (const Rank& rank : cluster.ranks) {
+    rank.own(rank.layout.control)->calls_ended.value = Stamp{UINT32_MAX}.number() - 5;  // It soon wraps.
+    faults::watch(rank);
+  }
+  faults::inject(count == 5 ? arguments[3] : "", count == 5 ? arguments[4] : "", seed);
+  cpu::run_threads(kRanks, [&](int index) { run_rank(pool, cluster.ranks[index], num_calls, seed); });
+  std::printf("%d calls on %d ranks\n", num_calls, kRanks);
+}

@@ -1,0 +1,61 @@
+"""The CPU back end's protocol under ThreadSanitizer: clean as it is, and caught with any ordering or wait removed."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent / "protocol"
+SOURCES = Path(__file__).parents[1] / "csrc"
+ATOMICS = ["32_load", "64_load", "32_store", "64_store", "32_fetch_add"]
+AWAITED = ["ready", "done", "pulled", "activated", "restaged", "pushed"]
+COUNTED = ["inputs_finished", "transfers_finished", "workers_exited"]
+FAULTS = [(fault, word) for fault in ("release", "acquire") for word in AWAITED + COUNTED]
+FAULTS += [("wait", word) for word in AWAITED]
+RACE = "ThreadSanitizer: data race"
+
+
+@pytest.fixture(scope="module")
+def stress(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stress")
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-g1", "-ffp-contract=off", f"-I{SOURCES}"]
+
+    def compile_one(source):
+        sanitizer = [] if source.name == "faults.cpp" else ["-fsanitize=thread"]
+        subprocess.run([*compiler, *sanitizer, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+        return folder / f"{source.stem}.o"
+
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_one, [*HERE.glob("*.cpp"), *SOURCES.glob("cpu/*.cpp")]))
+    wraps = [f"-Wl,--wrap=__tsan_atomic{name}" for name in ATOMICS]
+    subprocess.run([*compiler, "-fsanitize=thread", *objects, *wraps, "-o", folder / "stress"], check=True)
+    # Older sanitizers cannot start under the wide address randomization of newer kernels.
+    fixed_addresses = ["setarch", "-R"] if subprocess.run(["setarch", "-R", "true"]).returncode == 0 else []
+
+    def run(*arguments):
+        command = [*fixed_addresses, folder / "stress", *map(str, arguments)]
+        environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1 history_size=7"}
+        return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+    return run
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_no_race(stress, seed):
+    result = stress(50, seed)
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "50 calls on 3 ranks\n")
+
+
+@pytest.mark.parametrize(("fault", "word"), FAULTS)
+def test_a_fault_is_a_race(stress, fault, word):
+    """It stops at the first report, which usually comes within a few calls."""
+    errors = stress(500, 1, fault, word).stderr
+    # With no wait, a wrong result may come before the second of the racing accesses.
+    assert RACE in errors or (fault == "wait" and "Wrong result" in errors)
+
+
+def test_without_the_wait_for_offsets_the_results_are_wrong(stress):
+    errors = stress(500, 1, "wait", "offsets").stderr
+    assert any(sign in errors for sign in ("Wrong result", RACE, "Failed: rank"))
