@@ -1,5 +1,6 @@
 """What a benchmark runs: one rank's share of a model, and a batch routed over it."""
 
+import time
 from dataclasses import dataclass
 
 import megamoe
@@ -56,6 +57,11 @@ class Batch:
     def weight_bytes(self) -> int:
         """Of the experts that the batch touches, packed, which is a little less than as MXFP4."""
         return len(self.topk_idx.unique()) * sum(part[0].nbytes for part in (*self.experts.l1, *self.experts.l2))
+
+    def rest(self) -> None:
+        """Long runs reach the power limit, and what is timed next would start from it."""
+        if self.flops > 2e11 and self.experts.device.type == "cuda":
+            time.sleep(0.5 if self.flops > 2e12 else 0.1)
 
     def sample_reference(self) -> tuple[slice, torch.Tensor]:
         rows = slice(None, None, max(1, len(self.x) // _CHECKED_TOKENS))

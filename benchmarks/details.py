@@ -4,6 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import megamoe
 import torch
@@ -52,6 +53,23 @@ def capacity(experts: Experts) -> None:
         for tokens, repeats in ((8192, 30), (81920, 3))
     )
     print(f"8,192 tokens {usual:.0f} us, 81,920 tokens {tenfold:.0f} us ({tenfold / usual:.1f}x)")
+
+
+def bf16(experts: Experts) -> None:
+    """`moe` from BF16 against the call on FP8 tokens, taking turns."""
+    for tokens in (1, 128, 1024, 2048, 4096, 8192):
+        batch, buffer = experts.batch(tokens), experts.buffer(tokens)
+        arguments = (batch.x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer)
+        calls: list[Callable[[], object]] = [
+            fused_call(batch, buffer),
+            partial(megamoe.moe, *arguments, activation_clamp=CLAMP),
+        ]
+        times: list[list[float]] = [[], []]
+        for index in (0, 1, 1, 0):  # so that neither always finds the card warmer
+            batch.rest()
+            times[index].append(testing.time_us(calls[index], experts.device))
+        fp8_us, bf16_us = map(statistics.mean, times)
+        print(f"{tokens:5} tokens: {fp8_us:.1f} us from FP8, {bf16_us:.1f} us from BF16 ({bf16_us / fp8_us - 1:+.1%})")
 
 
 def host(experts: Experts) -> None:
@@ -119,7 +137,7 @@ def transform(experts: Experts) -> None:
     print(f"{len(packed[0][0])} experts: {seconds:.3f} s, {extra / 2**20:.0f} MiB beyond input and output")
 
 
-MEASUREMENTS = {function.__name__: function for function in (stages, capacity, host, overlap, transform)}
+MEASUREMENTS = {function.__name__: function for function in (stages, capacity, bf16, host, overlap, transform)}
 
 
 def main() -> None:

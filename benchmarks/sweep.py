@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import json
 import sys
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -84,8 +83,7 @@ def measure(batch: Batch, ready: dict[str, MakeCall], repeats: int) -> Row:
             row["not_timed"][name] = f"WRONG: {error:.2e} from the reference"
             continue
         row["error"][name] = round(error, 4)
-        if batch.flops > 2e11:
-            time.sleep(0.1)  # Long runs reach the power limit, so each contender starts from the same rest.
+        batch.rest()
         row["us"][name] = round(testing.time_us(call, batch.experts.device, repeats), 1)
     return row
 

@@ -1,5 +1,7 @@
 """A random layer, and the checks that most tests make on it."""
 
+import os
+
 import megamoe
 import pytest
 import torch
@@ -7,6 +9,7 @@ from megamoe import testing
 
 CLAMP = 10.0
 CAPACITY = 384
+GPU_TIMEOUT_S = float(os.environ.get("MEGAMOE_TEST_TIMEOUT_S", 5))  # A sanitizer needs more.
 PATHS = [pytest.param(megamoe.moe, id="fused"), pytest.param(megamoe.unfused.moe, id="unfused")]
 
 
@@ -37,7 +40,7 @@ class Layer:
         return testing.random_inputs(tokens, self.hidden, self.experts, self.topk, self.generator, masked_ratio)
 
     def _sizes(self, capacity, options):
-        options.setdefault("timeout_s", 5 if self.device.type == "cuda" else 60)
+        options.setdefault("timeout_s", GPU_TIMEOUT_S if self.device.type == "cuda" else 60)
         return self.experts, max(capacity, 1), self.topk, self.hidden, self.intermediate, self.device
 
     def buffer(self, capacity, group=None, **options):

@@ -284,7 +284,9 @@ def test_strided_input(layer, ranks, path):
     views = [strided(*layer.inputs(20)), strided(*layer.inputs(34))]
     dense = [testing.Inputs(*(tensor.contiguous() for tensor in part)) for part in views]
     shifted = [testing.Inputs(*map(misaligned, part)) for part in dense]
-    quantized = [part._replace(x=tuple(t.repeat(1, 2)[:, : t.shape[1]] for t in megamoe.quantize_fp8(part.x))) for part in dense]
+    quantized = [
+        part._replace(x=tuple(t.repeat(1, 2)[:, : t.shape[1]] for t in megamoe.quantize_fp8(part.x))) for part in dense
+    ]
     expected = torch.cat(layer.check(ranks, dense))
     for inputs in (views, shifted, quantized):
         # One rank first, since the first use of a copying kernel waits for the device.

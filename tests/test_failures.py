@@ -79,7 +79,9 @@ def late_then_dead(rank, device):
 
     time.sleep(7 if rank == 1 else 0)  # Rank 0 spends 2 s of that on the first path.
     for path, buffer in zip(paths, late, strict=True):
-        fails(layer, inputs, buffer, path, "rank 1 heard that rank 0" if rank else "rank 0 ran out of time .* of rank 1")
+        fails(
+            layer, inputs, buffer, path, "rank 1 heard that rank 0" if rank else "rank 0 ran out of time .* of rank 1"
+        )
 
     dist.barrier()
     if rank == 1:

@@ -27,7 +27,7 @@ def test_noise_in_every_input(device, generator, path, tokens, x_sf_format):
     weights = [tuple(noise_like(part, generator) for part in packed) for packed in (layer.l1, layer.l2)]
     x = tuple(noise_like(part, generator) for part in megamoe.quantize_fp8(inputs.x, x_sf_format))
     ids = torch.where(inputs.topk_weights > 0.3, inputs.topk_idx, noise_like(inputs.topk_idx, generator))
-    with layer.buffer(tokens, ring_rows=256, num_sms=4, timeout_s=60) as buffer:
+    with layer.buffer(tokens, ring_rows=256, num_sms=4) as buffer:
         expected = layer.call(inputs, buffer, path)
         for noisy in (x, noise_like(inputs.x, generator)):
             testing.dirty_buffer(buffer)
@@ -39,7 +39,7 @@ def test_noise_in_every_input(device, generator, path, tokens, x_sf_format):
 def test_noise_between_the_unfused_steps(device, generator):
     layer = Layer(device)
     inputs = layer.inputs(50)
-    with layer.buffer(50, num_sms=4, timeout_s=60) as buffer:
+    with layer.buffer(50, num_sms=4) as buffer:
         expected = layer.call(inputs, buffer)
         for _ in range(6):
             received = unfused.dispatch(*inputs, buffer)

@@ -37,7 +37,7 @@ def test_64_ranks():
         layer.check(ranks, [layer.inputs(rank % 4) for rank in range(64)])
 
 
-@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("paired", [False, True], ids=["single", "paired"])
 def test_every_tile_width(device, paired):
     # Many narrow tiles make the schedule pair weight blocks; 384 leaves one block over.
     counts = [1, 8, 9, *range(17, 257, 16), 256, 257, 513] + [40] * (24 if paired else 0)
@@ -46,6 +46,17 @@ def test_every_tile_width(device, paired):
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     with layer.ranks(1, sum(counts), num_sms=3) as ranks:
         layer.check(ranks, [inputs._replace(topk_idx=ids[:, None].to(device))])
+
+
+@pytest.mark.parametrize("num_sms", [5, 8, 9, 12, 17])
+@pytest.mark.parametrize("hidden", [640, 1280, 2048])
+def test_a_few_waves_of_narrow_tiles(device, num_sms, hidden):
+    # 18 items of GEMM 1, so that workers get unequal shares of memory. Each H takes another of the narrow main loops.
+    counts = torch.tensor([1, 9, 20])
+    layer = Layer(device, experts=3, topk=1, hidden=hidden, intermediate=384)
+    inputs = layer.inputs(30)._replace(topk_idx=torch.arange(3).repeat_interleave(counts)[:, None].to(device))
+    with layer.ranks(1, 30, num_sms=num_sms) as ranks:
+        layer.check(ranks, [inputs])
 
 
 @pytest.mark.parametrize("ring_rows", [256, 768, 3072])

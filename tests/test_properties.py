@@ -93,7 +93,10 @@ def make_call(layer, kind, inputs, quantized, buffer):
     between, counts = layer.call(inputs, buffer), received.rows_per_expert
     gate_up = unfused.grouped_gemm(received.tokens, l1, counts, num_sms=buffer.num_sms)
     hidden = unfused.swiglu(gate_up, received.routing_weights, counts, activation_clamp=CLAMP)
-    return [between, unfused.combine(unfused.grouped_gemm(hidden, l2, counts, num_sms=buffer.num_sms), received, buffer)]
+    return [
+        between,
+        unfused.combine(unfused.grouped_gemm(hidden, l2, counts, num_sms=buffer.num_sms), received, buffer),
+    ]
 
 
 @given(data=st.data())

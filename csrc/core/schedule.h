@@ -7,12 +7,6 @@
 #include "core/tiling.h"
 #include "core/weight_layout.h"
 
-#ifndef X_WAVES
-#define X_WAVES 3
-#endif
-#ifndef X_BOOST
-#define X_BOOST 1
-#endif
 namespace megamoe {
 
 // A tile this narrow leaves registers for two weight blocks at once, which halves its token traffic.
@@ -197,14 +191,14 @@ struct Schedule {
   // workers that will take that part get more, so that all end together instead of the few going on alone.
   MEGAMOE_INLINE int memory_share(uint32_t ticket, uint32_t num_workers) const {
     const uint32_t items = num_tiles * up.items_per_tile;
-#ifdef X_NOHURRY
-    return 2;
-#endif
-    if (ticket >= items || items <= num_workers || items >= X_WAVES * num_workers) return kUsualMemoryShare;
+    if (ticket >= items || items <= num_workers || items >= 3 * num_workers) return kUsualMemoryShare;
     const uint32_t waves = items > 2 * num_workers ? 2 : 1;
     const uint32_t place = ticket - (ticket >= 2 * num_workers ? 2 : ticket >= num_workers ? 1 : 0) * num_workers;
-    return waves + (place < items - waves * num_workers) * X_BOOST;
+    return waves + (place < items - waves * num_workers) * 2;
   }
+
+  // The pullers restage too, once they have nothing left to pull.
+  MEGAMOE_INLINE int num_restagers(int num_workers) const { return head_rows == num_rows ? 2 * num_workers : num_workers; }
 
   MEGAMOE_INLINE bool wraps() const { return num_rows > ring_rows; }
   MEGAMOE_INLINE int num_down_blocks() const { return num_tiles * down.row_blocks; }

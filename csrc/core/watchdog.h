@@ -52,7 +52,7 @@ class Watchdog {
 
   // The first failure is the one that the host hears of.
   MEGAMOE_INLINE void fail(Cause cause, const Failure& failure) const {
-    if (Memory::add_acq_rel(failed(), 1) != 0) return;
+    if (Memory::increment_relaxed(failed()) != 0) return;
     rank_.status->failure = failure;
     Memory::release_to_all(1, uint32_t(cause), [&](int) { return &rank_.status->cause; });
   }

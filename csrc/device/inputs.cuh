@@ -157,10 +157,10 @@ MEGAMOE_DEVICE void publish_short_inputs(const Rank& rank, const DeviceProtocol&
     if (threadIdx.x == 0) prefetch_tokens(inputs.x, tokens.begin, tokens.end - tokens.begin);
 #pragma unroll 1
     for (int first = tokens.begin; first < tokens.end; first += lanes.rows()) {
-      const int token = lesser(first + lanes.row(), tokens.end - 1);
-      const bool stores = token == first + lanes.row();
-      const float scale = stage_row<2, true>(AnySource::of(inputs.x, token), inputs.x.k, lanes, RowTarget::contiguous(rank.outbox_row(token)), stores);
-      if (stores && lanes.line() == 0 && lanes.chunk() == 0) rank.own(rank.layout.outbox_scales)[token] = scale;
+      const int token = first + lanes.row();
+      const bool active = token < tokens.end;
+      const float scale = stage_row<2, true>(AnySource::of(inputs.x, token), inputs.x.k, lanes, RowTarget::contiguous(rank.outbox_row(token)), active);
+      if (active && lanes.line() == 0 && lanes.chunk() == 0) rank.own(rank.layout.outbox_scales)[token] = scale;
     }
   });
 }

@@ -198,11 +198,12 @@ struct RowTarget {
   }
 };
 
-// Writes the row to `target`, if `stores`, and returns the row's scale. All of `lanes` must call this.
+// Writes the row to `target` and returns its scale. All of `lanes` must call this; if not `active`, they touch no memory.
 // A row of up to kBatch pieces a lane is read once, and a longer one twice. kFits rules that out, and its code.
 template <int kBatch, bool kFits = false, class Source, class Lanes>
-MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const RowTarget& target, bool stores = true) {
+MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const RowTarget& target, bool active = true) {
   const int k_blocks = k / kBlockK, span = kBatch * lanes.lines;
+  const int lines_in_use = active ? k_blocks : 0;
   float largest = 0;
   Piece held[kBatch];
   auto fetch = [&](int first, bool measures) {
@@ -211,7 +212,7 @@ MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const R
     const auto from = source.from(k_block * kChunksPerBlock + lanes.chunk());
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (k_block + i * lanes.lines < k_blocks) raw[i] = from.load(i * lanes.lines);
+      if (k_block + i * lanes.lines < lines_in_use) raw[i] = from.load(i * lanes.lines);
       held[i] = {};
     }
 #pragma unroll
@@ -231,7 +232,7 @@ MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const R
 
   while (true) {
     auto to = target.cursor(first + lanes.line(), permuted_chunk(lanes.chunk()), lanes.lines);
-    const int lines_left = stores ? k_blocks - first - lanes.line() : 0;
+    const int lines_left = lines_in_use - first - lanes.line();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * lanes.lines >= k_blocks) break;

@@ -15,6 +15,8 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
   extern __shared__ FusedShared fused_shared[];
   const FusedBlock<Recorder> block(rank, call, *fused_shared);
 
+  // Only a kernel's first 64 KB are fetched quickly from a cold L2. ptxas lays the steps out in this order, then
+  // the helpers, the loader first, so that a small call reaches its first load within them.
   block.enter();
   if (warp_index() < sm90::kMathWarps) {
     block.publish_short_inputs();
@@ -32,8 +34,6 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
   } else {
     ptx::shrink_registers<sm90::kHelperRegisters>();
     if (warp_index() > sm90::kMathWarps) block.plan();
-    // In this order ptxas lays the loader out right after the plan, so that its cold code is fetched
-    // early. That is worth 4 us on a one-token call.
     const int helper = warp_index() - sm90::kMathWarps;
     if (helper >= 2) {
       if (helper == 2) {

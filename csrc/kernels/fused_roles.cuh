@@ -7,9 +7,6 @@
 #include "sm90/loader.cuh"
 #include "sm90/math.cuh"
 
-#ifndef X_REH
-#define X_REH 1
-#endif
 namespace megamoe::kernels {
 
 // The start of a block's shared memory. The tables follow it, and then the ring of stages.
@@ -33,7 +30,7 @@ class FusedBlock {
         pipeline_(shared.pipeline, tables().end()),
         record_(call.timeline, shared.marks_recorded) {}
 
-  // All threads. The first ticket of every queue is drawn here, so that the round trips overlap.
+  // All threads. The first ticket of the queues that every block uses is drawn here, so that the round trips overlap.
   MEGAMOE_DEVICE void enter() const {
     record_.start();
     if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kHeadPulls))
@@ -119,11 +116,10 @@ class FusedBlock {
     if (warp_index() == sm90::kMathWarps + 1) {
       record_(Activity::kPlan);
       tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles());
-      if (thread == 0) {
+      if (thread == 0)
         shared_.schedule = Schedule::of(rank_.shape, tables().tiles(), rank_.layout.ring_rows, rank_.num_workers);
-        pipeline_.planned().arrive(0);
-      }
       __syncwarp();
+      pipeline_.planned().arrive(0);
     }
     await_plan();
     record_(Activity::kNone);
@@ -163,7 +159,7 @@ class FusedBlock {
     if (first_row == schedule().num_rows) return;
     record_(Activity::kAwaitPeers);
     protocol().await_peers_ready(WarpTeam());
-    for_each_row_job(Queue::kTransfers, ticket(Queue::kTransfers), first_row, rank_.shape.hidden,
+    for_each_row_job(Queue::kTransfers, ticket(Queue::kTransfers), first_row, rank_.shape.hidden, rank_.num_workers,
                      [&](const RowJob& job, auto lanes) {
                        record_(Activity::kAwaitRing, job.tile.index);
                        afresh().protocol().await_ring_row(schedule(), afresh().tables().tiles(), job.first_row);
@@ -182,7 +178,7 @@ class FusedBlock {
     bool rehearsing = !joins_late;
     uint32_t first = ticket(Queue::kRestages);
     if (joins_late && WarpTeam().lane() == 0) first = protocol().draw(Queue::kRestages);
-    for_each_row_job(Queue::kRestages, first, 0, rank_.shape.intermediate, [&](const RowJob& job, auto lanes) {
+    for_each_row_job(Queue::kRestages, first, 0, rank_.shape.intermediate, WarpTeam().first(schedule().num_restagers(rank_.num_workers)), [&](const RowJob& job, auto lanes) {
       record_(Activity::kAwaitGemm1, job.tile.index);
       RowTurn turn = afresh().ring_turn(job);
       // The first turn runs once without effect, to fetch this code while there is time.
@@ -259,11 +255,15 @@ class FusedBlock {
 
   // Blocks rehearse different parts, because each can fetch only about 2 KB of cold code a microsecond.
   MEGAMOE_DEVICE sm90::Task rehearsal() const {
-    const uint32_t worker = ticket(Queue::kWorkers), part = worker % 4;
+    const uint32_t worker = ticket(Queue::kWorkers);
     const bool is_free = worker >= num_head_pullers();
-    const bool activates = part == 0 && (is_free || !call_.forecast.is_light);
-    return sm90::Task::rehearsal(activates ? Layer::kUp : Layer::kDown,
-                                 X_REH && is_free && part >= 2 ? call_.forecast.tile_rows[part - 2] : 0);
+    // Half of the free blocks take a main loop, for either width and either GEMM.
+    if (is_free && worker & 2)
+      return sm90::Task::rehearsal(Layer::kDown, call_.forecast.tile_rows[worker & 1],
+                                   (worker & 4 ? call_.down : call_.up).k_blocks());
+    // SwiGLU is long, and in a light call would keep a puller from its first GEMM.
+    const bool activates = worker % 4 == 0 && (is_free || !call_.forecast.is_light);
+    return sm90::Task::rehearsal(activates ? Layer::kUp : Layer::kDown);
   }
 
   // Whichever block gets a job will find its first inputs in L2.
@@ -289,11 +289,11 @@ class FusedBlock {
   }
 
   template <class Run>
-  MEGAMOE_DEVICE void for_each_row_job(Queue queue, uint32_t first_ticket, int first_row, int row_bytes,
+  MEGAMOE_DEVICE void for_each_row_job(Queue queue, uint32_t first_ticket, int first_row, int row_bytes, int num_movers,
                                        Run run) const {
     const WarpTeam warp;
     const int num_rows = warp.first(schedule().num_rows - first_row),
-              job_rows = rows_per_job(num_rows, row_bytes, rank_.num_workers);
+              job_rows = rows_per_job(num_rows, row_bytes, num_movers);
     with_row_lanes(job_rows, [&](auto lanes) {
       drain(protocol(), queue, first_ticket, num_rows / job_rows, [&](int index) {
         const auto job = RowJob::at(afresh().tables().tiles(), first_row + index * job_rows, job_rows);
@@ -319,23 +319,24 @@ class FusedBlock {
   }
 
   template <class Lanes>
-  MEGAMOE_DEVICE void restage(const RowTurn& turn, Lanes lanes, bool stores) const {
+  MEGAMOE_DEVICE void restage(const RowTurn& turn, Lanes lanes, bool active) const {
     __syncwarp();
     // A job lies within eight aligned rows, so lanes past its end convert padding, which nothing uses.
     const int row = turn.row + lanes.row();
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
     const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes,
-                                     RowTarget::staged(to, row), stores);
-    if (stores && lanes.leads_row()) to.scales[row] = scale;
+                                     RowTarget::staged(to, row), active);
+    if (active && lanes.leads_row()) to.scales[row] = scale;
   }
 
   MEGAMOE_DEVICE void store_activations(const sm90::OutputSlab& slab, int first_row) const {
-    const auto store = [&](int token, int half, const Piece& piece) {
+    const auto store = [&](int token, int half, const Piece& piece, bool exists) {
       const size_t at = rank_.activation_group(first_row + token, slab.first_weight_row / kSlabRows);
       auto* codes = reinterpret_cast<uint4*>(rank_.own(rank_.layout.activations)) + 2 * at + half;
-      __stcg(codes, bits_as<uint4>(piece.codes));
-      if (half == 0) __stcg(rank_.own(rank_.layout.activation_exponents) + at, scale_to_exponent(piece.scale));
+      ptx::store_global_if(exists, codes, bits_as<uint4>(piece.codes));
+      ptx::store_global_if(exists && half == 0, rank_.own(rank_.layout.activation_exponents) + at,
+                           scale_to_exponent(piece.scale));
     };
     with_math(call_.activation, [&](auto math) { slab.swiglu(math, call_.activation.clamp, store); });
   }

@@ -41,6 +41,19 @@ MEGAMOE_DEVICE uint4 load_global(const uint4* from, uint64_t policy) {
   return value;
 }
 
+// Predicated, because the compiler would put a branch around a store and the work on its address.
+MEGAMOE_DEVICE void store_global_if(bool stores, void* to, uint4 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cg.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(int(stores)),
+               "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
+MEGAMOE_DEVICE void store_global_if(bool stores, void* to, uint8_t value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cg.u8 [%1], %2;}" ::"r"(int(stores)), "l"(to),
+               "r"(uint32_t(value))
+               : "memory");
+}
+
 // Both are hints. The bulk one needs its address and size to be multiples of 16.
 MEGAMOE_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 MEGAMOE_DEVICE void bulk_prefetch(const void* from, uint32_t num_bytes) {

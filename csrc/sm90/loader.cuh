@@ -4,6 +4,9 @@
 #include "ptx/hints.cuh"
 #include "sm90/pipeline.cuh"
 
+#ifndef X_PACE
+#define X_PACE 11
+#endif
 namespace megamoe::sm90 {
 
 struct Operands {
@@ -136,15 +139,17 @@ class Loader {
       }
 
       // The next item is drawn four stages from the end and decoded two from it, while the ring is
-      // still full. A short task would be kept waiting, so all its loads go first.
+      // still full. A short task would be kept waiting, so all its loads go first. A task with
+      // little of HBM will end late, and leaves the first items to those with more.
+      const int draw_at = task.memory_share < kUsualMemoryShare ? 2 : 4;
 #pragma unroll 1
       for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
         first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(), task.memory_share);
         if (stages_left == 0 && is_real) load_output_stage(task, source.operands(task.layer));
         if (num_posted_ > count + 1) continue;
-        if (stages_left == 4) {
+        if (stages_left == draw_at) {
           source.draw();
-        } else if (stages_left == 0 || stream.k_blocks() > 2 * stream.depth()) {
+        } else if (stages_left == 0 || (stages_left < draw_at && stream.k_blocks() > 2 * stream.depth())) {
           source.post_next(*this);
         }
       }
@@ -165,7 +170,7 @@ class Loader {
  private:
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
-  static constexpr uint32_t kAheadBytesPerCycle = 11;
+  static constexpr uint32_t kAheadBytesPerCycle = X_PACE;
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);

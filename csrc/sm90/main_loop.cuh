@@ -14,7 +14,6 @@ struct MathThread {
 
   MEGAMOE_DEVICE static MathThread self() { return {warp_index() / 4, int(threadIdx.x % kWarpgroupThreads)}; }
   MEGAMOE_DEVICE MathThread afresh() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
-  MEGAMOE_DEVICE bool leads_warp() const { return thread % kWarpThreads == 0; }
 };
 
 // One thread's share of a slab: a scale group of each of two rows.
@@ -142,7 +141,7 @@ class Multiplier {
   uint32_t a_[kBurst][4];
 };
 
-// Adds up all of a task's K stages, kLevels K blocks at a time: 1, or a stage's depth if that divides K.
+// Adds up all of a task's K stages, kLevels K blocks at a time, which must divide K and a stage's depth.
 // Calls started() when the first has arrived.
 template <int kLevels, int kWidth, int kSlabs, class Started>
 MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
@@ -173,12 +172,12 @@ MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, Math
       StageCursor next = cursor;
       next.step(kStageBytes);
       next.fit(pipeline, kStageBytes);
-      const bool is_last = --remaining == 0, ends_stage = kDepth == kLevels || level == kDepth - 1 || is_last;
-      level = ends_stage ? 0 : level + 1;
+      const bool is_last = --remaining == 0, ends_stage = kDepth == kLevels || level == kDepth - kLevels || is_last;
+      level = ends_stage ? 0 : level + kLevels;
       if (ends_stage && !is_last) cursor = next;
       multiplier.begin(pipeline, cursor, level);
       ptx::wgmma_wait<0>();
-      ptx::mbarrier_arrive_if(ends_stage && self.leads_warp(), pipeline.consumed().at(running));
+      ptx::mbarrier_arrive_if(ends_stage, pipeline.consumed().at(running));
     } while (--in_period > 0);
     pin_sums();
     if (remaining == 0) break;

@@ -1,72 +1,12 @@
 // The math warps' loop: multiply, round to BF16, transpose through shared memory, and hand each
-// slab's outputs to an epilogue that does not depend on the tile's width.
+// slab's outputs to an epilogue.
 #pragma once
 
-#include "device/quantize.cuh"
 #include "device/recorder.cuh"
 #include "sm90/main_loop.cuh"
+#include "sm90/output_slab.cuh"
 
 namespace megamoe::sm90 {
-
-// One slab's BF16 outputs in shared memory: a line of 64 for each token.
-struct OutputSlab {
-  static constexpr int kChunkValues = kChunkBytes / sizeof(Bf16);
-  static constexpr int kLineChunks = OutputStage::kLineBytes / kChunkBytes;
-
-  uint32_t lines;
-  uint32_t tags;
-  int first_weight_row;  // in packed order
-  int num_tokens;
-  int thread;
-
-  MEGAMOE_DEVICE static uint32_t chunk_at(int token, int chunk) {
-    return token * OutputStage::kLineBytes + swizzled_chunk(token, chunk);
-  }
-  MEGAMOE_DEVICE uint4 chunk(int token, int index) const {
-    return ptx::load_shared<uint4>(lines + chunk_at(token, index));
-  }
-  template <class Tag>
-  MEGAMOE_DEVICE Tag tag(int token) const {
-    return num_tokens > 0 ? ptx::load_shared<Tag>(tags + token * sizeof(Tag)) : Tag{};
-  }
-
-  // Stores every token's outputs. A thread has the same eight columns of each row_of(token).
-  template <class RowOf>
-  MEGAMOE_DEVICE void store(const PackedWeights& weights, RowOf row_of) const {
-    constexpr int kBatch = 4, kStride = kWarpgroupThreads / kLineChunks;
-    const int index = thread % kLineChunks, column = weights.original_row(first_weight_row + index * kChunkValues);
-#pragma unroll 1
-    for (int first = thread / kLineChunks; first < greater(num_tokens, 1); first += kBatch * kStride) {
-      uint4 values[kBatch];
-      Bf16* rows[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int token = first + i * kStride < num_tokens ? first + i * kStride : 0;
-        values[i] = chunk(token, index);
-        rows[i] = row_of(token);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        if (first + i * kStride < num_tokens) __stcg(reinterpret_cast<uint4*>(rows[i] + column), values[i]);
-    }
-  }
-
-  // For gated weights: calls store(token, half, piece) with both halves of each token's group.
-  template <class Math, class Store>
-  MEGAMOE_DEVICE void swiglu(Math, float clamp, Store store) const {
-    const int half = thread % 2;
-    // Whole warps take part, because quantizing shuffles.
-#pragma unroll 1
-    for (int first = WarpTeam().first(thread / kWarpThreads) * 16; first < greater(num_tokens, 1);
-         first += kWarpgroupThreads / 2) {
-      const int wanted = first + thread % kWarpThreads / 2, token = wanted < num_tokens ? wanted : 0;
-      const Bf16Piece gate{{chunk(token, 2 * half), chunk(token, 2 * half + 1)}};
-      const Bf16Piece up{{chunk(token, 4 + 2 * half), chunk(token, 5 + 2 * half)}};
-      const Piece piece = activate<Math>(gate, up, tag<float>(token), clamp);
-      if (wanted < num_tokens) store(token, half, piece);
-    }
-  }
-};
 
 template <int kWidth>
 MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, uint32_t base, OutputStage stage, int slab, int thread) {
@@ -101,6 +41,8 @@ MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor,
     Sums<width.value> sums[slabs.value];
     if (task.k_blocks % kLevels == 0) {
       multiply<kLevels>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
+    } else if (kLevels > 2 && task.k_blocks % 2 == 0) {
+      multiply<lesser(kLevels, 2)>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
     } else {
       multiply<1>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
     }
@@ -138,7 +80,7 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
     record(Activity::kAwaitOperands);
     pipeline.posted().await(count);
     Task task = read_task(pipeline, count);
-    if (task.num_rows == 0) return ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
+    if (task.num_rows == 0) return pipeline.stored().arrive(count);
     if (task.k_blocks > 0) {
       multiply_task(pipeline, cursor, self, task, [&] {
         if (count > 0) record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
@@ -154,8 +96,8 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
       epilogue(task, OutputSlab{cursor.address + stage.slab_at(slab), cursor.address + stage.tags_at(),
                                 task.first_block * kBlockRows + slab * kSlabRows, num_tokens, self.afresh().thread});
     __syncwarp();
-    ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.consumed().at(cursor.count));
-    ptx::mbarrier_arrive_if(self.leads_warp(), pipeline.stored().at(count));
+    pipeline.consumed().arrive(cursor.count);
+    pipeline.stored().arrive(count);
     cursor.step(stage.size());
   }
 }

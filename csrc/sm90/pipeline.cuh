@@ -68,9 +68,10 @@ struct alignas(16) Task {
   MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
 
   // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
-  // It runs the epilogue, after one stage of the main loop for a tile of `num_rows` if there are any.
-  MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0) {
-    const int k_blocks = num_rows > 0 ? KStage{tile_width(num_rows), 1}.depth() : 0;
+  // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are rows.
+  MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0, int k_blocks = 0) {
+    const uint32_t depth = KStage{tile_width(num_rows), 1}.depth();
+    k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;
     return {.layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks};
   }
 };
@@ -120,14 +121,15 @@ class Pipeline {
       : base_(WarpTeam().first(ptx::shared_address(&storage))),
         ring_begin_(WarpTeam().first(round_up(ptx::shared_address(free), kStageAlignment))) {}
 
-  // All threads call this, then synchronize.
+  // All threads call this, then synchronize. Every lane arrives for itself: that costs nothing, and racecheck
+  // does not follow one lane arriving for its warp.
   MEGAMOE_DEVICE void init(uint64_t timeout_ns) const {
     loaded().init(1);
-    consumed().init(kMathWarps);
+    consumed().init(kMathThreads);
     posted().init(1);
-    stored().init(kMathWarps);
+    stored().init(kMathThreads);
     retired().init(1);
-    planned().init(1);
+    planned().init(kWarpThreads);
     if (threadIdx.x == 0) storage().patience = (8 * timeout_ns >> 32) + 2;
     ptx::fence_proxy_shared();
   }

@@ -12,7 +12,11 @@ from megamoe.soak import launch as soak_launch
 from megamoe.soak import options as soak_options
 
 _COMMANDS = {
-    "bench": (bench_options, bench_launch, "check the fused layer against the unfused one and the reference, then time both"),
+    "bench": (
+        bench_options,
+        bench_launch,
+        "check the fused layer against the unfused one and the reference, then time both",
+    ),
     "soak": (soak_options, soak_launch, "make many calls under changing sizes, routing and delays, and check each"),
 }
 

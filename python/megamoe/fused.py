@@ -94,4 +94,6 @@ def _launch(
     operands = Operands()
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
     outputs = y.data_ptr(), optional_address(statistics)
-    buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *outputs, buffer.timeline))
+    buffer.run(
+        lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *outputs, buffer.timeline)
+    )

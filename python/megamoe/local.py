@@ -122,7 +122,7 @@ def _make_streams(num_ranks: int, device: torch.device) -> list[torch.cuda.Strea
     if num_ranks > connections // 2:
         raise ValueError(
             f"num_ranks is {num_ranks} but {CONNECTIONS_VARIABLE} is {connections}; set it to at least twice "
-            f"the ranks ({MOST_CONNECTIONS} is its limit) before the first use of the GPU, or run the ranks as processes"
+            f"the ranks ({MOST_CONNECTIONS} is its limit) before the first use of the GPU, or use processes"
         )
     # Reused, because PyTorch's allocator keeps what a stream has freed for that stream alone.
     streams = _streams.setdefault(device, [])

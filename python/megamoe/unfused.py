@@ -75,16 +75,18 @@ def dispatch(
         topk_idx=topk_idx,
     )
     operands = Operands()
-    buffer.run(lambda backend, rank: backend.dispatch(
-        rank=rank,
-        x=operands.tokens(x),
-        routing=operands.routing(topk_idx, topk_weights, num_tokens),
-        tokens=result.tokens.native(),
-        routing_weights=result.routing_weights.data_ptr(),
-        homes=result.homes.data_ptr(),
-        rows_per_expert=result.rows_per_expert.data_ptr(),
-        statistics=optional_address(cumulative_local_expert_recv_stats),
-    ))
+    buffer.run(
+        lambda backend, rank: backend.dispatch(
+            rank=rank,
+            x=operands.tokens(x),
+            routing=operands.routing(topk_idx, topk_weights, num_tokens),
+            tokens=result.tokens.native(),
+            routing_weights=result.routing_weights.data_ptr(),
+            homes=result.homes.data_ptr(),
+            rows_per_expert=result.rows_per_expert.data_ptr(),
+            statistics=optional_address(cumulative_local_expert_recv_stats),
+        )
+    )
     return result
 
 
@@ -180,14 +182,16 @@ def combine(
     check_tensor("rows", rows, [torch.bfloat16], (num_rows, buffer.hidden), device)
     y = make_output(out, len(topk_idx), buffer)
     operands = Operands()
-    buffer.run(lambda backend, rank: backend.combine(
-        rank=rank,
-        rows=operands.address(rows),
-        homes=operands.words(dispatched.homes),
-        grouping=operands.grouping(dispatched.rows_per_expert, num_rows),
-        routing=operands.routing(topk_idx, None, len(topk_idx)),
-        y=y.data_ptr(),
-    ))
+    buffer.run(
+        lambda backend, rank: backend.combine(
+            rank=rank,
+            rows=operands.address(rows),
+            homes=operands.words(dispatched.homes),
+            grouping=operands.grouping(dispatched.rows_per_expert, num_rows),
+            routing=operands.routing(topk_idx, None, len(topk_idx)),
+            y=y.data_ptr(),
+        )
+    )
     return y
 
 

@@ -34,7 +34,9 @@ class Pool:
     def _make_inputs(self, routing: str, config: BufferConfig, generator: torch.Generator) -> testing.Inputs:
         experts, per_rank = config.num_experts, config.num_experts // config.num_ranks
         unused = {"half unused": 0.5, "all unused": 1.0}.get(routing, 0.0)
-        inputs = testing.random_inputs(self.rows_per_routing, config.hidden, experts, config.num_topk, generator, unused)
+        inputs = testing.random_inputs(
+            self.rows_per_routing, config.hidden, experts, config.num_topk, generator, unused
+        )
         ids = inputs.topk_idx
         special = {
             "skewed": ids**3 // experts**2,
