@@ -119,13 +119,14 @@ void bind_buffer(py::module_& m) {
              return rank;
            }),
            "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "timeout_ns"_a, "status"_a, "scratch"_a, "symmetric"_a,
- "owner"_a, py::keep_alive<1, 10>())  // The owner of the memory lives as long as the rank.
+           "owner"_a, py::keep_alive<1, 10>())  // The owner of the memory lives as long as the rank.
       .def(
           "pull_from",
           [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },
           "outbox"_a)
       .def(
-          "cancel_waits", [](const Rank& rank, bool cancelled) { std::atomic_ref(rank.status->cancelled).store(cancelled); },
+          "cancel_waits",
+          [](const Rank& rank, bool cancelled) { std::atomic_ref(rank.status->cancelled).store(cancelled); },
           "cancelled"_a)
       .def("failure", [](const Rank& rank) -> std::optional<std::pair<Cause, Failure>> {
         const auto cause = Cause(std::atomic_ref(rank.status->cause).load(std::memory_order_acquire));
@@ -208,8 +209,8 @@ void bind_backends(py::module_& m) {
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
              PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline) {
             const Inputs inputs = Inputs::of(rank, x, routing);
-            backend.fused(
-                rank, {inputs, Forecast::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y), at<int>(statistics), timeline});
+            backend.fused(rank, {inputs, Forecast::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y),
+                                 at<int>(statistics), timeline});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a,
           "timeline"_a)

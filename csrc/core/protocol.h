@@ -105,7 +105,9 @@ class Protocol {
   template <class Team>
   MEGAMOE_INLINE bool await_peers_done(const Team& team) const {
     const bool was_healthy = !has_failed();
-    return await_peers(team, rank_.layout.done_flags, WaitSite::kPeerDone) && team.all(was_healthy);
+    const bool complete = await_peers(team, rank_.layout.done_flags, WaitSite::kPeerDone) && team.all(was_healthy);
+    if (!complete) watchdog().tell_peers(team);
+    return complete;
   }
 
   MEGAMOE_INLINE void advance(int tile, Progress what, uint32_t count) const {
@@ -151,7 +153,7 @@ class Protocol {
 
   // Called once a worker, when it has no more use for the counters. A worker may start after the others
   // have left, so only the last to leave can get the counters ready for the next call.
-  // Returns whether this was the last worker of a failed call.
+  // Returns whether this was the last.
   template <class Team>
   MEGAMOE_INLINE bool leave(const Team& team, int num_tiles) const {
     Control& c = control();
@@ -165,9 +167,7 @@ class Protocol {
       c.inputs_finished.value = c.transfers_finished.value = c.workers_exited.value = 0;
       c.calls_ended.value = call_.number();
     }
-    const bool failed = has_failed();
-    if (failed) watchdog().tell_peers(team);
-    return failed;
+    return true;
   }
 
  private:

@@ -36,7 +36,7 @@ struct RouteTable {
   // Finds an expert's row number `index`, and copies its home and routing weight into the inbox.
   // Each rank starts with its own tokens, so that the ranks do not all pull from one peer at once.
   MEGAMOE_INLINE Token admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
-                                  bool writes) const {
+                             bool writes) const {
     int source = rank.index;
     while (index >= count(source, expert)) {
       index -= count(source, expert);

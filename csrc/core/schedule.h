@@ -92,21 +92,27 @@ struct InputJobs {
   int tokens_per_router;
   int tokens_per_job;
   int count;
-  int warps_per_token;  // so that a lane holds at most two pieces of a row
-  // Whether that holds, and a job takes so few turns that latency counts for more than bandwidth.
-  bool are_short;
+  int warps_per_token;
+  bool rows_are_long;  // too long for the registers of that many warps
+
+  static constexpr int kValuesPerWarp = 1024;
 
   static InputJobs of(const Shape& shape, int num_tokens, int num_workers) {
     constexpr int kSlotsPerRouter = 1024, kMostRouters = 12;
     const int routers =
         clamped(ceil_div(num_tokens * shape.topk, kSlotsPerRouter), 1, clamped(num_workers / 2, 1, kMostRouters));
     const int tokens_per_job = greater(ceil_div(num_tokens, greater(num_workers - routers, 1)), 1);
-    constexpr int kMostWarps = 8, kValuesPerWarp = 1024, kFewTurns = 6;
+    constexpr int kMostWarps = 8;
     int warps = 1;
     while (warps < kMostWarps && (warps * kValuesPerWarp < shape.hidden || 2 * warps * tokens_per_job <= kMostWarps))
       warps *= 2;
-    return {num_tokens, routers, ceil_div(num_tokens, routers), tokens_per_job,
-            routers + ceil_div(num_tokens, tokens_per_job), warps, warps * kValuesPerWarp >= shape.hidden && tokens_per_job * warps <= kFewTurns * kMostWarps};
+    return {num_tokens,
+            routers,
+            ceil_div(num_tokens, routers),
+            tokens_per_job,
+            routers + ceil_div(num_tokens, tokens_per_job),
+            warps,
+            warps * kValuesPerWarp < shape.hidden};
   }
 
   struct Tokens {
@@ -128,7 +134,8 @@ struct Forecast {
   static Forecast of(const Shape& shape, const InputJobs& jobs) {
     constexpr int kMostLightSlots = 1024;
     const int slots = jobs.num_tokens * shape.topk, mean = clamped(slots / shape.local_experts, 1, kMaxTileRows);
-    return {jobs.are_short && slots <= kMostLightSlots, {mean, lesser(mean + int(1.5 * std::sqrt(mean)) + 1, kMaxTileRows)}};
+    return {!jobs.rows_are_long && slots <= kMostLightSlots,
+            {mean, lesser(mean + int(1.5 * std::sqrt(mean)) + 1, kMaxTileRows)}};
   }
 };
 
@@ -198,7 +205,9 @@ struct Schedule {
   }
 
   // The pullers restage too, once they have nothing left to pull.
-  MEGAMOE_INLINE int num_restagers(int num_workers) const { return head_rows == num_rows ? 2 * num_workers : num_workers; }
+  MEGAMOE_INLINE int num_restagers(int num_workers) const {
+    return head_rows == num_rows ? 2 * num_workers : num_workers;
+  }
 
   MEGAMOE_INLINE bool wraps() const { return num_rows > ring_rows; }
   MEGAMOE_INLINE int num_down_blocks() const { return num_tiles * down.row_blocks; }
@@ -206,7 +215,8 @@ struct Schedule {
   // A tile is contiguous in the ring: one that starts near the end runs on into an overhang.
   MEGAMOE_INLINE int ring_row(const Tile& tile) const {
     if (tile.first_row < ring_rows) return tile.first_row;
-    return uint32_t(tile.first_row) % ring_rows; }
+    return uint32_t(tile.first_row) % ring_rows;
+  }
   MEGAMOE_INLINE int ring_row(const RowJob& job) const {
     return ring_row(job.tile) + job.first_row - job.tile.first_row;
   }

@@ -25,7 +25,9 @@ struct HostMemory {
     return atomic(word).load(std::memory_order_relaxed);
   }
   template <class T>
-  static void store_relaxed(T* word, T value) { atomic(word).store(value, std::memory_order_relaxed); }
+  static void store_relaxed(T* word, T value) {
+    atomic(word).store(value, std::memory_order_relaxed);
+  }
   static uint32_t acquire_local(const uint32_t* word) { return atomic(word).load(std::memory_order_acquire); }
   static uint32_t acquire_from_peer(const uint32_t* word) { return acquire_local(word); }
   static uint32_t increment_relaxed(uint32_t* word) { return atomic(word).fetch_add(1, std::memory_order_relaxed); }

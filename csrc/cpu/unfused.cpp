@@ -41,7 +41,8 @@ void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
     };
     transfer_rows(worker, report_counts, [&](const RowJob& job) { worker.pull(job, call.inbox, job.first_row); });
     worker.protocol.await_peers_done(SoloTeam());
-    if (worker.protocol.leave(SoloTeam(), 0)) call.mark_failed(SoloTeam(), table.num_experts);
+    if (worker.protocol.leave(SoloTeam(), 0) && worker.protocol.has_failed())
+      call.mark_failed(SoloTeam(), table.num_experts);
   });
 }
 
@@ -84,8 +85,9 @@ void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
     Worker worker(rank, CallKind::kCombine);
     call.grouping.tile(SoloTeam(), worker.tables().tiles());
     auto raise_ready = [&] {
- worker.protocol.send_no_routes(SoloTeam());
- worker.protocol.finish_inputs(0, 0); };
+      worker.protocol.send_no_routes(SoloTeam());
+      worker.protocol.finish_inputs(0, 0);
+    };
     transfer_rows(worker, raise_ready, [&](const RowJob& job) {
       // A peer that is not ready may still be reading its result slots.
       if (!worker.protocol.await_peers_ready(SoloTeam())) return;

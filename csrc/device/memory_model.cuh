@@ -44,7 +44,9 @@ struct DeviceMemory {
     return ptx::load_relaxed_sys(word);
   }
   template <class T>
-  MEGAMOE_DEVICE static void store_relaxed(T* word, T value) { ptx::store_relaxed_sys(word, value); }
+  MEGAMOE_DEVICE static void store_relaxed(T* word, T value) {
+    ptx::store_relaxed_sys(word, value);
+  }
   MEGAMOE_DEVICE static uint32_t acquire_local(const uint32_t* word) { return ptx::load_acquire_gpu(word); }
   MEGAMOE_DEVICE static uint32_t acquire_from_peer(const uint32_t* word) { return ptx::load_acquire_sys(word); }
   MEGAMOE_DEVICE static uint32_t increment_relaxed(uint32_t* word) { return ptx::increment_relaxed_gpu(word); }

@@ -47,18 +47,13 @@ struct Fp8Source {
   }
 };
 
-// Any format, chosen at run time: slower than a source of one format, but a third of the code of all three.
-struct AnySource {
+// Rows of any format, chosen at run time, in a third of the code of a source for each.
+struct AnyRows {
   using Raw = Bf16Piece;  // or the codes, and then the scale
   const TokenRows& rows;
-  size_t piece;
 
-  MEGAMOE_DEVICE static AnySource of(const TokenRows& rows, int index) {
-    return {rows, size_t(index) * (uint32_t(rows.k) / kPieceValues)};
-  }
-  MEGAMOE_DEVICE AnySource from(uint32_t first) const { return {rows, piece + first}; }
-  MEGAMOE_DEVICE Raw load(int k_blocks) const {
-    const size_t at = piece + k_blocks * kChunksPerBlock;
+  MEGAMOE_DEVICE Raw load(int row, uint32_t piece) const {
+    const size_t at = size_t(row) * (uint32_t(rows.k) / kPieceValues) + piece;
     const auto* chunks = static_cast<const uint4*>(rows.values);
     if (rows.format == TokenFormat::kBf16) return {{chunks[2 * at], chunks[2 * at + 1]}};
     const uint32_t scale = rows.format == TokenFormat::kFp8Fp32
@@ -68,7 +63,8 @@ struct AnySource {
   }
   MEGAMOE_DEVICE Piece decode(const Raw& raw) const {
     if (rows.format == TokenFormat::kBf16) return quantize(raw);
-    if (rows.format == TokenFormat::kFp8Fp32) return Fp8Source<TokenFormat::kFp8Fp32>().decode({raw.halves[0], raw.halves[1].x});
+    if (rows.format == TokenFormat::kFp8Fp32)
+      return Fp8Source<TokenFormat::kFp8Fp32>().decode({raw.halves[0], raw.halves[1].x});
     return Fp8Source<TokenFormat::kFp8Ue8m0>().decode({raw.halves[0], raw.halves[1].x});
   }
 };
@@ -198,9 +194,9 @@ struct RowTarget {
   }
 };
 
-// Writes the row to `target` and returns its scale. All of `lanes` must call this; if not `active`, they touch no memory.
-// A row of up to kBatch pieces a lane is read once, and a longer one twice. kFits rules that out, and its code.
-template <int kBatch, bool kFits = false, class Source, class Lanes>
+// Writes the row to `target` and returns its scale. All of `lanes` must call this; if not `active`, they touch no
+// memory. A row of up to kBatch pieces a lane is read once, and a longer one twice.
+template <int kBatch, class Source, class Lanes>
 MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const RowTarget& target, bool active = true) {
   const int k_blocks = k / kBlockK, span = kBatch * lanes.lines;
   const int lines_in_use = active ? k_blocks : 0;
@@ -217,7 +213,7 @@ MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const R
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      // One jump past the pieces that a short row lacks; a jump past each would wait for cold code each time.
+      // A small batch is cheaper to finish than to leave, which would cost the restager registers.
       if (kBatch > 4 && first + i * lanes.lines >= k_blocks) break;
       held[i] = source.decode(raw[i]);
       if (measures) largest = fmaxf(largest, largest_magnitude(held[i]));
@@ -227,7 +223,7 @@ MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const R
   int first = -span;
   do {
     fetch(first += span, true);
-  } while (!kFits && first + span < k_blocks);
+  } while (first + span < k_blocks);
   const auto scale = Fp8Scale::covering(lanes.largest(largest));
 
   while (true) {

@@ -45,22 +45,26 @@ MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const 
                               const Inbox& inbox) {
   if (lanes.row() < turn.num_rows) {
     const int row = turn.row + lanes.row();
-    const auto [codes, scale] = routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
+    const auto [codes, scale] =
+        routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
     copy_row<kBatch>(codes, rank.shape.hidden / kBlockK, lanes, RowTarget::staged(inbox.tokens, row));
     // Stored last, so that its load travels with the row's.
     if (lanes.leads_row()) inbox.tokens.scales[row] = scale;
   }
 }
 
-// A warp's loop over a queue of jobs. The next ticket is drawn early, to hide its round trip.
+// A warp's loop over a queue of jobs. Drawing the next ticket early hides its round trip, but near the end of
+// the queue it leaves one warp with two jobs and another with none, which matters where GEMMs wait for them.
 template <class Run>
 MEGAMOE_DEVICE void drain(const DeviceProtocol& protocol, Queue queue, uint32_t ticket, uint32_t num_jobs, Run run) {
   const WarpTeam warp;
+  const bool draws_early = queue != Queue::kRestages;
+  const auto draw = [&] { return warp.lane() == 0 ? protocol.draw(queue) : 0; };
   ticket = warp.first(ticket);
   while (ticket < num_jobs) {
-    const uint32_t next = warp.lane() == 0 ? protocol.draw(queue) : 0;
+    const uint32_t next = draws_early ? draw() : 0;
     run(int(ticket));
-    ticket = warp.first(next);
+    ticket = warp.first(draws_early ? next : draw());
   }
 }
 

@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == kWarpThreads) protocol.check_alone(protocol.draw(Queue::kWorkers));
   __syncthreads();
 
-  publish_short_inputs<kWarps>(rank, protocol, call.inputs, input_state, tables);
-  publish_long_inputs<kWarps, 8>(rank, protocol, call.inputs, input_state);
+  publish_inputs<kWarps>(rank, protocol, call.inputs, input_state, tables);
+  publish_long_rows<kWarps>(rank, protocol, call.inputs, input_state);
   const bool complete = __syncthreads_and(protocol.receive_route_offsets(tables.routes(), threadIdx.x, kThreads));
   if (warp_index() == 0) tables.routes().tile(warp, rank.shape, complete, table);
   __syncthreads();
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp_index() != 0) return;
   if (blockIdx.x == 0) protocol.await_peers_done(warp);
-  if (protocol.leave(warp, 0)) call.mark_failed(warp, table.num_experts);
+  if (protocol.leave(warp, 0) && protocol.has_failed()) call.mark_failed(warp, table.num_experts);
 }
 
 __global__ void __launch_bounds__(kThreads, 1)

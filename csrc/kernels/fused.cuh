@@ -19,14 +19,14 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
   // the helpers, the loader first, so that a small call reaches its first load within them.
   block.enter();
   if (warp_index() < sm90::kMathWarps) {
-    block.publish_short_inputs();
-    if (call.inputs.jobs.are_short) block.pull_head_rows();
+    block.publish_inputs();
+    if (!call.inputs.jobs.rows_are_long) block.pull_head_rows();
   }
   if (warp_index() < sm90::kMathWarps) {
     ptx::grow_registers<sm90::kMathRegisters>();
     block.check_alone();
-    if (!call.inputs.jobs.are_short) {
-      block.publish_long_inputs();
+    if (call.inputs.jobs.rows_are_long) {
+      block.publish_long_rows();
       block.pull_head_rows();
     }
     block.multiply();
@@ -37,9 +37,9 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
     const int helper = warp_index() - sm90::kMathWarps;
     if (helper >= 2) {
       if (helper == 2) {
- block.account_for_call();
- block.pull_tokens();
-}
+        block.account_for_call();
+        block.pull_tokens();
+      }
       block.restage_activations(helper == 2);
     } else if (helper == 1) {
       block.report_progress();

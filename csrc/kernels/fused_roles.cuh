@@ -46,8 +46,8 @@ class FusedBlock {
 
   // Math warps.
 
-  MEGAMOE_DEVICE void publish_short_inputs() const {
-    megamoe::publish_short_inputs<sm90::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
+  MEGAMOE_DEVICE void publish_inputs() const {
+    megamoe::publish_inputs<sm90::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
   }
 
   MEGAMOE_DEVICE void check_alone() const {
@@ -55,8 +55,8 @@ class FusedBlock {
     __syncwarp();
   }
 
-  MEGAMOE_DEVICE void publish_long_inputs() const {
-    megamoe::publish_long_inputs<sm90::kMathWarps, 14>(rank_, protocol(), call_.inputs, shared_.inputs, record_);
+  MEGAMOE_DEVICE void publish_long_rows() const {
+    megamoe::publish_long_rows<sm90::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, record_);
   }
 
   MEGAMOE_DEVICE void pull_head_rows() const {
@@ -80,7 +80,7 @@ class FusedBlock {
         protocol().await_peers_ready(WarpTeam());
         record_(Activity::kPull, rows.tile.index);
         // Head rows lie in the ring's first lap.
-        pull<14>(RowTurn::of(rows, tables().tiles(), rows.first_row), lanes);
+        pull<8>(RowTurn::of(rows, tables().tiles(), rows.first_row), lanes);
         advance(rows, Progress::kPulled);
       }
       job = Team::renew(ticket(Queue::kHeadPulls), [&] { return next; });
@@ -178,22 +178,23 @@ class FusedBlock {
     bool rehearsing = !joins_late;
     uint32_t first = ticket(Queue::kRestages);
     if (joins_late && WarpTeam().lane() == 0) first = protocol().draw(Queue::kRestages);
-    for_each_row_job(Queue::kRestages, first, 0, rank_.shape.intermediate, WarpTeam().first(schedule().num_restagers(rank_.num_workers)), [&](const RowJob& job, auto lanes) {
-      record_(Activity::kAwaitGemm1, job.tile.index);
-      RowTurn turn = afresh().ring_turn(job);
+    for_each_row_job(Queue::kRestages, first, 0, rank_.shape.intermediate,
+                     WarpTeam().first(schedule().num_restagers(rank_.num_workers)), [&](const RowJob& job, auto lanes) {
+                       record_(Activity::kAwaitGemm1, job.tile.index);
+                       RowTurn turn = afresh().ring_turn(job);
       // The first turn runs once without effect, to fetch this code while there is time.
 #pragma unroll 1
-      for (bool arrived = false;; rehearsing = false) {
-        if (!rehearsing && !arrived) {
-          afresh().protocol().await_activations(schedule(), job.tile);
-          record_(Activity::kRestage, job.tile.index);
-          arrived = true;
-        }
-        afresh().restage(turn, lanes, arrived);
-        if (arrived && !turn.step(lanes.rows)) break;
-      }
-      afresh().advance(job, Progress::kRestaged);
-    });
+                       for (bool arrived = false;; rehearsing = false) {
+                         if (!rehearsing && !arrived) {
+                           afresh().protocol().await_activations(schedule(), job.tile);
+                           record_(Activity::kRestage, job.tile.index);
+                           arrived = true;
+                         }
+                         afresh().restage(turn, lanes, arrived);
+                         if (arrived && !turn.step(lanes.rows)) break;
+                       }
+                       afresh().advance(job, Progress::kRestaged);
+                     });
   }
 
   // The reporter has seen the math warps finish their tasks, and their sums need no counter.
@@ -220,7 +221,7 @@ class FusedBlock {
       if (ticket >= schedule.num_items) return loader.finish();
       const auto [layer, item] = schedule.item(block.tables().tiles(), ticket);
       loader.post(layer, item, schedule.ring_row(item.tile), operands(layer).weights.k_blocks(),
- schedule.memory_share(ticket, block.rank_.num_workers));
+                  schedule.memory_share(ticket, block.rank_.num_workers));
     }
 
     MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {

@@ -43,9 +43,10 @@ MEGAMOE_DEVICE uint4 load_global(const uint4* from, uint64_t policy) {
 
 // Predicated, because the compiler would put a branch around a store and the work on its address.
 MEGAMOE_DEVICE void store_global_if(bool stores, void* to, uint4 value) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cg.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(int(stores)),
-               "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cg.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(int(stores)),
+      "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+      : "memory");
 }
 
 MEGAMOE_DEVICE void store_global_if(bool stores, void* to, uint8_t value) {

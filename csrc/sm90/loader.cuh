@@ -4,9 +4,6 @@
 #include "ptx/hints.cuh"
 #include "sm90/pipeline.cuh"
 
-#ifndef X_PACE
-#define X_PACE 11
-#endif
 namespace megamoe::sm90 {
 
 struct Operands {
@@ -170,7 +167,7 @@ class Loader {
  private:
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
-  static constexpr uint32_t kAheadBytesPerCycle = X_PACE;
+  static constexpr uint32_t kAheadBytesPerCycle = 14;
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);
@@ -222,7 +219,8 @@ class Loader {
 
   MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end, uint32_t share) {
     if (!ptx::elect_lane_zero()) return first;
-    return stream.depth() == 1 ? load_stages<false>(stream, first, end, share) : load_stages<true>(stream, first, end, share);
+    return stream.depth() == 1 ? load_stages<false>(stream, first, end, share)
+                               : load_stages<true>(stream, first, end, share);
   }
 
   MEGAMOE_DEVICE void load_output_stage(const Task& task, const Operands& operands) {

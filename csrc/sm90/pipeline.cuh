@@ -68,7 +68,8 @@ struct alignas(16) Task {
   MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
 
   // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
-  // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are rows.
+  // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are
+  // rows.
   MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0, int k_blocks = 0) {
     const uint32_t depth = KStage{tile_width(num_rows), 1}.depth();
     k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;

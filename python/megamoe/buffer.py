@@ -70,7 +70,7 @@ class SymmBuffer:
             symmetric=memory.addresses,
             owner=(memory, self.scratch, status),
         )
-        self._calling = threading.Lock()
+        self._calling = threading.RLock()  # A signal handler may call destroy() in the middle of a call.
         self._blocks_on_peers = not on_gpu and self.num_ranks > 1
         self._finalizer = weakref.finalize(self, _waiting.release_after_calls, self._rank, self.device)
         _waiting.live_ranks.add(self._rank)
@@ -100,30 +100,26 @@ class SymmBuffer:
 
     def check(self) -> None:
         """Waits for the device, and raises CallFailedError if a call failed there."""
-        self._after_calls(lambda: None)
+        with self._calling:
+            self._synchronize()
         self.native()
 
     def destroy(self) -> None:
         """Waits for this rank's calls, then frees its memory. A second call does nothing."""
-        if self._rank is not None:
-            self._after_calls(self._free)
+        with self._calling:
+            if self._rank is None:
+                return
+            self._synchronize()
+            self._finalizer.detach()
+            self._rank = None
+            for name in _TENSORS:
+                vars(self).pop(name, None)
 
-    def _after_calls(self, action: Callable[[], None]) -> None:
-        def wait_and_act() -> None:
-            with self._calling:
-                synchronize(self.device)
-                action()
-
-        if self.num_ranks > 1:
-            _waiting.interruptibly(wait_and_act)
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda" and self.num_ranks > 1:
+            _waiting.interruptibly(lambda: synchronize(self.device))
         else:
-            wait_and_act()
-
-    def _free(self) -> None:
-        self._finalizer.detach()
-        self._rank = None
-        for name in _TENSORS:
-            vars(self).pop(name, None)
+            synchronize(self.device)
 
     def __enter__(self) -> "SymmBuffer":
         return self

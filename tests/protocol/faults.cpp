@@ -48,8 +48,10 @@ void delay() {
 }
 
 int weakened(int order, const void* address) {
-  if (victim("release", address)) return order == __ATOMIC_ACQ_REL || order == __ATOMIC_ACQUIRE ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED;
-  if (victim("acquire", address)) return order == __ATOMIC_ACQ_REL || order == __ATOMIC_RELEASE ? __ATOMIC_RELEASE : __ATOMIC_RELAXED;
+  if (victim("release", address))
+    return order == __ATOMIC_ACQ_REL || order == __ATOMIC_ACQUIRE ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED;
+  if (victim("acquire", address))
+    return order == __ATOMIC_ACQ_REL || order == __ATOMIC_RELEASE ? __ATOMIC_RELEASE : __ATOMIC_RELAXED;
   return order;
 }
 

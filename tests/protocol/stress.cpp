@@ -52,8 +52,15 @@ struct Cluster {
     const Shape shape{num_ranks, kExperts, kExperts / num_ranks, capacity, kTopk, kWidth, kWidth};
     const BufferLayout layout = make_layout(shape, kMaxTileRows);
     for (int index = 0; index < num_ranks; ++index)
-      ranks.push_back({shape, layout, index, kWorkers, kTimeoutNs, &statuses.emplace_back(), layout.outbox,
-                       zeros(layout.scratch_bytes), {}});
+      ranks.push_back({shape,
+                       layout,
+                       index,
+                       kWorkers,
+                       kTimeoutNs,
+                       &statuses.emplace_back(),
+                       layout.outbox,
+                       zeros(layout.scratch_bytes),
+                       {}});
     for (int peer = 0; peer < num_ranks; ++peer) {
       std::byte* symmetric = zeros(layout.symmetric_bytes);
       for (Rank& rank : ranks) rank.symmetric[peer] = symmetric;
@@ -94,8 +101,14 @@ class Pool {
     std::vector<int> statistics(rank.shape.local_experts);
     const Inputs in = inputs(rank, first, count);
     faults::announce(rank, CallKind::kFused);
-    backend.fused(rank, {in, Forecast::of(rank.shape, in.jobs), up_.of(rank), down_.of(rank), kActivation, y.data(),
-                         statistics.data(), {}});
+    backend.fused(rank, {in,
+                         Forecast::of(rank.shape, in.jobs),
+                         up_.of(rank),
+                         down_.of(rank),
+                         kActivation,
+                         y.data(),
+                         statistics.data(),
+                         {}});
     return y;
   }
 
