@@ -86,6 +86,8 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
         if (count > 0) record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
       });
       task = read_task(pipeline, count);  // again, which keeps it out of the main loop's registers
+    } else {
+      pipeline.loaded().await(cursor.count);  // Every phase needs a wait before its barrier is used again.
     }
     if (count > 0) record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
 

@@ -56,9 +56,10 @@ def interruptibly(wait: Callable[[], None]) -> None:
 
 def release_after_calls(rank: _native.Rank, device: torch.device) -> None:
     """For a buffer that was never destroyed: keeps `rank`, and so its memory, until its calls have ended."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        _never_freed.append(rank)  # Waiting would end the capture.
-        return
     ends_on_an_exception = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+    # An error here means that the context is lost, and its calls with it.
     with cancelling(live_ranks if ends_on_an_exception else []), suppress(RuntimeError):
-        synchronize(device)
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            _never_freed.append(rank)  # Waiting would end the capture.
+        else:
+            synchronize(device)
