@@ -30,13 +30,15 @@ def fails(layer, inputs, buffer, path, message):
 
 
 @contextmanager
-def soon(action):
-    timer = threading.Timer(0.3, action)
+def ctrl_c_soon():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
     timer.start()
     try:
         yield
     finally:
         timer.join()
+        signal.signal(signal.SIGINT, previous)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -205,7 +207,7 @@ def test_ctrl_c_ends_a_wait(device, path):
     inputs = layer.inputs(5)
     with layer.ranks(2, 5, timeout_s=FOREVER_S) as ranks:
         buffer = ranks.buffers[0]
-        with soon(lambda: os.kill(os.getpid(), signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+        with ctrl_c_soon(), pytest.raises(KeyboardInterrupt):
             layer.call(inputs, buffer, path)
             buffer.check()
         fails(layer, inputs, buffer, path, "rank 0 was interrupted while waiting for the routing of rank 1")
