@@ -65,10 +65,10 @@ def bf16(experts: Experts) -> None:
             partial(megamoe.moe, *arguments, activation_clamp=CLAMP),
         ]
         times: list[list[float]] = [[], []]
-        for index in (0, 1, 1, 0):  # so that neither always finds the card warmer
+        for index in (0, 1, 1, 0) * 3:  # so that neither always finds the card warmer
             batch.rest()
             times[index].append(testing.time_us(calls[index], experts.device))
-        fp8_us, bf16_us = map(statistics.mean, times)
+        fp8_us, bf16_us = map(statistics.median, times)
         print(f"{tokens:5} tokens: {fp8_us:.1f} us from FP8, {bf16_us:.1f} us from BF16 ({bf16_us / fp8_us - 1:+.1%})")
 
 
