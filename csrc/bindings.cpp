@@ -194,10 +194,18 @@ void bind_backends(py::module_& m) {
   py::class_<Backend>(m, "Backend")
       .def(
           "pack",
-          [](const Backend& backend, Address codes, Address exponents, int num_experts, PackedWeights packed) {
-            backend.pack({at<uint8_t>(codes), at<uint8_t>(exponents), num_experts, packed});
+          [](const Backend& backend, Address codes, Address exponents, int num_experts, int first_row, int num_rows,
+             PackedWeights packed) {
+            backend.pack({at<uint8_t>(codes), at<uint8_t>(exponents), num_experts, first_row, num_rows, packed});
           },
-          without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "packed"_a)
+          without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "first_row"_a, "num_rows"_a, "packed"_a)
+      .def(
+          "map_experts",
+          [](const Backend& backend, Routing logical, int topk, Address table, int num_logical, int num_physical,
+             int rank, Address physical) {
+            backend.map_experts({logical, topk, {at<int>(table), num_logical, num_physical}, rank, at<int>(physical)});
+          },
+          without_gil, "logical"_a, "topk"_a, "table"_a, "num_logical"_a, "num_physical"_a, "rank"_a, "physical"_a)
       .def(
           "greet",
           [](const Backend& backend, const Rank& rank, uint64_t greeting, Address echoes) {

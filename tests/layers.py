@@ -40,8 +40,9 @@ class Layer:
         return testing.random_inputs(tokens, self.hidden, self.experts, self.topk, self.generator, masked_ratio)
 
     def _sizes(self, capacity, options):
+        experts = options.pop("num_slots", self.experts)
         options.setdefault("timeout_s", GPU_TIMEOUT_S if self.device.type == "cuda" else 60)
-        return self.experts, max(capacity, 1), self.topk, self.hidden, self.intermediate, self.device
+        return experts, max(capacity, 1), self.topk, self.hidden, self.intermediate, self.device
 
     def buffer(self, capacity, group=None, **options):
         return megamoe.get_symm_buffer_for_mega_moe(group, *self._sizes(capacity, options), **options)
@@ -52,6 +53,18 @@ class Layer:
     def weights_of(self, buffer):
         own = slice(buffer.rank * buffer.num_local_experts, (buffer.rank + 1) * buffer.num_local_experts)
         return [tuple(part[own] for part in packed) for packed in (self.l1, self.l2)]
+
+    def module(self, buffer, placement=None):
+        """With its own copy of the weights."""
+        slots = range(self.experts) if placement is None else placement
+        own = list(slots[buffer.rank * buffer.num_local_experts :][: buffer.num_local_experts])
+        weights = [tuple(part[own] for part in packed) for packed in (self.l1, self.l2)]
+        return megamoe.MegaMoE(buffer, *weights, activation_clamp=CLAMP, placement=placement)
+
+    def expected(self, inputs):
+        """The bits that any way of running these tokens must give."""
+        with self.buffer(len(inputs.x)) as buffer:
+            return self.call(inputs, buffer)
 
     def call(self, inputs, buffer, function=megamoe.moe, **options):
         return function(*inputs, *self.weights_of(buffer), buffer, **{"activation_clamp": CLAMP} | options)

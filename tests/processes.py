@@ -1,6 +1,7 @@
 """Ranks as separate processes."""
 
 import os
+import socket
 import time
 
 import torch.distributed as dist
@@ -14,6 +15,12 @@ def _main(rank, function, num_ranks, store, arguments):
     dist.init_process_group("gloo", f"file://{store}", world_size=num_ranks, rank=rank)
     function(rank, *arguments)
     dist.destroy_process_group()
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return str(listener.getsockname()[1])
 
 
 def exit_codes(function, num_ranks, folder, *arguments, limit_s=200):

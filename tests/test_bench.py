@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import pytest
 import torch
 from megamoe import testing
 from megamoe.__main__ import main
+from processes import free_port
 
 SMALL = ["--hidden", "256", "--intermediate-hidden", "128", "--num-experts", "8", "--num-topk", "2"]
 SMALL += ["--num-max-tokens-per-rank", "24"]
@@ -28,12 +28,6 @@ def finish(process):
     output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, output + errors
     return output
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def test_no_flags_picks_a_run_and_says_which():

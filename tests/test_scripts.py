@@ -1,4 +1,4 @@
-"""The manual's snippets, the example and the benchmarks run as written."""
+"""The manual's snippets, the examples and the benchmarks run as written."""
 
 import json
 import re
@@ -6,21 +6,71 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+import torch.distributed as dist
+from checkpoints import tensors_of, write
 from layers import Layer
+from models import save_with_tokenizer
+from processes import exit_codes
 from safetensors.torch import save_file
 
 ROOT = Path(__file__).parents[1]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def run(script, *arguments):
     return subprocess.run([sys.executable, ROOT / script, *map(str, arguments)], capture_output=True, text=True)
 
 
-def test_the_api_snippets():
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
-    assert len(snippets) == 3
-    exec("\n".join(snippets), {})
+def snippets_of(page, count):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert len(snippets) == count
+    return "\n".join(snippets)
+
+
+@pytest.fixture
+def default_device(device, monkeypatch):
+    """The snippets take the GPU if there is one."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
+
+
+@pytest.mark.parametrize(("page", "count"), [("api.md", 3), ("deep_gemm.md", 1)])
+def test_the_snippets(default_device, page, count):
+    exec(snippets_of(page, count), {})
+
+
+def follow_the_engine_guide(rank, folder):
+    torch.manual_seed(rank)
+    exec(snippets_of("engines.md", 4), {"folder": folder, "group": dist.group.WORLD})
+
+
+def test_the_engine_guide_on_two_ranks(device, tmp_path, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    write(tmp_path, tensors_of([Layer(torch.device("cpu"))] * 2), config={"num_experts_per_tok": 2})
+    assert exit_codes(follow_the_engine_guide, 2, tmp_path, tmp_path) == [0, 0]
+
+
+def test_the_transformers_guide(default_device, tmp_path, capsys):
+    code = snippets_of("transformers.md", 1)
+    assert GRANITE in code
+    exec(code.replace(GRANITE, str(save_with_tokenizer(tmp_path))), {})
+    assert capsys.readouterr().out.startswith("The sky is ")
+
+
+def test_the_generating_example(device, tmp_path):
+    flags = ["--model", save_with_tokenizer(tmp_path), "--device", device.type, "--max-new-tokens", 5, "--compare"]
+    result = run("examples/granite_generate.py", *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len(result.stdout.splitlines()[0].split()) == 5 and "Perplexity" in result.stdout
+
+
+def test_the_rebalancing_example(device):
+    result = run("examples/rebalance.py", "--device", device.type)
+    assert result.returncode == 0, result.stdout + result.stderr
+    before, after = map(float, re.findall(r"busiest ([\d.]+)x", result.stdout))
+    assert before > 2 and after < 1.1 and "same bits" in result.stdout
 
 
 def test_the_example_on_a_saved_layer(device, tmp_path):

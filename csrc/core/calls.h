@@ -5,6 +5,7 @@
 #include "core/arithmetic.h"
 #include "core/packing.h"
 #include "core/rank.h"
+#include "core/replicas.h"
 #include "core/schedule.h"
 #include "core/timeline.h"
 
@@ -137,6 +138,17 @@ struct CombineCall {
   Bf16* y;
 };
 
+struct MapCall {
+  Routing logical;
+  int topk;
+  ReplicaTable table;
+  int rank;  // Shifts the turns, or every rank's first token would go to the same replica.
+  int* physical;
+
+  MEGAMOE_INLINE int num_slots() const { return logical.num_tokens * topk; }
+  MEGAMOE_INLINE void map(int slot) const { physical[slot] = table.pick(logical.id(slot), slot / topk + rank); }
+};
+
 struct GreetCall {
   uint64_t greeting;
   uint64_t* echoes;  // [peer]
@@ -147,6 +159,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
   virtual void pack(const PackCall&) const = 0;
+  virtual void map_experts(const MapCall&) const = 0;
   virtual void greet(const Rank&, const GreetCall&) const = 0;
   virtual void fused(const Rank&, const FusedCall&) const = 0;
   virtual void dispatch(const Rank&, const DispatchCall&) const = 0;

@@ -6,9 +6,11 @@
 namespace megamoe {
 
 struct PackCall {
-  const uint8_t* codes;      // [experts][N][K / 2]
-  const uint8_t* exponents;  // [experts][N][K / 32]
+  const uint8_t* codes;      // [experts][num_rows][K / 2]
+  const uint8_t* exponents;  // [experts][num_rows][K / 32]
   int num_experts;
+  // All of an expert's rows, or its gates or ups alone. The bytes of the other rows are left as they are.
+  int first_row, num_rows;
   PackedWeights packed;
 
   // A unit of work is two rows eight apart, because their exponent offsets share bytes.
@@ -47,7 +49,9 @@ MEGAMOE_INLINE void pack_row_pair(const Team& team, const PackCall& call, int64_
   const int expert = pair / (packed.num_rows / 2), pair_in_expert = pair % (packed.num_rows / 2);
   for (int half = 0; half < 2; ++half) {
     const int row = pair_in_expert / 8 * 16 + half * 8 + pair_in_expert % 8;
-    const size_t first_group = (size_t(expert) * packed.num_rows + packed.original_row(row)) * num_groups;
+    const int source_row = packed.original_row(row) - call.first_row;
+    if (source_row < 0 || source_row >= call.num_rows) return;
+    const size_t first_group = (size_t(expert) * call.num_rows + source_row) * num_groups;
     const auto* groups = reinterpret_cast<const GroupCodes*>(call.codes) + first_group;
     const uint8_t* exponents = call.exponents + first_group;
 

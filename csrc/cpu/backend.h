@@ -8,6 +8,7 @@ namespace megamoe::cpu {
 class CpuBackend final : public Backend {
  public:
   void pack(const PackCall&) const override;
+  void map_experts(const MapCall&) const override;
   void greet(const Rank&, const GreetCall&) const override;
   void fused(const Rank&, const FusedCall&) const override;
   void dispatch(const Rank&, const DispatchCall&) const override;

@@ -1,4 +1,4 @@
-// Packing, and each step of the unfused path.
+// Every operation but the fused call.
 #include "cpu/backend.h"
 #include "cpu/multiply.h"
 #include "cpu/worker.h"
@@ -22,6 +22,10 @@ void transfer_rows(Worker& worker, Once once, Move move) {
 
 void CpuBackend::pack(const PackCall& call) const {
   for (int64_t pair = 0; pair < call.num_row_pairs(); ++pair) pack_row_pair(SoloTeam(), call, pair);
+}
+
+void CpuBackend::map_experts(const MapCall& call) const {
+  for (int slot = 0; slot < call.num_slots(); ++slot) call.map(slot);
 }
 
 void CpuBackend::greet(const Rank& rank, const GreetCall& call) const {

@@ -40,6 +40,7 @@ class HopperBackend final : public Backend {
   HopperBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) { preload_once(device); }
 
   void pack(const PackCall& call) const override { run(call); }
+  void map_experts(const MapCall& call) const override { run(call); }
   void greet(const Rank& rank, const GreetCall& call) const override { run(rank, call); }
   void fused(const Rank& rank, const FusedCall& call) const override { run(rank, call); }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }

@@ -34,6 +34,7 @@ void launch(const Rank&, const DispatchCall&, cudaStream_t);
 void launch(const Rank&, const CombineCall&, cudaStream_t);
 void launch(const GemmCall&, cudaStream_t);
 void launch(const PackCall&, cudaStream_t);
+void launch(const MapCall&, cudaStream_t);
 void launch(const StageCall&, cudaStream_t);
 void launch(const SwigluCall&, cudaStream_t);
 

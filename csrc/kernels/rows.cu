@@ -1,4 +1,4 @@
-// Kernels that give each row to one warp: packing weights, staging tokens, and the unfused SwiGLU.
+// Kernels that give each row to one warp: packing weights, mapping ids, staging tokens, and the unfused SwiGLU.
 #include "device/staging.cuh"
 #include "kernels/launch.h"
 
@@ -16,6 +16,13 @@ MEGAMOE_DEVICE void for_each_row(int64_t num_rows, Run run) {
 
 __global__ void __launch_bounds__(kThreads) pack_weights_kernel(const __grid_constant__ PackCall call) {
   for_each_row(call.num_row_pairs(), [&](int64_t pair) { pack_row_pair(WarpTeam(), call, pair); });
+}
+
+__global__ void __launch_bounds__(kThreads) map_experts_kernel(const __grid_constant__ MapCall call) {
+  static_assert(kMaxTopk <= kWarpThreads);
+  for_each_row(call.logical.num_tokens, [&](int token) {
+    if (WarpTeam().lane() < call.topk) call.map(token * call.topk + WarpTeam().lane());
+  });
 }
 
 __global__ void __launch_bounds__(kThreads) stage_tokens_kernel(const __grid_constant__ StageCall call) {
@@ -39,12 +46,17 @@ __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant_
 
 void preload_rows() {
   preload(pack_weights_kernel);
+  preload(map_experts_kernel);
   preload(stage_tokens_kernel);
   preload(swiglu_kernel);
 }
 
 void launch(const PackCall& call, cudaStream_t stream) {
   pack_weights_kernel<<<grid_for(call.num_row_pairs()), kThreads, 0, stream>>>(call);
+}
+
+void launch(const MapCall& call, cudaStream_t stream) {
+  map_experts_kernel<<<grid_for(call.logical.num_tokens), kThreads, 0, stream>>>(call);
 }
 
 void launch(const StageCall& call, cudaStream_t stream) {

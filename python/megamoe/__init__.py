@@ -6,23 +6,30 @@ from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.failures import CallFailedError
 from megamoe.fused import fp8_fp4_mega_moe, moe
 from megamoe.local import LocalRanks
+from megamoe.module import MegaMoE
+from megamoe.placement import map_experts, propose_placement, replica_table
 from megamoe.quantize import quantize_fp8, quantize_mxfp4
 from megamoe.timeline import record_timeline
-from megamoe.weights import pack_weights, transform_weights_for_mega_moe, validate_mxfp4
+from megamoe.weights import pack_weights, replace_expert, transform_weights_for_mega_moe, validate_mxfp4
 
 __all__ = [
     "CallFailedError",
     "LocalRanks",
+    "MegaMoE",
     "SymmBuffer",
     "__version__",
     "fp8_fp4_mega_moe",
     "get_symm_buffer_for_mega_moe",
+    "map_experts",
     "moe",
     "pack_weights",
+    "propose_placement",
     "quantize_fp8",
     "quantize_mxfp4",
     "record_timeline",
     "reference",
+    "replace_expert",
+    "replica_table",
     "transform_weights_for_mega_moe",
     "unfused",
     "validate_mxfp4",

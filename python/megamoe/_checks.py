@@ -34,7 +34,8 @@ def check_tensor(
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to {' or '.join(map(str, dtypes))}")
     sizes = tensor.shape
-    if sizes != shape and not _fits(sizes, shape):
+    # The compiler warns of a cache.
+    if sizes != shape and not (_fits.__wrapped__ if torch.compiler.is_compiling() else _fits)(sizes, shape):
         raise ValueError(f"{name} has shape {list(sizes)}; pass a tensor of shape [{', '.join(map(str, shape))}]")
     if device is not None:
         check_device(name, tensor, device)

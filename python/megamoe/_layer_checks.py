@@ -26,10 +26,14 @@ def check_inputs(x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, 
     """Returns the number of tokens."""
     num_tokens = check_tokens("x", x, buffer.hidden, buffer.device).shape[0]
     check_capacity("x", num_tokens, buffer)
+    check_routing(topk_idx, topk_weights, num_tokens, buffer)
+    return num_tokens
+
+
+def check_routing(topk_idx: torch.Tensor, topk_weights: torch.Tensor, num_tokens: int, buffer: SymmBuffer) -> None:
     slots = (num_tokens, buffer.num_topk)
     check_tensor("topk_idx", topk_idx, (torch.int64, torch.int32), slots, buffer.device)
     check_tensor("topk_weights", topk_weights, FLOATS, slots, buffer.device)
-    return num_tokens
 
 
 def check_staged_inputs(num_tokens: int, buffer: SymmBuffer) -> tuple[Pair, torch.Tensor, torch.Tensor]:

@@ -12,6 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
+from megamoe.symmetric import anonymous_file
+
+_DEFAULT_PORT = "8361"
 _SET_UP_TIMEOUT = timedelta(minutes=10)
 _PR_SET_PDEATHSIG = 1
 
@@ -23,8 +26,7 @@ def spawn_ranks(command: str, run_rank: Callable[[int, str], int], num_ranks: in
     """
     # Every rank is on this machine, whose name need not resolve.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with open(os.memfd_create("megamoe-meeting"), "r+b") as file:
-        os.fchmod(file.fileno(), 0o600)
+    with open(anonymous_file("megamoe-meeting"), "r+b") as file:
         arguments = (run_rank, f"file:///proc/{os.getpid()}/fd/{file.fileno()}", os.getpid())
         ranks = start_processes(_rank_process, arguments, num_ranks, join=False, daemon=True)
         try:
@@ -45,6 +47,10 @@ def _rank_process(rank: int, run_rank: Callable[[int, str], int], meeting_point:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # The parent may have gone before that took effect.
     sys.exit(run_rank(rank, meeting_point) if os.getppid() == parent else 1)
+
+
+def master_address() -> str:
+    return f"{os.environ.get('MASTER_ADDR', '127.0.0.1')}:{os.environ.get('MASTER_PORT', _DEFAULT_PORT)}"
 
 
 def device_of(rank: int, device_type: str) -> torch.device:

@@ -1,10 +1,11 @@
 """One rank's share of the memory that a layer's calls communicate through."""
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,12 +15,16 @@ from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe._devices import DeviceLike, backend_for, resolve_device, resolve_num_sms, synchronize
 from megamoe.failures import CallFailedError
 from megamoe.quantize import SCALE_FORMATS
-from megamoe.weights import WeightShape
+from megamoe.weights import layer_shapes
 
 __all__ = ["CallFailedError", "SymmBuffer", "get_symm_buffer_for_mega_moe"]
 
 _TENSORS = ("buffer", "scratch", "x", "x_sf", "topk_idx", "topk_weights")
 _DESTROYED = "buffer has been destroyed; create another with get_symm_buffer_for_mega_moe"
+
+# An operator takes only tensors and numbers, so it finds its buffer here.
+_by_number: weakref.WeakValueDictionary[int, "SymmBuffer"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 class SymmBuffer:
@@ -30,6 +35,7 @@ class SymmBuffer:
     ) -> None:
         _set_up.check_addresses(rank, memory)
         self.config = config
+        self.group: dist.ProcessGroup | None = None
         self.rank = rank
         self.num_ranks = config.num_ranks
         self.num_experts = config.num_experts
@@ -39,10 +45,7 @@ class SymmBuffer:
         self.hidden = config.hidden
         self.intermediate_hidden = config.intermediate_hidden
         self.x_sf_format = config.x_sf_format
-        self.weight_shapes = (
-            WeightShape(self.num_local_experts, 2 * self.intermediate_hidden, self.hidden, gated=True),
-            WeightShape(self.num_local_experts, self.hidden, self.intermediate_hidden, gated=False),
-        )
+        self.weight_shapes = layer_shapes(self.num_local_experts, self.hidden, self.intermediate_hidden)
         self.device = memory.local.device
         self.timeout_s = timeout_s
         self.num_sms = num_sms
@@ -70,6 +73,12 @@ class SymmBuffer:
             symmetric=memory.addresses,
             owner=(memory, self.scratch, status),
         )
+        self.number = next(_numbers)
+        _by_number[self.number] = self
+        # The operator claims to write this, so that a compiler neither drops nor reorders the calls that peers wait
+        # for. As a parameter it has a fixed address, without which a graph that writes it is not captured.
+        with torch.inference_mode(False):
+            self.order = torch.nn.Parameter(torch.zeros(1, dtype=torch.int32, device=self.device), requires_grad=False)
         self._calling = threading.RLock()  # A signal handler may call destroy() in the middle of a call.
         self._blocks_on_peers = not on_gpu and self.num_ranks > 1
         self._finalizer = weakref.finalize(self, _waiting.release_after_calls, self._rank, self.device)
@@ -111,7 +120,7 @@ class SymmBuffer:
                 return
             self._synchronize()
             self._finalizer.detach()
-            self._rank = None
+            self._rank = self.group = None
             for name in _TENSORS:
                 vars(self).pop(name, None)
 
@@ -120,6 +129,13 @@ class SymmBuffer:
             _waiting.interruptibly(lambda: synchronize(self.device))
         else:
             synchronize(self.device)
+
+    def __deepcopy__(self, memo: object) -> "SymmBuffer":
+        """A copy of a model shares its buffer, since only all ranks together can make another."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a SymmBuffer cannot be pickled, and nor can a module that has one; save its state_dict()")
 
     def __enter__(self) -> "SymmBuffer":
         return self
@@ -132,6 +148,12 @@ class SymmBuffer:
 
         def __getattr__(self, name: str) -> None:
             raise AttributeError(_DESTROYED if name in _TENSORS else f"a SymmBuffer has no attribute {name!r}")
+
+
+def buffer_numbered(number: int) -> SymmBuffer:
+    if (buffer := _by_number.get(number)) is None:
+        raise RuntimeError(f"buffer_number is {number}, and no such buffer is alive; keep it while its graphs run")
+    return buffer
 
 
 def greeter_of(buffer: SymmBuffer) -> _set_up.Greeter:
@@ -186,4 +208,5 @@ def get_symm_buffer_for_mega_moe(
     greeter = greeter_of(buffer)
     greetings = symmetric.gather(group, symmetric.on_every_rank(group, greeter.greet, resolved), resolved)
     symmetric.on_every_rank(group, lambda: greeter.verify(greetings), resolved)
+    buffer.group = group
     return buffer

@@ -1,9 +1,10 @@
-"""The two entry points of the fused kernel."""
+"""The two entry points of the fused kernel, and the operator that stands for `moe` in a compiled graph."""
 
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, Tokens, check_choice
+from megamoe._checks import Pair, Tokens, check_choice, check_pair, check_tensor
+from megamoe._gradients import refuse_gradient
 from megamoe._layer_checks import (
     check_buffer,
     check_capacity,
@@ -15,7 +16,7 @@ from megamoe._layer_checks import (
     make_output,
 )
 from megamoe._operands import Operands, make_activation, optional_address
-from megamoe.buffer import SymmBuffer
+from megamoe.buffer import SymmBuffer, buffer_numbered
 
 
 def moe(
@@ -37,17 +38,88 @@ def moe(
     Every rank of the buffer must call, also with no tokens. `x` is BF16 [tokens, H] or the result of
     `quantize_fp8`. An id outside [0, num_experts) marks an unused slot.
     """
+    statistics = cumulative_local_expert_recv_stats
+    layer = (x, topk_idx, topk_weights, l1_weights, l2_weights, buffer)
+    if not torch.compiler.is_compiling():
+        y = _run(*layer, statistics, make_activation(activation, activation_clamp, fast_math), out)
+        return refuse_gradient(y, x, topk_weights)
+    y = torch.ops.megamoe.moe(
+        *operator_arguments(*layer),
+        statistics,
+        activation=activation,
+        activation_clamp=activation_clamp,
+        fast_math=fast_math,
+    )
+    y = refuse_gradient(y, x, topk_weights)
+    return y if out is None else check_tensor("out", out, [torch.bfloat16], tuple(y.shape), y.device).copy_(y)
+
+
+def operator_arguments(
+    x: Tokens,
+    topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    buffer: SymmBuffer,
+) -> tuple[torch.Tensor | int | None, ...]:
+    """The positional arguments of `moe` as `torch.ops.megamoe.moe` takes them."""
+    values, scales = (x, None) if isinstance(x, torch.Tensor) else check_pair("x", x, "pass BF16, or (FP8, scales)")
+    if values.dtype == torch.float8_e4m3fn:
+        values = values.view(torch.uint8)  # PyTorch's checks of an operator cannot compare FP8.
+    tokens = values.detach(), None if scales is None else scales.detach()
+    return *tokens, topk_idx, topk_weights.detach(), *l1_weights, *l2_weights, buffer.number, buffer.order
+
+
+@torch.library.custom_op("megamoe::moe", mutates_args=("buffer_order", "cumulative_local_expert_recv_stats"))
+def _operator(
+    x: torch.Tensor,
+    x_sf: torch.Tensor | None,
+    topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor,
+    l1_blocks: torch.Tensor,
+    l1_row_scales: torch.Tensor,
+    l2_blocks: torch.Tensor,
+    l2_row_scales: torch.Tensor,
+    buffer_number: int,
+    buffer_order: torch.Tensor,
+    cumulative_local_expert_recv_stats: torch.Tensor | None,
+    *,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+) -> torch.Tensor:
+    return _run(
+        x if x_sf is None else (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x, x_sf),
+        topk_idx,
+        topk_weights,
+        (l1_blocks, l1_row_scales),
+        (l2_blocks, l2_row_scales),
+        buffer_numbered(buffer_number),
+        cumulative_local_expert_recv_stats,
+        make_activation(activation, activation_clamp, fast_math),
+        None,
+    )
+
+
+@_operator.register_fake
+def _(x: torch.Tensor, *arguments: object, **options: object) -> torch.Tensor:
+    return x.new_empty(x.shape, dtype=torch.bfloat16)
+
+
+def _run(
+    x: Tokens,
+    topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    buffer: SymmBuffer,
+    statistics: torch.Tensor | None,
+    activation: _native.Activation,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
     check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
-    statistics = cumulative_local_expert_recv_stats
-    _launch(
-        y,
-        (x, topk_idx, topk_weights),
-        (l1_weights, l2_weights),
-        buffer,
-        statistics,
-        make_activation(activation, activation_clamp, fast_math),
-    )
+    _launch(y, (x, topk_idx, topk_weights), (l1_weights, l2_weights), buffer, statistics, activation)
     return y
 
 

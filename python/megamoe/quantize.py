@@ -10,6 +10,7 @@ SCALE_FORMATS = {"ue8m0": torch.int32, "fp32": torch.float32}
 _FP4_MAX = 6.0
 _FP8_MAX = 448.0
 _CHUNK_VALUES = 1 << 25
+_CPU_CHUNK_VALUES = 1 << 20  # The temporaries then stay in its cache.
 
 
 def _covering_exponent(largest: torch.Tensor, format_max: float) -> torch.Tensor:
@@ -20,8 +21,25 @@ def _covering_exponent(largest: torch.Tensor, format_max: float) -> torch.Tensor
     return torch.where(largest == 0, 1, byte).clamp(1, 253)
 
 
-def _inverse_scale(byte: torch.Tensor) -> torch.Tensor:
-    return ((254 - byte) << 23).view(torch.float32)
+def _scale_groups(values: torch.Tensor, group_size: int, format_max: float, powers_of_two: bool) -> Pair:
+    """The values within `format_max`, and the FP32 scale of each group along the last dimension."""
+    groups = values.float().unflatten(-1, (values.shape[-1] // group_size, group_size))
+    largest = groups.abs().amax(-1)
+    if powers_of_two:
+        scales = (_covering_exponent(largest, format_max) << 23).view(torch.float32)
+    else:
+        scales = (largest / format_max).clamp(min=torch.finfo(torch.float32).tiny)
+    return (groups / scales.unsqueeze(-1)).clamp_(-format_max, format_max).flatten(-2).contiguous(), scales.contiguous()
+
+
+def is_ue8m0(scales: torch.Tensor) -> torch.Tensor:
+    """Which FP32 scales are powers of two that a byte can hold."""
+    return (torch.frexp(scales).mantissa == 0.5) & (scales >= 2.0**-127)
+
+
+def exponent_bytes(scales: torch.Tensor) -> torch.Tensor:
+    """FP32 powers of two as UE8M0."""
+    return (scales.view(torch.int32) >> 23).to(torch.uint8)
 
 
 def _fp4_codes(values: torch.Tensor) -> torch.Tensor:
@@ -29,6 +47,19 @@ def _fp4_codes(values: torch.Tensor) -> torch.Tensor:
     # FP4 has steps of 0.5 up to 2, of 1 up to 4, and of 2 above. round() breaks ties to even.
     code = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
     return code.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
+
+
+def round_to_fp4(values: torch.Tensor, group_size: int, powers_of_two: bool) -> Pair:
+    """uint8 codes, two a byte, and FP32 scales."""
+    scaled, scales = _scale_groups(values, group_size, _FP4_MAX, powers_of_two)
+    nibbles = _fp4_codes(scaled)
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4, scales
+
+
+def round_to_fp8(values: torch.Tensor, group_size: int, powers_of_two: bool) -> Pair:
+    """E4M3 values and FP32 scales."""
+    scaled, scales = _scale_groups(values, group_size, _FP8_MAX, powers_of_two)
+    return scaled.to(torch.float8_e4m3fn), scales
 
 
 @torch.no_grad()
@@ -43,17 +74,15 @@ def quantize_mxfp4(weights: torch.Tensor) -> Pair:
         raise ValueError(f"weights has K = {k}; pad it to a positive multiple of {GROUP_K}")
     codes = weights.new_empty((experts, rows, k // 2), dtype=torch.uint8)
     exponents = weights.new_empty((experts, rows, k // GROUP_K), dtype=torch.uint8)
-    step = max(1, _CHUNK_VALUES // max(1, rows * k))
+    step = max(1, (_CPU_CHUNK_VALUES if weights.is_cpu else _CHUNK_VALUES) // max(1, rows * k))
     for first in range(0, experts, step):
-        groups = weights[first : first + step].float().unflatten(2, (-1, GROUP_K))
-        largest = groups.abs().amax(3)
-        if not largest.isfinite().all():
-            expert, row, _ = (~largest.isfinite()).nonzero()[0].tolist()
+        chunk = slice(first, first + step)
+        part = weights[chunk].float()
+        if not part.isfinite().all():
+            expert, row = (~part.isfinite()).any(2).nonzero()[0].tolist()
             raise ValueError(f"weights[{first + expert}, {row}] holds NaN or infinity; MXFP4 needs finite weights")
-        byte = _covering_exponent(largest, _FP4_MAX)
-        nibbles = _fp4_codes(groups * _inverse_scale(byte).unsqueeze(3)).flatten(2)
-        codes[first : first + step] = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-        exponents[first : first + step] = byte
+        codes[chunk], scales = round_to_fp4(part, GROUP_K, powers_of_two=True)
+        exponents[chunk] = exponent_bytes(scales)
     return codes, exponents
 
 
@@ -66,17 +95,10 @@ def quantize_fp8(x: torch.Tensor, x_sf_format: str = "ue8m0") -> Pair:
     """
     check_tensor("x", x, FLOATS, ("tokens", "H"))
     check_choice("x_sf_format", x_sf_format, list(SCALE_FORMATS))
-    tokens, width = x.shape
+    width = x.shape[1]
     if width == 0 or width % BLOCK_K:
         raise ValueError(f"x has H = {width}; pad it to a positive multiple of {BLOCK_K}")
-    group_size = BLOCK_K if x_sf_format == "fp32" else GROUP_K
-    groups = x.float().contiguous().view(tokens, width // group_size, group_size)
-    largest = groups.abs().amax(2)
     if x_sf_format == "fp32":
-        scales = (largest / _FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-        scaled = groups / scales.unsqueeze(2)
-    else:
-        byte = _covering_exponent(largest, _FP8_MAX)
-        scales = byte.to(torch.uint8).view(torch.int32)
-        scaled = groups * _inverse_scale(byte).unsqueeze(2)
-    return scaled.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(tokens, width), scales
+        return round_to_fp8(x, BLOCK_K, powers_of_two=False)
+    values, scales = round_to_fp8(x, GROUP_K, powers_of_two=True)
+    return values, exponent_bytes(scales).view(torch.int32)

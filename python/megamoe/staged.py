@@ -1,6 +1,7 @@
 """Rows in the layout that the GEMM reads. csrc/core/staged_layout.h defines it."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +16,10 @@ def padded(num_rows: int) -> int:
 
 
 @functools.cache
-def _positions() -> torch.Tensor:
-    rows = [[_native.staged_position(row, k) for k in range(BLOCK_K)] for row in range(ROW_ALIGNMENT)]
-    return torch.tensor(rows, device="cpu")
+def word_positions(device: torch.device) -> torch.Tensor:
+    """Where each four codes of a run of rows are staged. The first use on a device cannot be captured."""
+    places = itertools.product(range(ROW_ALIGNMENT), range(0, BLOCK_K, 4))
+    return torch.tensor([(row * BLOCK_K + _native.staged_position(row, k)) // 4 for row, k in places], device=device)
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,10 @@ class StagedTokens:
 
     def to_rows(self) -> Pair:
         """The same values in plain order: float8_e4m3fn [rows, K] and float32 scales [rows, 1]."""
-        runs = self.codes.unflatten(1, (-1, ROW_ALIGNMENT))
-        ordered = runs.gather(3, _positions().to(runs.device).expand_as(runs)).flatten(1, 2)
-        values = ordered.transpose(0, 1).flatten(1).view(torch.float8_e4m3fn)
+        positions, k_blocks = word_positions(self.codes.device), len(self.codes)
+        words = self.codes.view(torch.int32).view(-1, len(positions)).index_select(1, positions)
+        lines = words.view(k_blocks, len(self.scales), BLOCK_K // 4)
+        values = lines.transpose(0, 1).flatten(1).view(torch.float8_e4m3fn)
         return values[: self.num_rows], self.scales[: self.num_rows, None]
 
     def check(self, name: str, k: int, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """Zeroed memory of one size on every rank, which every rank can address."""
 
+import ctypes
 import mmap
 import os
 import socket
@@ -15,6 +16,8 @@ T = TypeVar("T")
 
 SHARED_GPU_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
+_MFD_CLOEXEC = 1
+
 
 @dataclass
 class SymmetricMemory:
@@ -28,13 +31,19 @@ def gather(group: dist.ProcessGroup | None, value: T, device: torch.device | Non
     if group is None or group.size() == 1:
         return [value]
     values: list[Any] = [None] * group.size()
-    with torch.cuda.device(device) if device and device.type == "cuda" else nullcontext():
+    on_device = torch.cuda.device(device) if device and device.type == "cuda" else nullcontext()
+    with on_device, torch.inference_mode(False):  # Gloo's threads cannot write tensors made in that mode.
         dist.all_gather_object(values, value, group=group)
     return values
 
 
-def on_every_rank(group: dist.ProcessGroup | None, step: Callable[[], T], device: torch.device | None = None) -> T:
-    """Runs a step of set-up. If it fails on one rank it raises on all, so that none is left waiting."""
+def on_every_rank(
+    group: dist.ProcessGroup | None,
+    step: Callable[[], T],
+    device: torch.device | None = None,
+    step_name: str = "set-up",
+) -> T:
+    """Runs a step that ranks take together. If it fails on one rank it raises on all, so that none is left waiting."""
     try:
         result = step()
     except Exception as error:
@@ -43,7 +52,7 @@ def on_every_rank(group: dist.ProcessGroup | None, step: Callable[[], T], device
     reports: list[str | None] = gather(group, None, device)
     for rank, report in enumerate(reports):
         if report is not None:
-            raise RuntimeError(f"set-up failed on rank {rank}: {report}")
+            raise RuntimeError(f"{step_name} failed on rank {rank}: {report}")
     return result
 
 
@@ -87,14 +96,22 @@ def _allocate_on_gpus(group: dist.ProcessGroup, num_bytes: int, device: torch.de
     return SymmetricMemory(local, on_every_rank(group, find_peers, device), handle)
 
 
+def anonymous_file(name: str) -> int:
+    """The descriptor of a private file in memory, which leaves no name behind, however the process ends."""
+    # Not os.memfd_create, which a Python that was built for old systems lacks, as conda-forge's is.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"cannot create a file in memory: {os.strerror(ctypes.get_errno())}")
+    os.fchmod(descriptor, 0o600)
+    return descriptor
+
+
 def _allocate_shared(group: dist.ProcessGroup, num_bytes: int) -> SymmetricMemory:
-    # An anonymous file has no name to leave behind, however the process ends.
     with ExitStack() as files:
 
         def create() -> tuple[str, str]:
-            descriptor = os.memfd_create("megamoe")
+            descriptor = anonymous_file("megamoe")
             files.callback(os.close, descriptor)
-            os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, num_bytes)
             return socket.gethostname(), f"/proc/{os.getpid()}/fd/{descriptor}"
 

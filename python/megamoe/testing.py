@@ -94,6 +94,11 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
 
 def time_us(call: Callable[[], object], device: torch.device, repeats: int = 20, warm_ups: int = 3) -> float:
     """The median time of a call. On a GPU it is device time, with a cold L2 and every launch already queued."""
+    return statistics.median(times_us(call, device, repeats, warm_ups))
+
+
+def times_us(call: Callable[[], object], device: torch.device, repeats: int, warm_ups: int) -> list[float]:
+    """The times that `time_us` takes the median of."""
     for _ in range(warm_ups):
         call()
     if device.type == "cpu":
@@ -101,18 +106,24 @@ def time_us(call: Callable[[], object], device: torch.device, repeats: int = 20,
         for _ in range(repeats):
             began = time.perf_counter()
             call()
-            times.append(time.perf_counter() - began)
-        return 1e6 * statistics.median(times)
+            times.append(1e6 * (time.perf_counter() - began))
+        return times
 
-    flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
-    flush.sum()
+    flush = l2_flusher(device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     torch.cuda.synchronize(device)
     torch.cuda._sleep(60_000_000)  # cycles, in which the host runs ahead
     for start, stop in events:
-        flush.sum()
+        flush()
         start.record()
         call()
         stop.record()
     torch.cuda.synchronize(device)
-    return 1e3 * float(statistics.median(start.elapsed_time(stop) for start, stop in events))
+    return [1e3 * start.elapsed_time(stop) for start, stop in events]
+
+
+def l2_flusher(device: torch.device) -> Callable[[], object]:
+    """A call that evicts everything from a GPU's L2. It reads, so it leaves nothing to be written back."""
+    filler = torch.zeros(_FLUSH_BYTES // 4, device=device)
+    filler.sum()
+    return filler.sum

@@ -10,8 +10,19 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
-from megamoe._checks import FLOATS, Pair, Tokens, check_features, check_range, check_rows, check_tensor, check_tokens
+from megamoe._checks import (
+    FLOATS,
+    Pair,
+    Tokens,
+    check_dense,
+    check_features,
+    check_range,
+    check_rows,
+    check_tensor,
+    check_tokens,
+)
 from megamoe._devices import backend_for, require_supported, resolve_num_sms
+from megamoe._gradients import refuse_gradient
 from megamoe._layer_checks import (
     check_buffer,
     check_capacity,
@@ -103,7 +114,12 @@ def stage_tokens(x: Tokens) -> StagedTokens:
 
 
 def grouped_gemm(
-    tokens: StagedTokens | Tokens, weights: Pair, rows_per_expert: torch.Tensor, *, num_sms: int | None = None
+    tokens: StagedTokens | Tokens,
+    weights: Pair,
+    rows_per_expert: torch.Tensor,
+    *,
+    num_sms: int | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Multiplies each expert's rows by its packed weights: BF16 [rows, N], in the original order of N."""
     shape = check_packed("weights", weights, None)
@@ -119,7 +135,9 @@ def grouped_gemm(
     else:
         check_tokens("tokens", tokens, shape.k, device)
         tokens = stage_tokens(tokens)
-    out = torch.empty((tokens.num_rows, shape.rows), dtype=torch.bfloat16, device=device)
+    if out is None:
+        out = torch.empty((tokens.num_rows, shape.rows), dtype=torch.bfloat16, device=device)
+    check_dense("out", check_tensor("out", out, [torch.bfloat16], (tokens.num_rows, shape.rows), device))
     operands = Operands()
     backend_for(device).gemm(
         tokens=tokens.native(),
@@ -228,4 +246,5 @@ def moe(
         activation_clamp=activation_clamp,
         fast_math=fast_math,
     )
-    return combine(grouped_gemm(hidden, l2_weights, counts, num_sms=buffer.num_sms), received, buffer, out=y)
+    combine(grouped_gemm(hidden, l2_weights, counts, num_sms=buffer.num_sms), received, buffer, out=y)
+    return refuse_gradient(y, x, topk_weights)

@@ -9,7 +9,9 @@ import torch
 
 from megamoe import _native
 from megamoe._checks import (
+    FLOATS,
     Pair,
+    check_choice,
     check_dense,
     check_device,
     check_features,
@@ -21,9 +23,12 @@ from megamoe._checks import (
 from megamoe._devices import backend_for, require_supported
 from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS, GROUP_K, MAX_EXPONENT_OFFSET, WEIGHT_FORMAT_VERSION
 from megamoe._operands import Operands
+from megamoe.quantize import exponent_bytes, is_ue8m0, quantize_mxfp4
 
+_CODE_DTYPES = (torch.uint8, torch.int8)
 _SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu, torch.float32, torch.int32)
 _CHUNK_BYTES = 32 << 20  # of codes, which bounds the temporary memory
+_PROJECTIONS = ("gate", "up", "gate_up", "down")
 _PACK_IT = "pass the result of megamoe.transform_weights_for_mega_moe"
 
 
@@ -39,21 +44,37 @@ class WeightShape(NamedTuple):
         blocks = (self.experts, self.rows // BLOCK_ROWS, self.k // BLOCK_K, BLOCK_BYTES)
         return blocks, (self.experts, WEIGHT_FORMAT_VERSION, halves, self.rows // halves)
 
+    def zeros(self, device: torch.device) -> Pair:
+        """Packed weights that are all zero."""
+        blocks, row_scales = self.packed_sizes()
+        return (
+            torch.zeros(blocks, dtype=torch.uint8, device=device),
+            torch.zeros(row_scales, dtype=torch.float32, device=device),
+        )
+
     def __str__(self) -> str:
         kind = "gate and up" if self.gated else "plain"
         return f"{self.experts} experts of {self.rows} x {self.k} ({kind})"
 
 
+def layer_shapes(experts: int, hidden: int, intermediate: int) -> tuple[WeightShape, WeightShape]:
+    return WeightShape(experts, 2 * intermediate, hidden, gated=True), WeightShape(experts, hidden, intermediate, False)
+
+
+def _scale_columns(scales: torch.Tensor, k: int) -> int:
+    return k // (BLOCK_K if scales.dtype == torch.int32 else GROUP_K)
+
+
 def _check_mxfp4(name: str, weights: Pair, gated: bool) -> WeightShape:
     codes, scales = check_pair(name, weights, "pass (codes, scales), as megamoe.quantize_mxfp4 returns them")
-    check_tensor(f"{name} codes", codes, [torch.uint8, torch.int8], ("experts", "N", "K / 2"))
+    check_tensor(f"{name} codes", codes, _CODE_DTYPES, ("experts", "N", "K / 2"))
     shape = WeightShape(len(codes), codes.shape[1], 2 * codes.shape[2], gated)
     check_range(f"the number of experts in {name}", shape.experts, 1, _native.MAX_EXPERTS)
     check_features(f"K of {name}", shape.k)
     step = BLOCK_ROWS * (2 if gated else 1)
     check_range(f"N of {name}", shape.rows, step, 2 * _native.MAX_FEATURES, step)
-    per_scale = BLOCK_K if scales.dtype == torch.int32 else GROUP_K
-    check_tensor(f"{name} scales", scales, _SCALE_DTYPES, (*codes.shape[:2], shape.k // per_scale), codes.device)
+    sizes = (*codes.shape[:2], _scale_columns(scales, shape.k))
+    check_tensor(f"{name} scales", scales, _SCALE_DTYPES, sizes, codes.device)
     return shape
 
 
@@ -64,7 +85,7 @@ def _expert_chunks(codes: torch.Tensor) -> Iterator[slice]:
 
 def _exponent_bytes(scales: torch.Tensor) -> torch.Tensor:
     if scales.dtype == torch.float32:
-        return (scales.view(torch.int32) >> 23).to(torch.uint8)
+        return exponent_bytes(scales)
     # Flat, because a dimension of size 1 may keep a stride that a change of dtype refuses.
     flat = scales.clone(memory_format=torch.contiguous_format).view(-1)
     return flat.view(torch.uint8).view(*scales.shape[:2], -1)
@@ -84,7 +105,7 @@ def validate_mxfp4(weights: Pair, name: str = "weights") -> int:
         exponents = _exponent_bytes(part)
         invalid = exponents == 255
         if part.dtype == torch.float32:
-            invalid |= (torch.frexp(part).mantissa != 0.5) | (part < 2.0**-127)
+            invalid |= ~is_ue8m0(part)
         if invalid.any():
             expert, row, group = invalid.nonzero()[0].tolist()
             value = part[expert, row, group].item() if part.dtype == torch.float32 else "byte 255, which is NaN"
@@ -111,13 +132,14 @@ def pack_weights(weights: Pair, *, gated: bool = False) -> Pair:
     `gated` is for a first projection, whose rows are the gates and then the ups.
     """
     shape = _check_mxfp4("weights", weights, gated)
+    require_supported("the device of weights", weights[0].device)
+    packed = shape.zeros(weights[0].device)
+    _pack_rows(weights, packed, shape, first_row=0)
+    return packed
+
+
+def _pack_rows(weights: Pair, packed: Pair, shape: WeightShape, first_row: int) -> None:
     codes, scales = weights
-    require_supported("the device of weights", codes.device)
-    blocks_size, scales_size = shape.packed_sizes()
-    blocks, row_scales = (
-        codes.new_empty(blocks_size, dtype=torch.uint8),
-        codes.new_empty(scales_size, dtype=torch.float32),
-    )
     for chunk in _expert_chunks(codes):
         operands = Operands()
         exponents = _exponent_bytes(scales[chunk])
@@ -125,9 +147,47 @@ def pack_weights(weights: Pair, *, gated: bool = False) -> Pair:
             codes=operands.address(codes[chunk]),
             exponents=operands.words(exponents),
             num_experts=len(exponents),
-            packed=native_weights((blocks[chunk], row_scales[chunk]), shape),
+            first_row=first_row,
+            num_rows=codes.shape[1],
+            packed=native_weights((packed[0][chunk], packed[1][chunk]), shape),
         )
-    return blocks, row_scales
+
+
+@torch.no_grad()
+def replace_expert(
+    l1_weights: Pair,
+    l2_weights: Pair,
+    local_expert: int,
+    projection: str,
+    weights: torch.Tensor | Pair,
+    *,
+    validate: bool = True,
+) -> None:
+    """Overwrites one projection of one packed expert in place, on the current stream. Captured graphs see it.
+
+    `projection` is "gate" or "up" [I, H], "gate_up" [2 * I, H] or "down" [H, I]. `weights` is an MXFP4 pair, or
+    floating weights to round to one, on any device. With `validate=False`, a pair on the GPU can be captured.
+    """
+    check_choice("projection", projection, _PROJECTIONS)
+    name, packed = ("l2_weights", l2_weights) if projection == "down" else ("l1_weights", l1_weights)
+    shape, device = check_packed(name, packed, None), packed[0].device
+    require_supported(f"the device of {name}", device)
+    if shape.gated == (projection == "down"):
+        raise ValueError(f"{name} holds {shape}; pass l1 before l2")
+    check_range("local_expert", local_expert, 0, shape.experts - 1)
+    rows = shape.rows // 2 if projection in ("gate", "up") else shape.rows
+
+    if isinstance(weights, torch.Tensor):
+        source = quantize_mxfp4(check_tensor("weights", weights, FLOATS, (rows, shape.k)).to(device)[None])
+    else:
+        codes, scales = check_pair("weights", weights, "pass a floating tensor, or MXFP4 as (codes, scales)")
+        check_tensor("weights codes", codes, _CODE_DTYPES, (rows, shape.k // 2))
+        check_tensor("weights scales", scales, _SCALE_DTYPES, (rows, _scale_columns(scales, shape.k)))
+        source = codes.to(device)[None], scales.to(device)[None]
+    if validate:
+        validate_mxfp4(source)
+    own = slice(local_expert, local_expert + 1)
+    _pack_rows(source, (packed[0][own], packed[1][own]), shape, first_row=rows if projection == "up" else 0)
 
 
 def transform_weights_for_mega_moe(l1_weights: Pair, l2_weights: Pair, *, validate: bool = True) -> tuple[Pair, Pair]:
@@ -148,9 +208,14 @@ def transform_weights_for_mega_moe(l1_weights: Pair, l2_weights: Pair, *, valida
     return pack_weights(l1_weights, gated=True), pack_weights(l2_weights)
 
 
-def check_packed(name: str, weights: Pair, device: torch.device | None) -> WeightShape:
+def packed_shape(name: str, weights: Pair) -> WeightShape:
     blocks, row_scales = check_pair(name, weights, _PACK_IT)
-    shape = _read_format(name, blocks.shape, blocks.dtype, row_scales.shape, row_scales.dtype)
+    return _read_format(name, blocks.shape, blocks.dtype, row_scales.shape, row_scales.dtype)
+
+
+def check_packed(name: str, weights: Pair, device: torch.device | None) -> WeightShape:
+    """That a kernel can read them, too."""
+    shape, blocks = packed_shape(name, weights), weights[0]
     for index, part in enumerate(weights):
         if part.device != (device or blocks.device) or not is_dense(part):
             check_device(f"{name}[{index}]", part, device or blocks.device)

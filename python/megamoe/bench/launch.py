@@ -6,14 +6,12 @@ from functools import partial
 
 import torch
 
-from megamoe._processes import device_of, meet, spawn_ranks
+from megamoe._processes import device_of, master_address, meet, spawn_ranks
 from megamoe.bench import report
 from megamoe.bench.options import Options
 from megamoe.bench.rank import RankRun
 from megamoe.failures import CallFailedError
 from megamoe.symmetric import SHARED_GPU_VARIABLE
-
-_DEFAULT_PORT = "8361"
 
 
 def run(options: Options) -> int:
@@ -29,11 +27,9 @@ def run(options: Options) -> int:
 
     # Every rank is on this machine, whose name need not resolve.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    address, port = os.environ.get("MASTER_ADDR", "127.0.0.1"), os.environ.get("MASTER_PORT", _DEFAULT_PORT)
-    report.say(
-        options, f"rank {options.local_rank_idx} of {options.num_processes}: meeting the others at {address}:{port}"
-    )
-    return _run_rank(options, options.local_rank_idx, f"tcp://{address}:{port}")
+    address = master_address()
+    report.say(options, f"rank {options.local_rank_idx} of {options.num_processes}: meeting the others at {address}")
+    return _run_rank(options, options.local_rank_idx, f"tcp://{address}")
 
 
 def _run_rank(options: Options, rank: int, meeting_point: str | None) -> int:

@@ -1,0 +1,153 @@
+"""How checkpoints name and shape their experts' tensors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from megamoe._native import GROUP_K
+from megamoe.checkpoint.shards import CheckpointError, Shards
+
+_SEPARATE = re.compile(r"(?P<layer>.+)\.experts\.(?P<expert>\d+)\.(?P<part>.+)")
+_STACKED = re.compile(r"(?P<layer>.+)\.(?P<part>experts\.\D.*|(?<=block_sparse_moe\.)(?:in|out)put_linear\.weight)")
+
+_CODE_DTYPES = ("I8", "U8")
+_SCALE_DTYPES = ("F8_E8M0", "U8", "F32")
+_FLOAT_DTYPES = ("BF16", "F16", "F32")
+_BLOCK_FP8 = "block FP8, which megamoe does not run"
+
+
+class Sizes(NamedTuple):
+    num_experts: int
+    hidden: int
+    intermediate_hidden: int
+
+
+class Projection(NamedTuple):
+    name: str  # as replace_expert takes it
+    values: str
+    scales: str | None  # None for floating weights
+
+
+@dataclass(frozen=True)
+class Layout:
+    projections: tuple[Projection, ...]  # The down projection is last.
+    stacked: bool = False  # Whether a tensor has all experts, and not one.
+    other_parts: tuple[str, ...] = ()
+    why_refused: str | None = None
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.projections[0].scales is not None
+
+    def parts(self) -> set[str]:
+        return {part for each in self.projections for part in (each.values, each.scales) if part} | {*self.other_parts}
+
+
+def _layouts() -> Iterable[Layout]:
+    suffixes = [
+        ("weight", "scale", None),  # DeepSeek V4
+        ("weight_packed", "weight_scale", None),  # Kimi K3
+        ("weight", "weight_scale", None),
+        ("weight", None, None),
+        ("weight", "weight_scale_inv", _BLOCK_FP8),
+    ]
+    stems = [("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj")]
+    for (values, scales, why_refused), names in product(suffixes, stems):
+        pairs = zip(("gate", "up", "down"), names, strict=True)
+        projections = (Projection(ours, f"{name}.{values}", scales and f"{name}.{scales}") for ours, name in pairs)
+        yield Layout(tuple(projections), why_refused=why_refused)
+
+    gate_up, down = "experts.gate_up_proj", "experts.down_proj"
+    for first, second in ((gate_up, down), ("input_linear.weight", "output_linear.weight")):
+        yield Layout((Projection("gate_up", first, None), Projection("down", second, None)), stacked=True)
+    yield Layout(
+        (
+            Projection("gate_up", f"{gate_up}_blocks", f"{gate_up}_scales"),
+            Projection("down", f"{down}_blocks", f"{down}_scales"),
+        ),
+        stacked=True,
+        other_parts=(f"{gate_up}_bias", f"{down}_bias"),
+        why_refused="gpt-oss's layout, whose biases and activation megamoe does not run",
+    )
+
+
+_LAYOUTS = tuple(_layouts())
+
+
+@dataclass
+class StoredLayer:
+    """One layer's routed experts, as the names of the tensors show them."""
+
+    name: str
+    shards: Shards
+    examples: dict[str, str]  # a tensor for each part of a name after the expert
+    num_numbered: int  # experts, if the names number them
+
+    def layout(self) -> Layout:
+        found = set(self.examples)
+        nearest = min(_LAYOUTS, key=lambda layout: (len(found - layout.parts()), len(layout.parts() - found)))
+        if unknown := sorted(found - nearest.parts()):
+            raise CheckpointError(
+                f"{self.shards.where(self.examples[unknown[0]])} is in no layout that megamoe knows; convert the "
+                f"experts to MXFP4 as {self.name}.experts.E.w1.weight and .scale, with w3 and w2 alike"
+            )
+        if nearest.why_refused:
+            tensor = self.examples[min(found)]
+            raise CheckpointError(f"{self.shards.where(tensor)} is in {nearest.why_refused}; use MXFP4 or BF16 experts")
+        return nearest
+
+    def tensor(self, layout: Layout, expert: int, part: str) -> str:
+        return f"{self.name}.{part}" if layout.stacked else f"{self.name}.experts.{expert}.{part}"
+
+    def sizes(self, expert: int) -> Sizes:
+        """From one expert's down projection, so that a rank opens no file but its own."""
+        layout = self.layout()
+        # For an expert that the names lack, any will do: the caller then finds that it asked for too many.
+        numbered = expert if expert in range(self.num_numbered) else 0
+        tensor = self.tensor(layout, numbered, layout.projections[-1].values)
+        _, shape = self.shards.describe(tensor)
+        if len(shape) != 2 + layout.stacked:
+            wanted = "[experts, H, I]" if layout.stacked else "[H, I], or [H, I / 2] in MXFP4"
+            raise CheckpointError(f"{self.shards.where(tensor)} has shape {shape}; megamoe reads {wanted}")
+        return Sizes(shape[0] if layout.stacked else self.num_numbered, shape[-2], shape[-1] * (1 + layout.is_mxfp4))
+
+    def check(self, experts: Iterable[int], sizes: Sizes) -> None:
+        """That each tensor of these experts is there, with its dtype and shape. It reads only headers."""
+        layout, (num_experts, hidden, intermediate) = self.layout(), sizes
+        leading = [num_experts] if layout.stacked else []
+        for expert, projection in product(experts, layout.projections):
+            rows = {"down": hidden, "gate_up": 2 * intermediate}.get(projection.name, intermediate)
+            k = intermediate if projection.name == "down" else hidden
+            values = self.tensor(layout, expert, projection.values)
+            if projection.scales is None:
+                self._check_tensor(values, _FLOAT_DTYPES, [*leading, rows, k])
+            else:
+                self._check_tensor(values, _CODE_DTYPES, [rows, k // 2])
+                self._check_tensor(self.tensor(layout, expert, projection.scales), _SCALE_DTYPES, [rows, k // GROUP_K])
+
+    def _check_tensor(self, tensor: str, dtypes: tuple[str, ...], wanted: list[int]) -> None:
+        dtype, shape = self.shards.describe(tensor)
+        if dtype == "F8_E4M3" and dtypes == _CODE_DTYPES:
+            raise CheckpointError(f"{self.shards.where(tensor)} is in {_BLOCK_FP8}; use MXFP4 or BF16 experts")
+        if dtype not in dtypes or shape != wanted:
+            raise CheckpointError(
+                f"{self.shards.where(tensor)} is {dtype} {shape}, but the layer's other tensors call for "
+                f"{' or '.join(dtypes)} {wanted}; check the download, or convert it to that"
+            )
+
+
+def find_layers(shards: Shards) -> dict[str, StoredLayer]:
+    """In the order of the numbers in their names."""
+    matches = defaultdict(list)
+    for tensor in shards.files:
+        if match := _SEPARATE.fullmatch(tensor) or _STACKED.fullmatch(tensor):
+            matches[match["layer"]].append(match)
+    layers = {}
+    for name in sorted(matches, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name)):
+        examples = {match["part"]: match[0] for match in reversed(matches[name])}
+        last = max(int(match.groupdict().get("expert", -1)) for match in matches[name])
+        layers[name] = StoredLayer(name, shards, examples, last + 1)
+    return layers

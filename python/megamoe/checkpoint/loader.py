@@ -1,0 +1,162 @@
+"""From a checkpoint's tensors to packed layers."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from megamoe._checks import Pair, check_features, check_range
+from megamoe._devices import DeviceLike, resolve_device
+from megamoe._extras import needing_extra
+from megamoe._layer_checks import check_buffer
+from megamoe._operands import make_activation
+from megamoe.buffer import SymmBuffer
+from megamoe.checkpoint.layouts import Projection, Sizes, StoredLayer, find_layers
+from megamoe.checkpoint.shards import CheckpointError, Shards, read_json
+from megamoe.module import MegaMoE
+from megamoe.placement import Placement, check_placement
+from megamoe.weights import layer_shapes, replace_expert, validate_mxfp4
+
+with needing_extra("checkpoint"):
+    from tqdm.auto import tqdm
+
+
+class Checkpoint:
+    """A folder, an index of shards, or one safetensors file. Opening it reads no weights."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._shards = Shards(path)
+        self._layers = find_layers(self._shards)
+        if not self._layers:
+            example = next(iter(self._shards.files), None)
+            raise CheckpointError(
+                f"{self._shards.source} has no routed experts in a layout that megamoe knows: its tensors have names "
+                f"such as {example}; name a checkpoint with tensors such as layers.0.ffn.experts.0.w1.weight"
+            )
+        self.layers = list(self._layers)
+        self._config_file = self._shards.folder / "config.json"
+        config = read_json(self._config_file) if self._config_file.is_file() else {}
+        self.config: dict[str, Any] = config | (config.get("text_config") or {})
+
+    def sizes(self, layer: str | None = None) -> Sizes:
+        """The experts, H and I of a layer, or of the first, from the file that has its first expert."""
+        with closing(self._shards):
+            return self._stored(self.layers[0] if layer is None else layer).sizes(0)
+
+    def load(
+        self,
+        buffer: SymmBuffer,
+        layers: Sequence[str] | None = None,
+        *,
+        placement: Placement | None = None,
+        quantize: bool = False,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> dict[str, MegaMoE]:
+        """This rank's experts of each layer, or of those named. It involves no other rank.
+
+        Floating experts are rounded to MXFP4 only with `quantize=True`. The progress bar shows on rank 0, unless
+        `progress` says otherwise. `options` go to MegaMoE; the clamp is config.json's `swiglu_limit` by default.
+        """
+        check_buffer(buffer)
+        if isinstance(layers, str):
+            raise TypeError(f"layers is {layers!r}; pass a list of names, or None for all")
+        options = self._activation_options(options)
+        slots = range(buffer.num_experts) if placement is None else check_placement(placement, buffer.num_experts)
+        own = slots[buffer.rank * buffer.num_local_experts :][: buffer.num_local_experts]
+        stored = [self._stored(name) for name in (self.layers if layers is None else layers)]
+
+        wanted = Sizes(max(slots) + 1, buffer.hidden, buffer.intermediate_hidden)
+        for layer in stored:  # A damaged last file is found in seconds, not after reading all the others.
+            self._check(layer, own, quantize, wanted)
+        loaded = {}
+        hidden = buffer.rank != 0 if progress is None else not progress
+        with tqdm(total=len(stored) * len(own), desc="Loading experts", unit="expert", disable=hidden) as bar:
+            for layer in stored:
+                bar.set_postfix_str(layer.name)
+                weights = self._read(layer, own, wanted, buffer.device, bar.update)
+                loaded[layer.name] = MegaMoE(buffer, *weights, placement=placement, **options)
+        return loaded
+
+    def read_experts(
+        self, layer: str, experts: Sequence[int], device: DeviceLike = None, *, quantize: bool = False
+    ) -> tuple[Pair, Pair]:
+        """Packed l1 and l2 of these experts, in this order, for an engine that keeps the weights itself."""
+        stored, resolved = self._stored(layer), resolve_device(device)
+        if not len(experts):
+            raise ValueError("experts is empty; name at least one")
+        return self._read(stored, experts, self._check(stored, experts, quantize), resolved, lambda: None)
+
+    def _stored(self, layer: str) -> StoredLayer:
+        if layer not in self._layers:
+            raise ValueError(f"layer is {layer!r}; use one of Checkpoint.layers, {self.layers[0]} to {self.layers[-1]}")
+        return self._layers[layer]
+
+    def _activation_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The weights do not say which activation they were trained with, and a wrong one would run."""
+        clamp = self.config.get("swiglu_limit") or None
+        options: dict[str, Any] = {"activation": "swiglu", "activation_clamp": clamp, **given}
+        make_activation(options["activation"], options["activation_clamp"], fast_math=True)
+        for key, value in self.config.items() if "activation" not in given else ():
+            other_function = key in ("hidden_act", "hidden_activation") and value not in ("silu", "swish", "swiglu")
+            if other_function or (key.startswith("swiglu_") and key != "swiglu_limit" and value):
+                raise CheckpointError(
+                    f"{self._config_file} has {key} = {value!r}, and megamoe runs plain SwiGLU with a clamp; "
+                    'pass activation="swiglu" if that is what the routed experts use'
+                )
+        return options
+
+    def _check(self, layer: StoredLayer, experts: Sequence[int], quantize: bool, wanted: Sizes | None = None) -> Sizes:
+        with closing(self._shards):
+            layout = layer.layout()
+            sizes = layer.sizes(experts[0])
+            example = self._shards.where(layer.examples[layout.projections[-1].values])
+            layer.check([expert for expert in experts if expert in range(sizes.num_experts)], sizes)
+            if wanted not in (None, sizes):
+                raise CheckpointError(
+                    f"{example} belongs to a layer of {sizes}, but the buffer and placement have {wanted}; check that "
+                    "every file is there, create the buffer from Checkpoint.sizes(), and place any redundant slots"
+                )
+        for expert in experts:
+            check_range(f"an expert of {layer.name}", expert, 0, sizes.num_experts - 1)
+        check_features(f"H of {example}", sizes.hidden)
+        check_features(f"I of {example}", sizes.intermediate_hidden)
+        if not (layout.is_mxfp4 or quantize):
+            raise CheckpointError(
+                f"{example} holds floating weights; pass quantize=True to round them to MXFP4, which costs accuracy"
+            )
+        return sizes
+
+    def _read(
+        self, layer: StoredLayer, experts: Sequence[int], sizes: Sizes, device: torch.device, tick: Callable[[], object]
+    ) -> tuple[Pair, Pair]:
+        """A projection at a time goes straight into its packed place, so nothing larger is ever held."""
+        l1, l2 = (shape.zeros(device) for shape in layer_shapes(len(experts), *sizes[1:]))
+        projections = layer.layout().projections
+        with closing(self._shards):
+            for slot, expert in enumerate(experts):
+                for projection in projections:
+                    weights = self._read_projection(layer, expert, projection, device)
+                    replace_expert(l1, l2, slot, projection.name, weights, validate=False)
+                tick()
+        return l1, l2
+
+    def _read_projection(
+        self, layer: StoredLayer, expert: int, projection: Projection, device: torch.device
+    ) -> torch.Tensor | Pair:
+        layout = layer.layout()
+        name = layer.tensor(layout, expert, projection.values)
+        values = self._shards.read(name, expert if layout.stacked else None).to(device)
+        if projection.scales is None:
+            if not values.isfinite().all():
+                raise CheckpointError(f"{self._shards.where(name)} holds NaN or infinity; download it again")
+            return values
+        name = layer.tensor(layout, expert, projection.scales)
+        scales = self._shards.read(name).to(device)
+        try:
+            validate_mxfp4((values[None], scales[None]), self._shards.where(name))
+        except ValueError as error:
+            raise CheckpointError(str(error)) from None
+        return values, scales

@@ -1,0 +1,82 @@
+"""The three Mega MoE functions, with the names and keywords that DeepGEMM's callers use."""
+
+import torch
+import torch.distributed as dist
+
+import megamoe
+from megamoe._checks import Pair
+from megamoe._config import DEFAULT_TIMEOUT_S
+from megamoe._devices import DeviceLike
+from megamoe._layer_checks import check_buffer
+from megamoe.compat._options import require, require_neutral
+
+
+def get_symm_buffer_for_mega_moe(
+    group: dist.ProcessGroup | None,
+    num_experts: int,
+    num_max_tokens_per_rank: int,
+    num_topk: int,
+    hidden: int,
+    intermediate_hidden: int,
+    *,
+    use_fp8_dispatch: bool | None = None,
+    mma_type: str = "fp8xfp4",
+    activation: str = "swiglu",
+    x_sf_format: str = "ue8m0",
+    device: DeviceLike = None,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    num_sms: int | None = None,
+    **options: object,
+) -> megamoe.SymmBuffer:
+    """A caller that writes FP32 scales into `x_sf`, as engines do on Hopper, must pass `x_sf_format="fp32"`."""
+    require_neutral("get_symm_buffer_for_mega_moe", options, num_shared_experts=0)
+    require("use_fp8_dispatch", use_fp8_dispatch, None, True)
+    require("mma_type", mma_type, "fp8xfp4")
+    require("activation", activation, "swiglu")
+    sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
+    return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, timeout_s, num_sms, x_sf_format=x_sf_format)
+
+
+def transform_weights_for_mega_moe(
+    l1_weights: Pair, l2_weights: Pair, activation: str = "swiglu", arch_major: int | None = None
+) -> tuple[Pair, Pair]:
+    require("activation", activation, "swiglu")
+    require("arch_major", arch_major, None, 9)
+    return megamoe.transform_weights_for_mega_moe(l1_weights, l2_weights)
+
+
+def fp8_fp4_mega_moe(
+    y: torch.Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    sym_buffer: megamoe.SymmBuffer,
+    *,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    recipe: tuple[int, int, int] | None = None,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+    num_tokens_for_block_m: int | None = None,
+    global_num_tokens: int | None = None,
+    **options: object,
+) -> None:
+    """The last two are tile hints, which change nothing: tiles follow each expert's count."""
+    neutral = {"shared_l1_weights": None, "shared_l2_weights": None, "activation_alpha": 1.0, "activation_beta": 0.0}
+    require_neutral("fp8_fp4_mega_moe", options, **neutral)
+    require("recipe", recipe, None, (1, 1, 32), (1, 1, 128))
+    check_buffer(sym_buffer)
+    if recipe is not None and recipe[2] == 128 and sym_buffer.x_sf_format != "fp32":
+        raise ValueError(
+            f"recipe is {recipe}, which means FP32 token scales, but sym_buffer holds packed UE8M0 ones; "
+            'create it with x_sf_format="fp32"'
+        )
+    megamoe.fp8_fp4_mega_moe(
+        y,
+        l1_weights,
+        l2_weights,
+        sym_buffer,
+        cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats,
+        activation=activation,
+        activation_clamp=activation_clamp,
+        fast_math=fast_math,
+    )

@@ -1,0 +1,1 @@
+"""Adapters for other frameworks. `import megamoe` loads none of them."""

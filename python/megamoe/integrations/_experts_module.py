@@ -1,0 +1,124 @@
+"""Reads the sizes, activation and weights of a module on transformers' experts interface."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from megamoe import reference
+from megamoe._checks import FLOATS, Pair, check_features
+from megamoe.quantize import quantize_mxfp4
+
+WEIGHT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_scale_inv", "down_proj_scale_inv")
+
+_TOPK_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_BEYOND_ANY_CLAMP = 2.0**40
+
+
+class ExpertsModule:
+    """Raises on a module that megamoe would not reproduce. The sizes are this process's, if the module is sharded."""
+
+    def __init__(self, name: str, module: Any, parent: torch.nn.Module, topk: int | None) -> None:
+        self.name, self.module = name, module
+        self._title = f"{name} ({type(module).__name__})"
+        if hasattr(module, "megamoe"):
+            raise ValueError(f"{self._title} is already converted; convert a model once")
+        if not module.has_gate:
+            raise self._refusal(f"has no gate, only the activation {_activation_name(module)}")
+        self.clamp = self._find_clamp()
+        if module.has_bias:
+            raise self._refusal("has biases")
+
+        down = self._weights("down_proj")
+        self.is_sharded = isinstance(module.down_proj, DTensor)
+        self.is_mxfp4 = down.dtype in (torch.int8, torch.uint8) and hasattr(module, "down_proj_scale_inv")
+        if not self.is_mxfp4 and down.dtype not in FLOATS:
+            raise self._refusal(f"has {down.dtype} weights")
+        if self.is_sharded and "forward" not in vars(module):
+            raise ValueError(f"{self._title} is sharded to be gathered for each call; load the model without FSDP")
+        if down.is_meta:
+            raise ValueError(f"{self._title} is on the meta device; load its weights, without offloading them")
+        self.device = down.device
+        self.num_experts, self.hidden, self.intermediate = *down.shape[:2], down.shape[2] * (1 + self.is_mxfp4)
+        check_features(f"H of {self._title}", self.hidden)
+        check_features(f"I of {self._title}", self.intermediate)
+        self.topk = self._find_topk(parent) if topk is None else topk
+
+    def mxfp4(self, experts: slice, device: torch.device) -> tuple[Pair, Pair]:
+        """Both projections, with the gate rows first. Those stored as MXFP4 are used as they are."""
+
+        def read(name: str) -> torch.Tensor:
+            weights = self._weights(name)[experts].to(device)
+            if name.startswith("gate_up") and not self.module.is_concatenated:
+                return torch.cat([weights[:, 0::2], weights[:, 1::2]], 1)
+            return weights
+
+        def projection(name: str) -> Pair:
+            return (read(name), read(f"{name}_scale_inv")) if self.is_mxfp4 else quantize_mxfp4(read(name))
+
+        return projection("gate_up_proj"), projection("down_proj")
+
+    def _weights(self, name: str) -> torch.Tensor:
+        weights: torch.Tensor = getattr(self.module, name).detach()
+        local = weights.to_local() if isinstance(weights, DTensor) else weights
+        return local.mT if self.module.is_transposed else local
+
+    def _find_clamp(self) -> float | None:
+        """By running the module's own gate, since models name and combine their activation's options as they like."""
+
+        def apply_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+            joined = torch.cat([gate, up]) if self.module.is_concatenated else torch.stack([gate, up], 1).flatten()
+            activated: torch.Tensor = self.module._apply_gate(joined[None])[0]
+            return activated
+
+        sizes = torch.logspace(-8, 14, 45, base=2, dtype=torch.float64, device="cpu")
+        gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).T
+        with torch.no_grad():
+            try:
+                # No clamp acts on a negative gate, so the ratio is that of the clamp on up.
+                tiny, huge = apply_gate(sizes.new_tensor([-1, -1]), sizes.new_tensor([2.0**-20, _BEYOND_ANY_CLAMP]))
+                limit = float((huge / tiny * 2.0**-20).float())
+                clamp = limit if 0 < limit < _BEYOND_ANY_CLAMP else None
+                expected = reference.swiglu(torch.cat([gate, up]), clamp)
+                if torch.allclose(apply_gate(gate, up), expected, rtol=1e-6, atol=1e-12):
+                    return clamp
+            except RuntimeError:  # An activation with weights of its own, on another device or in another dtype.
+                pass
+        raise self._refusal(f"has the activation {_activation_name(self.module)}, which is not SwiGLU with one clamp")
+
+    def _find_topk(self, parent: torch.nn.Module) -> int:
+        for owner in (*parent.children(), parent, self.module.config):
+            for name in _TOPK_NAMES[owner is self.module.config :]:  # A config's top_k is for sampling.
+                if isinstance(topk := getattr(owner, name, None), int):
+                    return topk
+        raise ValueError(f"{self._title} does not say how many experts a token takes; pass num_topk")
+
+    def _refusal(self, reason: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{self._title} {reason}, and megamoe runs floating or MXFP4 experts with SwiGLU and no biases; "
+            "keep this model on another experts implementation"
+        )
+
+
+def _activation_name(module: Any) -> str:
+    names = [type(module.act_fn).__name__] if hasattr(module, "act_fn") else []
+    if module.has_gate and module._apply_gate.__name__ != "_default_apply_gate":
+        names.append(module._apply_gate.__qualname__)
+    configured = getattr(module.config, "hidden_act", None)
+    return " in ".join(names) + (f" (hidden_act={configured!r})" if configured else "")
+
+
+def find_experts(model: torch.nn.Module, topk: int | None) -> list[ExpertsModule]:
+    if not hasattr(model, "set_experts_implementation"):
+        raise TypeError(f"model is a {type(model).__name__}; pass a transformers PreTrainedModel")
+    found = [
+        ExpertsModule(name, module, model.get_submodule(name.rpartition(".")[0]), topk)
+        for name, module in model.named_modules()
+        if hasattr(module, "is_concatenated") and hasattr(module, "_apply_gate")
+    ]
+    if not found:
+        raise ValueError(
+            f"model is a {type(model).__name__}, which has no module on transformers' experts interface; "
+            "pass a mixture-of-experts model that takes experts_implementation"
+        )
+    return found

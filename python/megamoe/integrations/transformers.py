@@ -1,0 +1,133 @@
+"""Runs a transformers model's experts on megamoe, through its experts interface. See docs/transformers.md."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from megamoe import symmetric
+from megamoe._checks import Pair
+from megamoe._config import DEFAULT_TIMEOUT_S
+from megamoe._devices import DeviceLike, resolve_device
+from megamoe._extras import needing_extra
+from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
+from megamoe.integrations._experts_module import WEIGHT_NAMES, ExpertsModule, find_experts
+from megamoe.module import MegaMoE
+from megamoe.weights import transform_weights_for_mega_moe
+
+with needing_extra("transformers"):
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+__all__ = ["IMPLEMENTATION", "Conversion", "convert"]
+
+IMPLEMENTATION = "megamoe"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    layers: dict[str, MegaMoE]  # by the name of the experts module that each serves
+    buffers: list[SymmBuffer]  # one, unless layers differ in size or device
+
+    def check(self) -> None:
+        """Waits for the device, and raises CallFailedError if a call failed there."""
+        for buffer in self.buffers:
+            buffer.check()
+
+    def destroy(self) -> None:
+        for buffer in self.buffers:
+            buffer.destroy()
+
+
+def convert(
+    model: Any,
+    group: dist.ProcessGroup | None = None,
+    *,
+    num_max_tokens_per_rank: int = 2048,
+    chunked: bool = True,
+    num_topk: int | None = None,
+    device: DeviceLike = None,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+) -> Conversion:
+    """Moves a loaded model's routed experts to megamoe, in place, rounding floating ones to MXFP4.
+
+    With a `group`, every rank calls with the same whole model, keeps its share of the experts, and then runs its own
+    batches, in step with the others. `chunked` lets a batch exceed the capacity. `device` is where the experts go,
+    if not where they are. If anything is refused, the model is left as it was, on every rank.
+    """
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
+    rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
+
+    def pack_all() -> list[tuple[ExpertsModule, tuple[Pair, Pair]]]:
+        found = find_experts(model, num_topk)
+        for experts in found:
+            _check_split(experts, num_ranks)
+        return [(experts, _pack(experts, rank, num_ranks, device)) for experts in found]
+
+    layers: dict[str, MegaMoE] = {}
+    buffers: dict[tuple[object, ...], SymmBuffer] = {}
+    packed = symmetric.on_every_rank(group, pack_all, step_name="the conversion")
+    for experts, (l1, l2) in packed:
+        sizes = experts.num_experts, num_max_tokens_per_rank, experts.topk, experts.hidden, experts.intermediate
+        key = (*sizes, l1[0].device)
+        if key not in buffers:
+            buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, l1[0].device, timeout_s)
+        layers[experts.name] = MegaMoE(buffers[key], l1, l2, activation_clamp=experts.clamp)
+
+    model.set_experts_implementation(IMPLEMENTATION)
+    for experts, _ in packed:
+        module = experts.module
+        module.config._experts_implementation = IMPLEMENTATION  # The call above skips configs that it cannot trace.
+        module.megamoe, module.megamoe_chunked = layers[experts.name], chunked
+        _release_weights(module)
+    return Conversion(layers, list(buffers.values()))
+
+
+def _check_split(experts: ExpertsModule, num_ranks: int) -> None:
+    if num_ranks > 1 and experts.is_sharded:
+        raise ValueError(
+            f"group has {num_ranks} ranks, but transformers has already split {experts.name} and sums its output; "
+            "pass group=None, or load the whole model on every rank"
+        )
+    if experts.num_experts % num_ranks:
+        raise ValueError(f"group has {num_ranks} ranks; use a divisor of the {experts.num_experts} of {experts.name}")
+
+
+def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike) -> tuple[Pair, Pair]:
+    share = experts.num_experts // num_ranks
+    resolved = resolve_device(experts.device if device is None else device)
+    try:
+        return transform_weights_for_mega_moe(*experts.mxfp4(slice(rank * share, (rank + 1) * share), resolved))
+    except ValueError as error:
+        raise ValueError(f"{experts.name}: {error}") from error
+
+
+def _release_weights(module: torch.nn.Module) -> None:
+    """Leaves empty ones of the same kind: transformers sums a module's output over ranks only if they are sharded."""
+    for name in WEIGHT_NAMES:
+        if (weights := getattr(module, name, None)) is not None:
+            empty = torch.empty((0, 0, 0), dtype=weights.dtype, device=weights.device)
+            if isinstance(weights, DTensor):
+                empty = DTensor.from_local(empty, weights.device_mesh, weights.placements)
+            setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
+
+
+def _experts_forward(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    layer: MegaMoE | None = getattr(module, "megamoe", None)
+    if layer is None:
+        raise RuntimeError(
+            f"the experts implementation is {IMPLEMENTATION!r}, but this {type(module).__name__} has not been "
+            "converted; load the model with a config of its own, then call megamoe.integrations.transformers.convert"
+        )
+    run = layer.forward_in_chunks if module.megamoe_chunked else layer
+    y: torch.Tensor = run(hidden_states.to(torch.bfloat16), top_k_index, top_k_weights)
+    return y.to(hidden_states.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)

@@ -1,0 +1,245 @@
+"""One rank's experts of one layer, as a torch.nn.Module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megamoe import _collectives, _moves, symmetric
+from megamoe._checks import Pair, Tokens, check_range, check_tokens
+from megamoe._layer_checks import check_buffer, check_layer_weights, check_routing
+from megamoe._operands import make_activation
+from megamoe.buffer import SymmBuffer
+from megamoe.fused import moe
+from megamoe.placement import Placement, check_placement, map_experts, propose_placement, replica_table
+from megamoe.weights import packed_shape, replace_expert
+
+
+class MegaMoE(torch.nn.Module):
+    """Holds this rank's packed experts, without copying them. Any number of layers may share `buffer`.
+
+    With no weights, the experts are zero until `load_state_dict` or `replace_expert` fills them. `placement` gives
+    the logical expert in each of the buffer's slots, on all ranks: a layer that has one takes logical ids, and its
+    experts can move.
+    """
+
+    # The state. Users store these names and formats, so a change needs a migration.
+    l1_blocks: torch.Tensor
+    l1_row_scales: torch.Tensor
+    l2_blocks: torch.Tensor
+    l2_row_scales: torch.Tensor
+    slots: torch.Tensor  # int64: this rank's first slot, and the number of slots on all ranks
+    placement: torch.Tensor | None
+
+    recv_stats: torch.Tensor  # int32 [local experts]: rows received
+    _replicas: torch.Tensor | None
+
+    def __init__(
+        self,
+        buffer: SymmBuffer,
+        l1_weights: Pair | None = None,
+        l2_weights: Pair | None = None,
+        *,
+        activation: str = "swiglu",
+        activation_clamp: float | None = None,
+        fast_math: bool = True,
+        placement: Placement | None = None,
+    ) -> None:
+        super().__init__()
+        check_buffer(buffer)
+        make_activation(activation, activation_clamp, fast_math)
+        experts = None if placement is None else check_placement(placement, buffer.num_experts)
+        self.buffer = buffer
+        self.activation, self.activation_clamp, self.fast_math = activation, activation_clamp, fast_math
+        self.num_logical_experts = buffer.num_experts if experts is None else max(experts) + 1
+        self._first_slot = buffer.rank * buffer.num_local_experts
+
+        device = buffer.device
+        with torch.inference_mode(False):  # These are written later, perhaps outside that mode.
+            if l1_weights is None and l2_weights is None:
+                l1_weights, l2_weights = (shape.zeros(device) for shape in buffer.weight_shapes)
+            if l1_weights is None or l2_weights is None:
+                raise TypeError("one of l1_weights and l2_weights is None; pass both, or neither")
+            check_layer_weights(l1_weights, l2_weights, buffer)
+            for name, (blocks, row_scales) in (("l1", l1_weights), ("l2", l2_weights)):
+                self.register_buffer(f"{name}_blocks", blocks.detach())
+                self.register_buffer(f"{name}_row_scales", row_scales.detach())
+            self.register_buffer("slots", torch.tensor([self._first_slot, buffer.num_experts], device=device))
+            self.register_buffer("placement", None if experts is None else torch.tensor(experts, device=device))
+            replicas = None if experts is None else replica_table(experts, device)
+            self.register_buffer("_replicas", replicas, persistent=False)
+            statistics = torch.zeros(buffer.num_local_experts, dtype=torch.int32, device=device)
+            self.register_buffer("recv_stats", statistics, persistent=False)
+
+    @property
+    def l1_weights(self) -> Pair:
+        return self.l1_blocks, self.l1_row_scales
+
+    @property
+    def l2_weights(self) -> Pair:
+        return self.l2_blocks, self.l2_row_scales
+
+    def local_experts(self) -> list[int]:
+        """The logical expert in each of this rank's slots."""
+        experts = list(range(self.num_logical_experts)) if self.placement is None else self.placement.tolist()
+        return experts[self._first_slot :][: self.buffer.num_local_experts]
+
+    def forward(
+        self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """`megamoe.moe` with this layer's experts. Every rank must call, also with no tokens."""
+        if self._replicas is not None:
+            topk_idx = map_experts(topk_idx, self._replicas, self.num_logical_experts, self.buffer.rank)
+        return moe(
+            x,
+            topk_idx,
+            topk_weights,
+            self.l1_weights,
+            self.l2_weights,
+            self.buffer,
+            cumulative_local_expert_recv_stats=self.recv_stats,
+            activation=self.activation,
+            activation_clamp=self.activation_clamp,
+            fast_math=self.fast_math,
+            out=out,
+        )
+
+    def forward_in_chunks(
+        self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, max_tokens: int | None = None
+    ) -> torch.Tensor:
+        """Runs a batch of any size as calls within the buffer's capacity, with the bits of a single call.
+
+        Every rank must call. `max_tokens` is the largest batch on any rank, and the same on all. Without it the
+        ranks agree on it over their process group, which waits for them and cannot be captured.
+        """
+        buffer, capacity = self.buffer, self.buffer.num_max_tokens_per_rank
+        num_tokens = check_tokens("x", x, buffer.hidden, buffer.device).shape[0]
+        check_routing(topk_idx, topk_weights, num_tokens, buffer)
+        if max_tokens is not None:
+            check_range("max_tokens", max_tokens, num_tokens, 1 << 40)
+        elif buffer.num_ranks == 1:
+            max_tokens = num_tokens
+        else:
+            group = _collectives.group_of(buffer, "agree on the number of calls", ", or pass max_tokens")
+            max_tokens = _collectives.largest(group, num_tokens, buffer.device)
+        if max_tokens <= capacity:
+            return self.forward(x, topk_idx, topk_weights)
+
+        y = torch.empty((num_tokens, buffer.hidden), dtype=torch.bfloat16, device=buffer.device)
+        for first in range(0, max_tokens, capacity):
+            rows = slice(first, first + capacity)
+            part = x[rows] if isinstance(x, torch.Tensor) else (x[0][rows], x[1][rows])
+            self.forward(part, topk_idx[rows], topk_weights[rows], out=y[rows])
+        return y
+
+    def replace_expert(self, expert: int, projection: str, weights: torch.Tensor | Pair) -> None:
+        """`megamoe.replace_expert` on each replica of a logical expert that this rank holds, which may be none."""
+        check_range("expert", expert, 0, self.num_logical_experts - 1)
+        for slot, held in enumerate(self.local_experts()):
+            if held == expert:
+                replace_expert(self.l1_weights, self.l2_weights, slot, projection, weights)
+
+    def gather_loads(self) -> torch.Tensor:
+        """`recv_stats` of every rank, as int64 [ranks, local experts] on the CPU. Every rank must call."""
+        group = _collectives.group_of(self.buffer, "gather loads")
+        counts = [count % 2**32 for count in self.recv_stats.tolist()]  # The kernel adds without a sign.
+        return torch.tensor(symmetric.gather(group, counts, self.buffer.device), device="cpu")
+
+    def rebalance(self) -> int:
+        """Moves experts to where `propose_placement` would have them, and starts the statistics afresh.
+
+        Every rank must call. Returns the number of slots that changed.
+        """
+        current = self._movable()[0].tolist()
+        changed = self.move_experts(propose_placement(self.gather_loads().flatten(), current, self.buffer.num_ranks))
+        self.recv_stats.zero_()
+        return changed
+
+    def move_experts(self, placement: Placement) -> int:
+        """Changes to `placement` in place, between two calls. Outputs keep their bits, and captured graphs follow.
+
+        Every rank must call, with the same placement. Returns the number of slots that changed.
+        """
+        group, device = _collectives.group_of(self.buffer, "move experts"), self.buffer.device
+        old, new = symmetric.on_every_rank(
+            group, lambda: (self._movable()[0].tolist(), self._check_new(placement)), device, step_name="the move"
+        )
+        for peer, theirs in enumerate(symmetric.gather(group, (old, new), device)):
+            if theirs != (old, new):
+                which = "placement" if theirs[0] == old else "the layer's current placement"
+                raise ValueError(f"{which} differs between this rank and rank {peer}; use the same on every rank")
+        moves = _moves.plan_moves(old, new, self.buffer.num_local_experts)
+        if moves:
+            # Everything arrives before anything is overwritten, so a failed exchange leaves the layer as it was.
+            tensors = (*self.l1_weights, *self.l2_weights)
+            arrivals = [_moves.fetch_slices(tensor, moves, group) for tensor in tensors]
+            with torch.inference_mode():  # The weights may have been packed in it.
+                for tensor, slices in zip(tensors, arrivals, strict=True):
+                    for slot, part in slices.items():
+                        tensor[slot].copy_(part)
+            self._set_placement(new)
+        return len(moves)
+
+    def _movable(self) -> Pair:
+        if self.placement is None or self._replicas is None:
+            raise ValueError(
+                "this layer was made with placement=None, so it maps no ids and its experts cannot move; "
+                f"make it with placement=range({self.buffer.num_experts})"
+            )
+        return self.placement, self._replicas
+
+    def _check_new(self, placement: Placement) -> list[int]:
+        experts = check_placement(placement, self.buffer.num_experts)
+        if max(experts) + 1 != self.num_logical_experts:
+            raise ValueError(f"placement has {max(experts) + 1} logical experts; place all {self.num_logical_experts}")
+        return experts
+
+    def _set_placement(self, experts: list[int]) -> None:
+        placement, replicas = self._movable()
+        placement.copy_(torch.tensor(experts, device="cpu"))
+        replicas.copy_(replica_table(experts, "cpu"))
+        self.recv_stats.zero_()  # They counted other experts.
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Refuses a state that would load but mean something else, before any of it is copied."""
+        if prefix + "slots" in state and (saved := state[prefix + "slots"].tolist()) != self.slots.tolist():
+            raise ValueError(
+                f"{prefix}slots says that the state starts at slot {saved[0]} of {saved[1]}, but this rank starts at "
+                f"{self._first_slot} of {self.buffer.num_experts}; load each rank's own state"
+            )
+        has_weights = False
+        for name, wanted in zip(("l1", "l2"), self.buffer.weight_shapes, strict=True):
+            keys = f"{prefix}{name}_blocks", f"{prefix}{name}_row_scales"
+            if keys[0] in state and keys[1] in state:
+                has_weights = True
+                found = packed_shape(" with ".join(keys), (state[keys[0]], state[keys[1]]))
+                if found != wanted:
+                    raise ValueError(f"{keys[0]} holds {found} but the layer needs {wanted}; load a state that fits")
+        saved_placement = state.get(prefix + "placement")
+        if has_weights and (saved_placement is None) != (self.placement is None):
+            remedy = "None" if saved_placement is None else f'state["{prefix}placement"]'
+            raise ValueError(
+                f"only one of the state and the layer has {prefix}placement; make it with placement={remedy}"
+            )
+        experts = None if saved_placement is None or self.placement is None else self._check_new(saved_placement)
+        super()._load_from_state_dict(state, prefix, *arguments)
+        if experts is not None:
+            self._set_placement(experts)
+
+    def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Keeps `model.half()` and the like from rounding the row scales, by showing them as integers."""
+
+        def keeping_dtype(tensor: torch.Tensor) -> torch.Tensor:
+            return (
+                convert(tensor.view(torch.int32)).view(tensor.dtype) if tensor.is_floating_point() else convert(tensor)
+            )
+
+        return super()._apply(keeping_dtype, recurse)
+
+    def extra_repr(self) -> str:
+        buffer = self.buffer
+        return (
+            f"{buffer.num_local_experts} of {buffer.num_experts} experts, hidden={buffer.hidden}, "
+            f"intermediate={buffer.intermediate_hidden}, topk={buffer.num_topk}, activation={self.activation}, "
+            f"activation_clamp={self.activation_clamp}"
+        )

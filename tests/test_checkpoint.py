@@ -1,0 +1,187 @@
+"""The checkpoint loader."""
+
+import megamoe
+import pytest
+import torch
+from checkpoints import INDEX, NUMBERS, block_fp8, deepseek, floating, kimi, tensors_of, write
+from layers import CLAMP, Layer, assert_same_bits
+from megamoe import reference
+from megamoe.checkpoint import Checkpoint, CheckpointError, Sizes
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def layers():
+    return [Layer(CPU, seed=number) for number in NUMBERS]
+
+
+def load(path, layer, **options):
+    with layer.buffer(8) as buffer:
+        return Checkpoint(path).load(buffer, progress=False, **options)
+
+
+def assert_holds(module, layer, experts):
+    for got, expected in zip((*module.l1_weights, *module.l2_weights), (*layer.l1, *layer.l2), strict=True):
+        assert_same_bits(got.cpu(), expected[list(experts)])
+
+
+@pytest.mark.parametrize("form", ["index", "shards alone", "folder", "file"])
+@pytest.mark.parametrize(
+    ("store", "prefix"), [(deepseek, "layers.{}.ffn"), (kimi, "language_model.model.layers.{}.block_sparse_moe")]
+)
+def test_each_rank_gets_its_experts(device, layers, tmp_path, store, prefix, form):
+    write(tmp_path, tensors_of(layers, store, prefix), sharded=form in ("index", "shards alone"))
+    if form == "shards alone":
+        (tmp_path / INDEX).unlink()
+    checkpoint = Checkpoint(tmp_path / "model.safetensors" if form == "file" else tmp_path)
+    assert checkpoint.layers == [prefix.format(number) for number in NUMBERS]
+    assert checkpoint.sizes() == Sizes(8, 256, 128)
+    with Layer(device).ranks(2, 8) as ranks:
+        for buffer in ranks.buffers:
+            for module, layer in zip(checkpoint.load(buffer).values(), layers, strict=True):
+                assert module.activation_clamp == CLAMP
+                assert_holds(module, layer, range(4 * buffer.rank, 4 * buffer.rank + 4))
+
+
+def test_a_rank_needs_no_file_of_another_and_rank_0_shows_progress(layers, tmp_path, capsys):
+    write(tmp_path, tensors_of(layers))
+    with layers[0].ranks(2, 8) as ranks:
+        Checkpoint(tmp_path).load(ranks.buffers[0])
+        assert "8/8" in capsys.readouterr().err
+        for file in ("0-False", "0-True", "rest"):
+            (tmp_path / f"{file}.safetensors").unlink()
+        assert_holds(Checkpoint(tmp_path).load(ranks.buffers[1])["layers.10.ffn"], layers[1], range(4, 8))
+        assert capsys.readouterr().err == ""
+
+
+def test_redundant_slots_and_chosen_layers(layers, tmp_path):
+    checkpoint, placement = Checkpoint(write(tmp_path, tensors_of(layers))), [7, *range(8), 7]
+    inputs = layers[1].inputs(8)
+    with layers[1].buffer(8, num_slots=10) as buffer:
+        (module,) = checkpoint.load(buffer, ["layers.10.ffn"], placement=placement).values()
+        assert_same_bits(module(*inputs), layers[1].expected(inputs))
+        with pytest.raises(CheckpointError, match=r"num_experts=8.*num_experts=10"):
+            checkpoint.load(buffer)
+    l1, _ = checkpoint.read_experts("layers.2.ffn", [5, 1], "cpu")
+    assert_same_bits(l1[0], layers[0].l1[0][[5, 1]])
+    with pytest.raises(ValueError, match=r"an expert of layers\.2\.ffn is 8"):
+        checkpoint.read_experts("layers.2.ffn", [8], "cpu")
+    with pytest.raises(ValueError, match=r"layer is 'layers\.3\.ffn'"):
+        checkpoint.sizes("layers.3.ffn")
+
+
+@pytest.mark.parametrize(
+    "stacked", [None, ("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")]
+)
+def test_floating_experts_are_rounded_only_on_request(layers, tmp_path, stacked):
+    layer, name = layers[0], "model.layers.2.block_sparse_moe"
+    dense = [reference.dequantize_mxfp4(*pair).bfloat16() for pair in (layer.w1, layer.w2)]
+    if stacked:
+        tensors = {f"{name}.{part}": weights for part, weights in zip(stacked, dense, strict=True)}
+    else:
+        tensors = tensors_of(layers, floating, name.replace("2", "{}"), ("gate_proj", "up_proj", "down_proj"))
+    write(tmp_path, tensors)
+    with pytest.raises(CheckpointError, match=r"safetensors holds floating weights; pass quantize=True"):
+        load(tmp_path, layer)
+    rounded = Layer(CPU)
+    rounded.set_weights(*map(megamoe.quantize_mxfp4, dense))
+    assert_holds(load(tmp_path, layer, quantize=True)[name], rounded, range(8))
+
+
+def test_a_missing_shard(layers, tmp_path):
+    (write(tmp_path, tensors_of(layers)) / "1-True.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"1-True\.safetensors is missing.*layers\.2\.ffn\.experts\.4\.w1\.scale"):
+        load(tmp_path, layers[0])
+
+
+def test_a_missing_shard_with_no_index(layers, tmp_path):
+    write(tmp_path, tensors_of(layers)).joinpath(INDEX).unlink()
+    for number, file in enumerate(sorted(tmp_path.glob("*.safetensors")), 1):
+        file.rename(tmp_path / f"model-{number:05}-of-00005.safetensors")
+    assert Checkpoint(tmp_path).sizes().num_experts == 8
+    with pytest.raises(CheckpointError, match=r"lacks model-00002-of-00005\.safetensors"):
+        Checkpoint(tmp_path / "model-00001-of-00005.safetensors")
+    (tmp_path / "model-00003-of-00005.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"lacks model-00003-of-00005\.safetensors"):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(
+    ("keep", "message"),
+    [
+        (-100, r"is truncated: it ends after \d+ of \d+ bytes, within layers\.2\.ffn\.experts\.7\.w3\.\w+"),
+        (100, "is truncated: it ends after 100 bytes, within its header"),
+        (0, "is truncated: it ends after 0 bytes"),
+    ],
+)
+def test_a_truncated_file(layers, tmp_path, sharded, keep, message):
+    file = write(tmp_path, tensors_of(layers), sharded) / ("1-False.safetensors" if sharded else "model.safetensors")
+    file.write_bytes(file.read_bytes()[:keep])
+    needed = r".*experts\.4\.w1\.weight cannot be read" if sharded else ""
+    with pytest.raises(CheckpointError, match=f"{file.name} {message}{needed}"):
+        load(tmp_path, layers[0])
+
+
+NAME = "layers.10.ffn.experts.5.w3"
+CODES, SCALES = torch.zeros(128, 128, dtype=torch.int8), torch.zeros(128, 8, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "tensor", "message"),
+    [
+        ("scale", None, f"is not in .*{INDEX}"),
+        ("weight_scale_2", torch.ones(1), "in .*1-True.safetensors is in no layout that megamoe knows"),
+        ("bias", torch.ones(128), "in .*1-False.safetensors is in no layout"),
+        ("weight", CODES[:64], r"in .*1-False.safetensors is I8 \[64, 128\].*\[128, 128\]"),
+        ("weight", CODES.to(torch.float8_e4m3fn), "in .*1-False.safetensors is in block FP8"),
+        ("scale", SCALES.to(torch.float8_e4m3fn), "in .*1-True.safetensors is F8_E4M3"),
+        ("scale", SCALES + 255, "in .*1-True.safetensors has the scale byte 255"),
+    ],
+)
+def test_a_wrong_tensor(layers, tmp_path, suffix, tensor, message):
+    tensors = tensors_of(layers) | {f"{NAME}.{suffix}": tensor}
+    write(tmp_path, {name: value for name, value in tensors.items() if value is not None})
+    with pytest.raises(CheckpointError, match=f"{NAME}.{suffix} {message}"):
+        load(tmp_path, layers[0])
+
+
+def test_an_index_from_another_revision(layers, tmp_path):
+    index = write(tmp_path, tensors_of(layers)) / INDEX
+    index.write_text(index.read_text().replace("1-True", "0-True"))
+    with pytest.raises(CheckpointError, match=r"experts\.4\.w1\.scale is not in .*0-True\.safetensors"):
+        load(tmp_path, layers[0])
+
+
+def test_layouts_that_need_other_kernels_are_named(layers, tmp_path_factory):
+    parts = [f"{stem}_{part}" for stem in ("gate_up_proj", "down_proj") for part in ("blocks", "scales", "bias")]
+    for tensors, message in [
+        (tensors_of(layers, block_fp8), r"experts\.0\.w1\.weight in .*safetensors is in block FP8"),
+        ({f"model.layers.0.mlp.experts.{part}": CODES for part in parts}, r"down_proj_bias in .* is in gpt-oss"),
+        ({"lm_head.weight": CODES}, r"index\.json has no routed experts.*lm_head\.weight"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            load(write(tmp_path_factory.mktemp("checkpoint"), tensors), layers[0])
+
+
+@pytest.mark.parametrize("config", [{"text_config": {"hidden_act": "situ"}}, {"swiglu_alpha": 1.702}])
+def test_another_activation_is_not_run_as_swiglu(layers, tmp_path, config):
+    write(tmp_path, tensors_of(layers, kimi), config=config)
+    with pytest.raises(CheckpointError, match=r"config\.json has (hidden_act = 'situ'|swiglu_alpha = 1\.702)"):
+        load(tmp_path, layers[0])
+    modules = load(tmp_path, layers[0], activation="swiglu", activation_clamp=None)
+    assert modules["layers.2.ffn"].activation_clamp is None
+
+
+def test_what_is_no_checkpoint(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        Checkpoint(tmp_path / "nowhere")
+    with pytest.raises(CheckpointError, match=r"has no \.safetensors file"):
+        Checkpoint(tmp_path)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(CheckpointError, match=r"model\.safetensors is not a valid safetensors file"):
+        Checkpoint(tmp_path)
+    (tmp_path / INDEX).write_text('{"weight_map": {')
+    with pytest.raises(CheckpointError, match=f"{INDEX} is not valid JSON"):
+        Checkpoint(tmp_path)
