@@ -46,8 +46,9 @@ else()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  add_library(megamoe_kernels STATIC csrc/kernels/fused.cu csrc/kernels/fused_timeline.cu csrc/kernels/gemm.cu
-                                     csrc/kernels/exchange.cu csrc/kernels/rows.cu csrc/kernels/backend.cu)
+  add_library(megamoe_kernels STATIC csrc/kernels/gemm.cu csrc/kernels/fused.cu csrc/kernels/fused_biases.cu
+                                     csrc/kernels/fused_timeline.cu csrc/kernels/rows.cu csrc/kernels/exchange.cu
+                                     csrc/kernels/backend.cu)
   target_compile_options(megamoe_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr
                                                  --fmad=false -lineinfo -Xfatbin=-compress-all)
   target_compile_definitions(megamoe_kernels INTERFACE MEGAMOE_WITH_CUDA)

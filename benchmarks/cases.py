@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import megamoe
 import torch
 from megamoe import testing
-from megamoe.bench.models import MODELS
+from megamoe.bench.models import MODELS, Model
 
 CLAMP = 10.0
 ROUTINGS = ("uniform", "zipf", "hot")
@@ -16,9 +16,9 @@ _CHECKED_TOKENS = 4
 class Experts:
     """An eighth of a model's experts, which is the arithmetic of one rank of eight."""
 
-    def __init__(self, model: str, device: torch.device) -> None:
+    def __init__(self, model: str, device: torch.device, shape: Model | None = None) -> None:
         self.model, self.device = model, device
-        self.hidden, self.intermediate, all_experts, self.topk = MODELS[model]
+        self.hidden, self.intermediate, all_experts, self.topk = shape or MODELS[model]
         # The smallest models get more, so that a token still has a choice.
         self.count = max(all_experts // 8, 2 * self.topk)
         generator = torch.Generator(device).manual_seed(0)

@@ -3,16 +3,34 @@
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import megamoe
 import torch
-from cases import CLAMP, Experts
+from cases import CLAMP, Batch, Experts
 from contenders import fused_call
 from megamoe import testing, unfused
 from megamoe._devices import resolve_device
-from megamoe.bench.models import MODELS, model_name
+from megamoe.bench.models import MODELS, VARIANTS, Variant, model_name
+
+SIZES = (1, 16, 128, 512, 2048, 8192)
+
+
+def in_turns(batch: Batch, calls: Sequence[Callable[[], object]]) -> list[float]:
+    """The median of six timings each, in both orders, so that no call always finds the card warmer."""
+    times: list[list[float]] = [[] for _ in calls]
+    for index in [*range(len(calls)), *reversed(range(len(calls)))] * 3:
+        batch.rest()
+        times[index].append(testing.time_us(calls[index], batch.experts.device))
+    return [statistics.median(each) for each in times]
+
+
+def bf16_call(batch: Batch) -> Callable[..., torch.Tensor]:
+    experts = batch.experts
+    inputs = batch.x, batch.topk_idx, batch.topk_weights
+    return partial(megamoe.moe, *inputs, experts.l1, experts.l2, experts.buffer(len(batch.x)), activation_clamp=CLAMP)
 
 
 def stages(experts: Experts) -> None:
@@ -58,28 +76,49 @@ def capacity(experts: Experts) -> None:
 def bf16(experts: Experts) -> None:
     """`moe` from BF16 against the call on FP8 tokens, taking turns."""
     for tokens in (1, 128, 1024, 2048, 4096, 8192):
-        batch, buffer = experts.batch(tokens), experts.buffer(tokens)
-        arguments = (batch.x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer)
-        calls: list[Callable[[], object]] = [
-            fused_call(batch, buffer),
-            partial(megamoe.moe, *arguments, activation_clamp=CLAMP),
-        ]
-        times: list[list[float]] = [[], []]
-        for index in (0, 1, 1, 0) * 3:  # so that neither always finds the card warmer
-            batch.rest()
-            times[index].append(testing.time_us(calls[index], experts.device))
-        fp8_us, bf16_us = map(statistics.median, times)
+        batch = experts.batch(tokens)
+        fp8_us, bf16_us = in_turns(batch, [fused_call(batch, experts.buffer(tokens)), bf16_call(batch)])
         print(f"{tokens:5} tokens: {fp8_us:.1f} us from FP8, {bf16_us:.1f} us from BF16 ({bf16_us / fp8_us - 1:+.1%})")
+
+
+def variants(experts: Experts) -> None:
+    """Each other activation, and biases, against the plain call, taking turns."""
+    plain, generator = Variant(), torch.Generator(experts.device).manual_seed(0)
+    kinds = {
+        "plain": plain,
+        "alpha and beta": VARIANTS["gpt-oss-120b"]._replace(biases=False),
+        "swiglustep": plain._replace(activation="swiglustep"),
+        "situ": VARIANTS["kimi-k3"],
+        "biases": plain._replace(biases=True),
+    }
+    sizes = experts.count, experts.hidden, experts.intermediate
+    for tokens in SIZES:
+        batch = experts.batch(tokens)
+        call = bf16_call(batch)
+        plain_us, *others = in_turns(
+            batch, [partial(call, **kind.keywords(*sizes, generator)) for kind in kinds.values()]
+        )
+        costs = (f"{name} {us / plain_us - 1:+.1%}" for name, us in zip(list(kinds)[1:], others, strict=True))
+        print(f"{tokens:5} tokens: plain {plain_us:.1f} us,", ", ".join(costs))
+
+
+def padding(experts: Experts) -> None:
+    """gpt-oss's H = I = 2,880 against 3,072: the share of its TFLOPS, which is also that of its weight bandwidth."""
+    ragged = MODELS["gpt-oss-120b"]
+    whole = ragged._replace(hidden=3072, intermediate_hidden=3072)
+    layers = [Experts("gpt-oss-120b", experts.device, shape) for shape in (ragged, whole)]
+    for tokens in SIZES:
+        batch = layers[0].batch(tokens)
+        wider = replace(layers[1].batch(tokens), topk_idx=batch.topk_idx)
+        ragged_us, whole_us = in_turns(batch, [bf16_call(batch), bf16_call(wider)])
+        share = (ragged.hidden / whole.hidden) ** 2 * whole_us / ragged_us
+        print(f"{tokens:5} tokens: {ragged_us:.1f} us against {whole_us:.1f} us ({share:.1%})")
 
 
 def host(experts: Experts) -> None:
     """Host time of an eager call."""
     batch, buffer = experts.batch(1), experts.buffer(1)
-    arguments = (batch.x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer)
-    calls = {
-        "moe": lambda: megamoe.moe(*arguments, activation_clamp=CLAMP),
-        "fp8_fp4_mega_moe": fused_call(batch, buffer),
-    }
+    calls = {"moe": bf16_call(batch), "fp8_fp4_mega_moe": fused_call(batch, buffer)}
     for name, call in calls.items():
         times = []
         for _ in range(300):
@@ -137,7 +176,9 @@ def transform(experts: Experts) -> None:
     print(f"{len(packed[0][0])} experts: {seconds:.3f} s, {extra / 2**20:.0f} MiB beyond input and output")
 
 
-MEASUREMENTS = {function.__name__: function for function in (stages, capacity, bf16, host, overlap, transform)}
+MEASUREMENTS = {
+    function.__name__: function for function in (stages, capacity, bf16, variants, padding, host, overlap, transform)
+}
 
 
 def main() -> None:

@@ -58,6 +58,7 @@ void bind_constants(py::module_& m) {
   m.attr("MAX_TILE_ROWS") = kMaxTileRows;
   m.attr("GROUP_K") = kGroupK;
   m.attr("BLOCK_K") = kBlockK;
+  m.attr("FEATURE_STEP") = kFeatureStep;
   m.attr("BLOCK_ROWS") = kBlockRows;
   m.attr("BLOCK_BYTES") = kBlockBytes;
   m.attr("ROW_ALIGNMENT") = kRowAlignment;
@@ -168,10 +169,12 @@ void bind_operands(py::module_& m) {
            }),
            "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
   py::class_<PackedWeights>(m, "PackedWeights")
-      .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated) {
-             return PackedWeights{at<uint8_t>(blocks), at<float>(row_scales), num_rows, k, gated};
+      .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated, Address bias,
+                       bool bias_is_bf16) {
+             return PackedWeights{at<uint8_t>(blocks),     at<float>(row_scales), num_rows, k, gated,
+                                  {at(bias), bias_is_bf16}};
            }),
-           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a);
+           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "bias"_a, "bias_is_bf16"_a);
   py::class_<StagedRows>(m, "StagedRows")
       .def(py::init([](Address codes, Address scales, int capacity) {
              return StagedRows{at<Fp8>(codes), at<float>(scales), capacity};
@@ -185,7 +188,13 @@ void bind_operands(py::module_& m) {
   py::class_<Timeline>(m, "Timeline")
       .def(py::init([](Address marks, int marks_per_track) { return Timeline{at<Mark>(marks), marks_per_track}; }),
            "marks"_a, "marks_per_track"_a);
-  py::class_<Activation>(m, "Activation").def(py::init<float, bool>(), "clamp"_a, "fast_math"_a);
+  py::enum_<ActivationKind>(m, "ActivationKind")
+      .value("SWIGLU", ActivationKind::kSwiglu)
+      .value("SWIGLUSTEP", ActivationKind::kSwigluStep)
+      .value("SITU", ActivationKind::kSitu);
+  py::class_<Activation>(m, "Activation")
+      .def(py::init<float, bool, ActivationKind, float, float>(), "clamp"_a, "fast_math"_a, "kind"_a, "alpha"_a,
+           "beta"_a);
 }
 
 void bind_backends(py::module_& m) {
@@ -239,8 +248,10 @@ void bind_backends(py::module_& m) {
       .def(
           "gemm",
           [](const Backend& backend, StagedRows tokens, PackedWeights weights, Grouping grouping, Address out,
-             int num_workers) { backend.gemm({tokens, weights, grouping, at<Bf16>(out), num_workers}); },
-          without_gil, "tokens"_a, "weights"_a, "grouping"_a, "out"_a, "num_workers"_a)
+             int num_workers, Address bias_factors) {
+            backend.gemm({tokens, weights, grouping, at<Bf16>(out), num_workers, at<float>(bias_factors)});
+          },
+          without_gil, "tokens"_a, "weights"_a, "grouping"_a, "out"_a, "num_workers"_a, "bias_factors"_a)
       .def(
           "swiglu",
           [](const Backend& backend, Address gate_up, Address routing_weights, int intermediate, Grouping grouping,

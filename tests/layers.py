@@ -6,6 +6,7 @@ import megamoe
 import pytest
 import torch
 from megamoe import testing
+from megamoe.bench.models import Variant
 
 CLAMP = 10.0
 CAPACITY = 384
@@ -21,16 +22,23 @@ def slice_inputs(inputs, rows):
     return testing.Inputs(*(part[rows] for part in inputs))
 
 
+def own_experts(buffer):
+    return slice(buffer.rank * buffer.num_local_experts, (buffer.rank + 1) * buffer.num_local_experts)
+
+
 def case_layer(device, experts=8, topk=2):
     return Layer(device, experts, topk, hidden=512, intermediate=512)
 
 
 class Layer:
-    def __init__(self, device, experts=8, topk=2, hidden=256, intermediate=128, seed=0):
+    def __init__(self, device, experts=8, topk=2, hidden=256, intermediate=128, seed=0, variant=None):
         self.device, self.experts, self.topk = device, experts, topk
         self.hidden, self.intermediate = hidden, intermediate
         self.generator = torch.Generator(device).manual_seed(seed)
         self.set_weights(*testing.random_experts(experts, hidden, intermediate, self.generator))
+        self.options = (variant or Variant(activation_clamp=CLAMP)).keywords(
+            experts, hidden, intermediate, self.generator
+        )
 
     def set_weights(self, w1, w2):
         self.w1, self.w2 = w1, w2
@@ -51,15 +59,17 @@ class Layer:
         return megamoe.LocalRanks(num_ranks, *self._sizes(capacity, options), **options)
 
     def weights_of(self, buffer):
-        own = slice(buffer.rank * buffer.num_local_experts, (buffer.rank + 1) * buffer.num_local_experts)
-        return [tuple(part[own] for part in packed) for packed in (self.l1, self.l2)]
+        return [tuple(part[own_experts(buffer)] for part in packed) for packed in (self.l1, self.l2)]
+
+    def options_of(self, experts):
+        return {name: value[experts] if torch.is_tensor(value) else value for name, value in self.options.items()}
 
     def module(self, buffer, placement=None):
         """With its own copy of the weights."""
         slots = range(self.experts) if placement is None else placement
-        own = list(slots[buffer.rank * buffer.num_local_experts :][: buffer.num_local_experts])
+        own = list(slots[own_experts(buffer)])
         weights = [tuple(part[own] for part in packed) for packed in (self.l1, self.l2)]
-        return megamoe.MegaMoE(buffer, *weights, activation_clamp=CLAMP, placement=placement)
+        return megamoe.MegaMoE(buffer, *weights, **self.options_of(own), placement=placement)
 
     def expected(self, inputs):
         """The bits that any way of running these tokens must give."""
@@ -67,7 +77,7 @@ class Layer:
             return self.call(inputs, buffer)
 
     def call(self, inputs, buffer, function=megamoe.moe, **options):
-        return function(*inputs, *self.weights_of(buffer), buffer, **{"activation_clamp": CLAMP} | options)
+        return function(*inputs, *self.weights_of(buffer), buffer, **self.options_of(own_experts(buffer)) | options)
 
     def run(self, ranks, inputs, function=megamoe.moe, **options):
         return ranks.run(lambda buffer: self.call(inputs[buffer.rank], buffer, function, **options))
@@ -80,8 +90,9 @@ class Layer:
                 outputs.append(self.call(part, buffer, function))
         return graphs, outputs
 
-    def reference(self, inputs, activation_clamp=CLAMP):
-        return megamoe.reference.moe(*inputs, self.w1, self.w2, activation_clamp=activation_clamp)
+    def reference(self, inputs, **options):
+        options.pop("fast_math", None)
+        return megamoe.reference.moe(*inputs, self.w1, self.w2, **self.options | options)
 
     def check(self, ranks, inputs, sample=None, **options):
         """Runs both paths on each rank's inputs, checks outputs and statistics, and returns the outputs."""
@@ -111,6 +122,6 @@ class Layer:
             assert_same_bits(y, expected)
         joined = testing.Inputs(*(torch.cat(parts) for parts in zip(*inputs, strict=True)))
         rows = slice(None, None, max(1, len(joined.x) // sample) if sample else 1)
-        expected = self.reference(slice_inputs(joined, rows), options.get("activation_clamp", CLAMP))
+        expected = self.reference(slice_inputs(joined, rows), **options)
         assert testing.relative_error(torch.cat(fused)[rows], expected) <= testing.REFERENCE_LIMIT
         return fused

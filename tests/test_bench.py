@@ -37,6 +37,20 @@ def test_no_flags_picks_a_run_and_says_which():
     assert "TFLOPS" in output
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--model", "gpt-oss"], "swiglu with alpha 1.702, beta 1 and clamp 7, with biases"),
+        (["--model", "kimi-k3"], "situ with alpha 4, beta 25 and clamp inf, without biases"),
+        (["--model", "kimi-k3", "--activation-clamp", "5", "--biases", "1"], "swiglu with alpha 1, beta 0 and clamp 5"),
+        (["--activation", "swiglustep"], "swiglustep with alpha 1, beta 0 and clamp 10"),
+    ],
+)
+def test_a_model_brings_its_activation(flags, expected, capsys):
+    assert main([*ONE_CPU_RANK, "--hidden", "192", *flags]) == 0
+    assert expected in capsys.readouterr().out
+
+
 def test_spawned_ranks_with_json_and_traces(device, tmp_path):
     flags = ["--num-max-removed-tokens", 20, "--masked-ratio", 0.3, "--fast-math", 0, "--activation-clamp", 7]
     flags += ["--num-correctness-tests", 3, "--dump-profile-traces", tmp_path / "traces", "--json"]

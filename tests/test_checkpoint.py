@@ -6,6 +6,7 @@ import torch
 from checkpoints import INDEX, NUMBERS, block_fp8, deepseek, floating, kimi, tensors_of, write
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import reference
+from megamoe.bench.models import VARIANTS
 from megamoe.checkpoint import Checkpoint, CheckpointError, Sizes
 
 CPU = torch.device("cpu")
@@ -63,7 +64,7 @@ def test_redundant_slots_and_chosen_layers(layers, tmp_path):
         assert_same_bits(module(*inputs), layers[1].expected(inputs))
         with pytest.raises(CheckpointError, match=r"num_experts=8.*num_experts=10"):
             checkpoint.load(buffer)
-    l1, _ = checkpoint.read_experts("layers.2.ffn", [5, 1], "cpu")
+    l1 = checkpoint.read_experts("layers.2.ffn", [5, 1], "cpu").l1_weights
     assert_same_bits(l1[0], layers[0].l1[0][[5, 1]])
     with pytest.raises(ValueError, match=r"an expert of layers\.2\.ffn is 8"):
         checkpoint.read_experts("layers.2.ffn", [8], "cpu")
@@ -155,20 +156,45 @@ def test_an_index_from_another_revision(layers, tmp_path):
 
 
 def test_layouts_that_need_other_kernels_are_named(layers, tmp_path_factory):
-    parts = [f"{stem}_{part}" for stem in ("gate_up_proj", "down_proj") for part in ("blocks", "scales", "bias")]
     for tensors, message in [
         (tensors_of(layers, block_fp8), r"experts\.0\.w1\.weight in .*safetensors is in block FP8"),
-        ({f"model.layers.0.mlp.experts.{part}": CODES for part in parts}, r"down_proj_bias in .* is in gpt-oss"),
         ({"lm_head.weight": CODES}, r"index\.json has no routed experts.*lm_head\.weight"),
     ]:
         with pytest.raises(CheckpointError, match=message):
             load(write(tmp_path_factory.mktemp("checkpoint"), tensors), layers[0])
 
 
-@pytest.mark.parametrize("config", [{"text_config": {"hidden_act": "situ"}}, {"swiglu_alpha": 1.702}])
+def test_gpt_oss(device, tmp_path):
+    layer, tensors = Layer(device, hidden=192, intermediate=320, variant=VARIANTS["gpt-oss-120b"]), {}
+    for stem, (codes, scales), bias in (("gate_up", layer.w1, "l1_bias"), ("down", layer.w2, "l2_bias")):
+        parts = {"blocks": codes.unflatten(2, (-1, 16)), "scales": scales, "bias": layer.options[bias]}
+        for suffix, part in parts.items():
+            stored = torch.stack(part.chunk(2, 1), 2).flatten(1, 2) if stem == "gate_up" else part
+            tensors[f"model.layers.0.mlp.experts.{stem}_proj_{suffix}"] = stored.cpu()
+    checkpoint = Checkpoint(write(tmp_path, tensors, config={"swiglu_limit": 7.0}))
+    assert checkpoint.sizes() == Sizes(8, 192, 320)
+    inputs = [layer.inputs(9), layer.inputs(4)]
+    with layer.ranks(2, 9) as ranks:
+        modules = [checkpoint.load(buffer)["model.layers.0.mlp"] for buffer in ranks.buffers]
+        outputs = ranks.run(lambda buffer: modules[buffer.rank](*inputs[buffer.rank]))
+    assert_same_bits(outputs[1], layer.expected(inputs[1]))
+
+
+def test_kimi_gets_its_activation(layers, tmp_path):
+    config = {
+        "hidden_act": "situ",
+        "activation_situ_beta": 4.0,
+        "activation_situ_linear_beta": 25.0,
+        "swiglu_limit": None,
+    }
+    module = load(write(tmp_path, tensors_of(layers, kimi), config={"text_config": config}), layers[0])["layers.2.ffn"]
+    assert (module.activation, module.activation_alpha, module.activation_beta) == ("situ", 4, 25)
+
+
+@pytest.mark.parametrize("config", [{"text_config": {"hidden_act": "gelu"}}, {"swiglu_alpha": 1.702}])
 def test_another_activation_is_not_run_as_swiglu(layers, tmp_path, config):
     write(tmp_path, tensors_of(layers, kimi), config=config)
-    with pytest.raises(CheckpointError, match=r"config\.json has (hidden_act = 'situ'|swiglu_alpha = 1\.702)"):
+    with pytest.raises(CheckpointError, match=r"config\.json has (the activation 'gelu'|swiglu_alpha = 1\.702)"):
         load(tmp_path, layers[0])
     modules = load(tmp_path, layers[0], activation="swiglu", activation_clamp=None)
     assert modules["layers.2.ffn"].activation_clamp is None

@@ -12,6 +12,7 @@ import pytest
 import torch
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import reference, testing
+from megamoe.bench.models import Variant
 from megamoe.compat import deep_ep, deep_gemm, do_bench, tilelang_ops
 from megamoe.compat.deep_gemm.utils import per_token_cast_to_fp4, per_token_cast_to_fp8
 from processes import free_port
@@ -102,6 +103,16 @@ def test_each_step_means_what_the_original_does(device, ep_buffer, x_sf_format, 
             assert_same_bits(fused, y)
 
 
+def test_other_activations_reach_the_kernel(device):
+    layer = Layer(device, variant=Variant("situ", None, 2.0, 3.0))
+    x, ids, weights = inputs = layer.inputs(9)
+    with deep_gemm.get_symm_buffer_for_mega_moe(None, 8, 9, 2, 256, 128, activation="situ", device=device) as buffer:
+        testing.fill_buffer(buffer, megamoe.quantize_fp8(x), ids, weights)
+        y, packed = torch.empty_like(x), deep_gemm.transform_weights_for_mega_moe(layer.w1, layer.w2, "situ")
+        deep_gemm.fp8_fp4_mega_moe(y, *packed, buffer, **layer.options)
+    assert_same_bits(y, layer.expected(inputs))
+
+
 def test_the_casts_agree_with_the_quantizers(device, generator):
     x = torch.randn(128, 256, device=device, generator=generator).bfloat16()
     for got, x_sf_format in [
@@ -129,11 +140,11 @@ def test_an_unsupported_option_raises(device, ep_buffer):
         calls = [
             (
                 lambda **options: deep_gemm.get_symm_buffer_for_mega_moe(None, 8, 4, 2, 256, 128, **options),
-                {"num_shared_experts": 1, "mma_type": "bf16xbf16", "activation": "situ", "use_fp8_dispatch": False},
+                {"num_shared_experts": 1, "mma_type": "bf16xbf16", "activation": "relu2", "use_fp8_dispatch": False},
             ),
             (
                 lambda **options: deep_gemm.fp8_fp4_mega_moe(y, layer.l1, layer.l2, buffer, **options),
-                {"activation_alpha": 1.7, "shared_l1_weights": layer.l1, "recipe": (1, 1, 16), "l1_alphas": weights},
+                {"activation": "relu2", "shared_l1_weights": layer.l1, "recipe": (1, 1, 16), "l1_alphas": weights},
             ),
             (
                 lambda **options: deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(

@@ -8,6 +8,7 @@ import megamoe
 import pytest
 import torch
 from layers import CLAMP, PATHS, Layer, assert_same_bits
+from megamoe.bench.models import VARIANTS
 from megamoe.fused import operator_arguments
 from torch._dynamo.utils import counters
 
@@ -35,6 +36,14 @@ def test_opcheck(device, tokens, token_format):
         arguments = (*operator_arguments(x, ids, weights, layer.l1, layer.l2, buffer), statistics)
         results = torch.library.opcheck(torch.ops.megamoe.moe, arguments, {"activation_clamp": CLAMP})
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_with_variants(device):
+    layer = Layer(device, variant=VARIANTS["gpt-oss-120b"])
+    biases = layer.options.pop("l1_bias"), layer.options.pop("l2_bias")
+    with layer.buffer(16) as buffer:
+        arguments = (*operator_arguments(*layer.inputs(9), layer.l1, layer.l2, buffer), None, *biases)
+        assert set(torch.library.opcheck(torch.ops.megamoe.moe, arguments, layer.options).values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_map(device):
@@ -65,8 +74,8 @@ def test_one_graph_serves_every_token_count(device, backend):
             compiled(layer.inputs(65))
 
 
-def test_moe_itself_compiles_with_fp8_tokens_and_out(device):
-    layer = Layer(device)
+def test_moe_itself_compiles_with_fp8_tokens_variants_and_out(device):
+    layer = Layer(device, variant=VARIANTS["gpt-oss-120b"])
     inputs = layer.inputs(12)
     out = torch.empty_like(inputs.x)
     with layer.buffer(16) as buffer:

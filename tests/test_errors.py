@@ -145,7 +145,7 @@ def test_bad_arguments_of_the_buffer_call(device):
         ("num_max_tokens_per_rank", 0),
         ("num_max_tokens_per_rank", 2**23 + 1),
         ("num_topk", 33),
-        ("hidden", 2880),
+        ("hidden", 2848),
         ("hidden", 256.0),
         ("intermediate_hidden", 16512),
         ("device", "meta"),

@@ -5,6 +5,7 @@ import pytest
 import torch
 from layers import PATHS, Layer, assert_same_bits
 from megamoe import testing, unfused
+from megamoe.bench.models import VARIANTS
 
 
 def noise_like(tensor, generator):
@@ -21,8 +22,12 @@ def wild_counts(size, generator):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("tokens", [3, 330])
 @pytest.mark.parametrize("x_sf_format", ["ue8m0", "fp32"])
-def test_noise_in_every_input(device, generator, path, tokens, x_sf_format):
-    layer = Layer(device, hidden=384)
+@pytest.mark.parametrize("with_variants", [False, True])
+def test_noise_in_every_input(device, generator, path, tokens, x_sf_format, with_variants):
+    layer = (
+        Layer(device, 8, 2, 320, 192, variant=VARIANTS["gpt-oss-120b"]) if with_variants else Layer(device, hidden=384)
+    )
+    biases = {name: noise_like(bias, generator) for name, bias in layer.options.items() if name.endswith("bias")}
     inputs = layer.inputs(tokens)
     weights = [tuple(noise_like(part, generator) for part in packed) for packed in (layer.l1, layer.l2)]
     x = tuple(noise_like(part, generator) for part in megamoe.quantize_fp8(inputs.x, x_sf_format))
@@ -31,7 +36,7 @@ def test_noise_in_every_input(device, generator, path, tokens, x_sf_format):
         expected = layer.call(inputs, buffer, path)
         for noisy in (x, noise_like(inputs.x, generator)):
             testing.dirty_buffer(buffer)
-            path(noisy, ids, noise_like(inputs.topk_weights, generator), *weights, buffer)
+            path(noisy, ids, noise_like(inputs.topk_weights, generator), *weights, buffer, **biases)
         assert_same_bits(layer.call(inputs, buffer, path), expected)
         buffer.check()
 

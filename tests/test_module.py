@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import testing
+from megamoe.bench.models import Variant
 from processes import exit_codes
 from safetensors.torch import load_file, save_file
 
@@ -72,8 +73,21 @@ def test_a_state_that_means_something_else_is_refused_whole():
             torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_state_with_biases_and_a_half_block():
+    layer = Layer(CPU, hidden=192, variant=Variant(biases=True))
+    inputs = layer.inputs(5)
+    with layer.buffer(8) as buffer:
+        state = layer.module(buffer).state_dict()
+        with pytest.raises(ValueError, match="only one of the state and the layer has l1_bias"):
+            megamoe.MegaMoE(buffer).load_state_dict(state)
+        zeros = {name: torch.zeros_like(state[name]) for name in ("l1_bias", "l2_bias")}
+        module = megamoe.MegaMoE(buffer, activation_clamp=CLAMP, **zeros)
+        module.load_state_dict(state)
+        assert_same_bits(module(*inputs), layer.expected(inputs))
+
+
 def test_casting_a_model_leaves_the_weights_alone(device):
-    layer = Layer(device)
+    layer = Layer(device, variant=Variant(biases=True))
     inputs = layer.inputs(5)
     with layer.buffer(8) as buffer:
         module = layer.module(buffer).half().to("cpu").to(device, torch.bfloat16)

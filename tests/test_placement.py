@@ -9,6 +9,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import Layer, assert_same_bits
+from megamoe.bench.models import Variant
 from processes import exit_codes
 
 CPU = torch.device("cpu")
@@ -31,9 +32,9 @@ def take_projection(layer, donor, expert, projection):
 
 @pytest.mark.parametrize("projection", ["gate", "up", "gate_up", "down"])
 def test_replacing_a_projection_equals_packing_again(device, projection):
-    layer = Layer(device, intermediate=384)
+    layer = Layer(device, hidden=192, intermediate=320)
     packed = layer.l1, layer.l2
-    weights = take_projection(layer, Layer(device, intermediate=384, seed=1), 5, projection)
+    weights = take_projection(layer, Layer(device, hidden=192, intermediate=320, seed=1), 5, projection)
     megamoe.replace_expert(*packed, 5, projection, tuple(part.cpu() for part in weights))
     for got, expected in zip((*packed[0], *packed[1]), (*layer.l1, *layer.l2), strict=True):
         assert_same_bits(got, expected)
@@ -49,6 +50,19 @@ def test_floating_weights_are_rounded_and_reach_every_replica(device, generator)
         for target, source in zip(layer.w2, megamoe.quantize_mxfp4(trained[None]), strict=True):
             target[2] = source[0]
         layer.set_weights(layer.w1, layer.w2)
+        assert_same_bits(module(*inputs), layer.expected(inputs))
+
+
+@pytest.mark.parametrize("projection", ["gate", "up", "gate_up", "down"])
+def test_a_bias_is_replaced_with_its_projection(device, projection):
+    layer, donor = (Layer(device, seed=seed, variant=Variant(biases=True)) for seed in range(2))
+    name, rows, inputs = "l2_bias" if projection == "down" else "l1_bias", rows_of(layer, projection), layer.inputs(40)
+    with layer.buffer(40) as buffer:
+        module, weights = layer.module(buffer), take_projection(layer, donor, 5, projection)
+        with pytest.raises(ValueError, match=r"bias has shape \[3\]"):
+            module.replace_expert(5, projection, weights, torch.zeros(3))
+        module.replace_expert(5, projection, weights, donor.options[name][5, rows].cpu())
+        layer.options[name][5, rows] = donor.options[name][5, rows]
         assert_same_bits(module(*inputs), layer.expected(inputs))
 
 
@@ -171,7 +185,7 @@ def test_a_layer_says_why_its_experts_cannot_move():
 
 
 def move_between_ranks(rank, device):
-    layer, placement = Layer(device, experts=7), [*range(7), 0, 1]
+    layer, placement = Layer(device, experts=7, variant=Variant(biases=True)), [*range(7), 0, 1]
     inputs = [layer.inputs(tokens) for tokens in (30, 0, 11)][rank]
     expected, shuffler = layer.expected(inputs), torch.Generator().manual_seed(0)
     with layer.buffer(32, dist.group.WORLD, num_slots=9, timeout_s=60) as buffer:

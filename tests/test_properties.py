@@ -7,8 +7,9 @@ import megamoe
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import CLAMP, Layer, assert_same_bits, slice_inputs
+from layers import Layer, assert_same_bits, own_experts, slice_inputs
 from megamoe import testing, unfused
+from megamoe.bench.models import VARIANTS
 
 ROUTINGS = {
     "uniform": lambda ids, experts: ids,
@@ -41,12 +42,13 @@ class Plan(NamedTuple):
 @st.composite
 def plans(draw, on_gpu):
     num_ranks = draw(st.sampled_from([1, 2, 3, 4, 5, 8]))
-    features = st.integers(1, 20 if on_gpu else 3).map(lambda blocks: 128 * blocks)
+    features = st.integers(1, 40 if on_gpu else 6).map(lambda steps: 64 * steps)
     sizes = {
         "experts": num_ranks * draw(st.integers(1, 9)),
         "topk": draw(st.integers(1, 9)),
         "hidden": draw(features),
         "intermediate": draw(features),
+        "variant": draw(st.sampled_from([None, None, *VARIANTS.values()])),
     }
     capacity = draw(st.one_of(st.integers(1, 9), st.integers(10, 1200 if on_gpu else 120)))
     options = {
@@ -81,22 +83,22 @@ def make_inputs(layer, call):
 
 
 def make_call(layer, kind, inputs, quantized, buffer):
-    l1, l2 = layer.weights_of(buffer)
+    (l1, l2), options = layer.weights_of(buffer), layer.options_of(own_experts(buffer))
     if kind == "from the buffer":
         y = torch.empty((len(inputs.topk_idx), layer.hidden), dtype=torch.bfloat16, device=layer.device)
         testing.fill_buffer(buffer, *quantized)
-        megamoe.fp8_fp4_mega_moe(y, l1, l2, buffer, activation_clamp=CLAMP)
+        megamoe.fp8_fp4_mega_moe(y, l1, l2, buffer, **options)
         return [y]
     if kind != "fused within unfused":
         return [layer.call(inputs, buffer, megamoe.moe if kind == "fused" else unfused.moe)]
     received = unfused.dispatch(*inputs, buffer)
     between, counts = layer.call(inputs, buffer), received.rows_per_expert
-    gate_up = unfused.grouped_gemm(received.tokens, l1, counts, num_sms=buffer.num_sms)
-    hidden = unfused.swiglu(gate_up, received.routing_weights, counts, activation_clamp=CLAMP)
-    return [
-        between,
-        unfused.combine(unfused.grouped_gemm(hidden, l2, counts, num_sms=buffer.num_sms), received, buffer),
-    ]
+    l1_bias, l2_bias = options.pop("l1_bias", None), options.pop("l2_bias", None)
+    gate_up = unfused.grouped_gemm(received.tokens, l1, counts, num_sms=buffer.num_sms, bias=l1_bias)
+    hidden = unfused.swiglu(gate_up, received.routing_weights, counts, **options)
+    second = {"bias": l2_bias, "bias_factors": received.routing_weights}
+    rows = unfused.grouped_gemm(hidden, l2, counts, num_sms=buffer.num_sms, **second)
+    return [between, unfused.combine(rows, received, buffer)]
 
 
 @given(data=st.data())

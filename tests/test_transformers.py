@@ -142,16 +142,38 @@ def test_the_clamp_is_found_and_each_storage_is_read(storage):
     assert testing.relative_error(y, layer.reference(inputs)) <= testing.REFERENCE_LIMIT
 
 
-def with_stepped_swiglu():
+def with_last_gate(function):
     model = build()
-    last = model.model.layers[-1].block_sparse_moe.experts
-
-    def stepped_swiglu(gate_up):
-        gate, up = gate_up.chunk(2, -1)
-        return last.act_fn(gate).clamp(max=7) * up.clamp(-7, 7)
-
-    last._apply_gate = stepped_swiglu
+    model.model.layers[-1].block_sparse_moe.experts._apply_gate = function
     return model
+
+
+def clamped_on_one_side(gate_up):
+    gate, up = gate_up.chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up.clamp(max=7)
+
+
+@pytest.mark.parametrize(
+    "variant", [("swiglu", 0.5, 1.702, -2.0), ("swiglu", None, 0.1, 0.0), ("swiglustep", 7.0, 1.0, 0.0)]
+)
+def test_the_options_of_a_gate_are_found(variant):
+    *_, layer = convert(with_last_gate(lambda both: megamoe.reference.activate(both, *variant))).layers.values()
+    assert (layer.activation, layer.activation_clamp, layer.activation_alpha, layer.activation_beta) == variant
+
+
+@torch.no_grad()
+def test_gpt_oss(device):
+    model = build("gpt_oss", device, hidden_size=192, intermediate_size=320, experts_implementation="eager")
+    experts = first_experts(model)
+    for weights in (experts.gate_up_proj, experts.down_proj):
+        weights.mT.copy_(megamoe.reference.dequantize_mxfp4(*megamoe.quantize_mxfp4(weights.mT)))
+    for bias in (experts.gate_up_proj_bias, experts.down_proj_bias):
+        bias.normal_()
+    inputs = Layer(device, hidden=192).inputs(30)
+    expected = experts(*inputs)
+    convert(model)
+    assert testing.relative_error(experts(*inputs), expected) <= testing.REFERENCE_LIMIT
+    assert model.generate(text(device, 5), max_new_tokens=2, min_new_tokens=2).shape == (1, 7)
 
 
 def with_block_fp8():
@@ -169,8 +191,10 @@ def with_nan():
     [
         (lambda: build(hidden_act="gelu"), r"layers\.0.*has the activation GELUActivation \(hidden_act='gelu'\)"),
         (lambda: build(hidden_act="prelu"), "has the activation PReLU"),
-        (lambda: build("gpt_oss"), r"has the activation GptOssExperts\._apply_gate"),
-        (with_stepped_swiglu, r"layers\.1.*has the activation SiLUActivation in .*stepped_swiglu"),
+        (
+            lambda: with_last_gate(clamped_on_one_side),
+            r"layers\.1.*has the activation SiLUActivation in clamped_on_one_side",
+        ),
         (with_block_fp8, "has torch.float8_e4m3fn weights"),
         (with_nan, r"layers\.1\.block_sparse_moe\.experts: weights\[3, 5\] holds NaN"),
         (lambda: build(intermediate_size=96), r"I of .* is 96"),

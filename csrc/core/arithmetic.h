@@ -46,24 +46,9 @@ MEGAMOE_INLINE float apply_scales(float sum, float weight_row_scale, float token
   return sum * weight_row_scale * token_scale;
 }
 
-struct Activation {
-  float clamp;  // infinity for none
-  bool fast_math;
-};
+// `factor` is 1, or the token's routing weight for the second GEMM, whose input already has it.
+MEGAMOE_INLINE float add_bias(float output, float bias, float factor) { return fmaf(bias, factor, output); }
 
-// `Math` supplies min_or_nan, clip_or_nan and sigmoid; plain fminf would turn a NaN into the limit.
-template <class Math>
-MEGAMOE_INLINE float weighted_swiglu(float gate, float up, float routing_weight, float clamp) {
-  gate = Math::min_or_nan(gate, clamp);
-  return gate * Math::sigmoid(gate) * Math::clip_or_nan(up, clamp) * routing_weight;
-}
-
-struct ExactMath {
-  MEGAMOE_INLINE static float min_or_nan(float value, float limit) { return value > limit ? limit : value; }
-  MEGAMOE_INLINE static float clip_or_nan(float value, float limit) {
-    return fabsf(value) > limit ? copysignf(limit, value) : value;
-  }
-  MEGAMOE_INLINE static float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
-};
+constexpr float kNoBias = -0.0f;  // Adding it changes no bits.
 
 }  // namespace megamoe

@@ -79,7 +79,7 @@ struct BufferLayout {
   Symmetric<uint64_t> greetings;      // [peer], written by peers at set-up
   Symmetric<float> outbox_scales;     // read by peers
   Symmetric<Route> routes;            // read by peers
-  Symmetric<Fp8> outbox;              // [token][H], K permuted, read by peers
+  Symmetric<Fp8> outbox;              // [token][padded H], K permuted, read by peers
   Symmetric<Bf16> results;            // [slot][H], written by peers
   // Filled by the caller of fp8_fp4_mega_moe.
   Symmetric<Fp8> x;
@@ -95,8 +95,8 @@ struct BufferLayout {
   Scratch<Home> homes;
   Scratch<float> activation_scales;
   Scratch<Fp8> tokens;
-  Scratch<Fp8> activations;               // [row][I], as GEMM 1's epilogue leaves them
-  Scratch<uint8_t> activation_exponents;  // [row][I / 32]
+  Scratch<Fp8> activations;               // [row][padded I], as GEMM 1's epilogue leaves them
+  Scratch<uint8_t> activation_exponents;  // [row][padded I / 32]
   Scratch<Fp8> staged_activations;
 
   int ring_rows;
@@ -116,7 +116,7 @@ inline int default_ring_rows(const Shape& s) {
 inline BufferLayout make_layout(const Shape& s, int ring_rows) {
   Arena<Space::kSymmetric> symmetric;
   Arena<Space::kScratch> scratch;
-  const size_t rows = ring_rows + kMaxTileRows;
+  const size_t rows = ring_rows + kMaxTileRows, hidden = padded_k(s.hidden), intermediate = padded_k(s.intermediate);
   return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1),
           .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
@@ -124,10 +124,10 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
           .greetings = symmetric.take<uint64_t>(s.num_ranks),
           .outbox_scales = symmetric.take<float>(s.max_tokens),
           .routes = symmetric.take<Route>(s.max_slots()),
-          .outbox = symmetric.take<Fp8>(s.max_tokens, s.hidden),
+          .outbox = symmetric.take<Fp8>(s.max_tokens, hidden),
           .results = symmetric.take<Bf16>(s.max_slots(), s.hidden),
           .x = symmetric.take<Fp8>(s.max_tokens, s.hidden),
-          .x_sf = symmetric.take<uint32_t>(s.max_tokens, s.hidden / kBlockK),
+          .x_sf = symmetric.take<uint32_t>(s.max_tokens, k_blocks_in(s.hidden)),
           .topk_idx = symmetric.take<int64_t>(s.max_slots()),
           .topk_weights = symmetric.take<float>(s.max_slots()),
           .control = scratch.take<Control>(1),
@@ -136,10 +136,10 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
           .routing_weights = scratch.take<float>(rows),
           .homes = scratch.take<Home>(rows),
           .activation_scales = scratch.take<float>(rows),
-          .tokens = scratch.take<Fp8>(rows, s.hidden),
-          .activations = scratch.take<Fp8>(rows, s.intermediate),
-          .activation_exponents = scratch.take<uint8_t>(rows, s.intermediate / kGroupK),
-          .staged_activations = scratch.take<Fp8>(rows, s.intermediate),
+          .tokens = scratch.take<Fp8>(rows, hidden),
+          .activations = scratch.take<Fp8>(rows, intermediate),
+          .activation_exponents = scratch.take<uint8_t>(rows, intermediate / kGroupK),
+          .staged_activations = scratch.take<Fp8>(rows, intermediate),
           .ring_rows = ring_rows,
           .symmetric_bytes = symmetric.size(),
           .scratch_bytes = scratch.size()};

@@ -2,6 +2,7 @@
 // Python has checked every tensor: it is contiguous, aligned to 16 bytes and of the right size.
 #pragma once
 
+#include "core/activation.h"
 #include "core/arithmetic.h"
 #include "core/packing.h"
 #include "core/rank.h"
@@ -17,7 +18,7 @@ enum class TokenFormat : int {
   kFp8Fp32,   // a float each 128
 };
 
-// Row-major [rows][k].
+// Row-major [rows][k], with four bytes of scales for each K block, the last one too if it is half full.
 struct TokenRows {
   const void* values;
   const void* scales;
@@ -26,16 +27,19 @@ struct TokenRows {
 
   MEGAMOE_INLINE uint32_t row_bytes() const { return k * (format == TokenFormat::kBf16 ? sizeof(Bf16) : sizeof(Fp8)); }
 
-  // `group` counts through all rows.
-  MEGAMOE_INLINE float group_scale(size_t group) const {
-    if (format == TokenFormat::kFp8Fp32) return static_cast<const float*>(scales)[group / (kBlockK / kGroupK)];
-    return exponent_to_scale(static_cast<const uint8_t*>(scales)[group]);
+  MEGAMOE_INLINE const uint32_t* scale_words(int row) const {
+    return static_cast<const uint32_t*>(scales) + size_t(row) * uint32_t(k_blocks_in(k));
+  }
+  MEGAMOE_INLINE float group_scale(int row, int group) const {
+    if (format == TokenFormat::kFp8Fp32) return bits_as<float>(scale_words(row)[group / (kBlockK / kGroupK)]);
+    return exponent_to_scale(reinterpret_cast<const uint8_t*>(scale_words(row))[group]);
   }
 };
 
+// Nothing writes the values past I.
 MEGAMOE_INLINE TokenRows ring_activations(const Rank& rank) {
   return {rank.own(rank.layout.activations), rank.own(rank.layout.activation_exponents), TokenFormat::kFp8Ue8m0,
-          rank.shape.intermediate};
+          padded_k(rank.shape.intermediate)};
 }
 
 struct Routing {
@@ -92,6 +96,8 @@ struct FusedCall {
   Bf16* y;
   int* statistics;  // may be null
   Timeline timeline;
+
+  bool has_biases() const { return up.bias.values || down.bias.values; }
 };
 
 struct DispatchCall {
@@ -119,6 +125,7 @@ struct GemmCall {
   Grouping grouping;
   Bf16* out;
   int num_workers;
+  const float* bias_factors = nullptr;  // for each row of `tokens`, padding included; null for ones
 };
 
 struct SwigluCall {

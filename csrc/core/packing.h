@@ -11,7 +11,7 @@ struct PackCall {
   int num_experts;
   // All of an expert's rows, or its gates or ups alone. The bytes of the other rows are left as they are.
   int first_row, num_rows;
-  PackedWeights packed;
+  PackedWeights packed;  // with the true K. Its padding must be zeros already.
 
   // A unit of work is two rows eight apart, because their exponent offsets share bytes.
   MEGAMOE_INLINE int64_t num_row_pairs() const { return int64_t(num_experts) * packed.num_rows / 2; }

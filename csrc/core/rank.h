@@ -44,9 +44,11 @@ struct Rank {
     own(layout.routes)[lesser(position, shape.max_slots() - 1)] = route;
   }
 
-  MEGAMOE_INLINE Fp8* outbox_row(int token) const { return own(layout.outbox) + size_t(token) * shape.hidden; }
+  MEGAMOE_INLINE Fp8* outbox_row(int token) const {
+    return own(layout.outbox) + size_t(token) * padded_k(shape.hidden);
+  }
   MEGAMOE_INLINE const Fp8* pulled_row(int peer, int token) const {
-    return on(peer, pulled) + size_t(token) * shape.hidden;
+    return on(peer, pulled) + size_t(token) * padded_k(shape.hidden);
   }
   // After a failed wait a home may be anything.
   MEGAMOE_INLINE Bf16* result_row(Home home) const {
@@ -59,7 +61,7 @@ struct Rank {
 
   // The index of a ring row's group in `activation_exponents`, and of its 32 codes in `activations`.
   MEGAMOE_INLINE size_t activation_group(int row, int group) const {
-    return size_t(row) * (uint32_t(shape.intermediate) / kGroupK) + group;
+    return size_t(row) * (uint32_t(padded_k(shape.intermediate)) / kGroupK) + group;
   }
   MEGAMOE_INLINE Inbox ring_inbox(int capacity) const {
     return {{own(layout.tokens), own(layout.token_scales), capacity}, own(layout.routing_weights), own(layout.homes)};

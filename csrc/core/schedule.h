@@ -169,7 +169,7 @@ struct Schedule {
     s.num_rows = table.num_rows();
     s.ring_rows = ring_rows;
     s.up = GemmOrder::of(table, 2 * shape.intermediate / kBlockRows, band_tiles, num_workers);
-    s.down = GemmOrder::of(table, shape.hidden / kBlockRows, band_tiles, num_workers);
+    s.down = GemmOrder::of(table, ceil_div<uint32_t>(shape.hidden, kBlockRows), band_tiles, num_workers);
     s.num_items = num_tiles * (s.up.items_per_tile + s.down.items_per_tile);
 
     // GEMM 2 of a band must come after its GEMM 1, and before GEMM 1 of any band that reuses its
@@ -237,7 +237,7 @@ struct Schedule {
   // of two for tiles of unequal width.
   MEGAMOE_INLINE int steps_in_flight(const Shape& shape, int num_workers) const {
     constexpr int kLatencyInKBlocks = 48;
-    const int up_k = shape.hidden / kBlockK, down_k = shape.intermediate / kBlockK;
+    const int up_k = k_blocks_in(shape.hidden), down_k = k_blocks_in(shape.intermediate);
     const int item_time = up.blocks_per_item * up_k + kLatencyInKBlocks;
     return ceil_div<uint32_t>(2 * num_workers * item_time, up.row_blocks * up_k + down.row_blocks * down_k);
   }

@@ -19,6 +19,11 @@ constexpr int kMaxTileRows = 256;  // the widest wgmma
 
 constexpr int kMaxRows = kMaxRanks * kMaxSlots + kMaxExperts * kRowAlignment;
 
+// H and I may end halfway through a K block, which tokens and weights alike then fill with zeros.
+constexpr int kFeatureStep = kBlockK / 2;
+MEGAMOE_INLINE constexpr int k_blocks_in(int k) { return ceil_div<uint32_t>(k, kBlockK); }
+MEGAMOE_INLINE constexpr int padded_k(int k) { return round_up<uint32_t>(k, kBlockK); }
+
 // A slot is one (token, choice) pair, numbered token * topk + choice on the token's home rank.
 // A row is a slot on the rank that owns its expert.
 struct Shape {

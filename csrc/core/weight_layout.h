@@ -2,7 +2,8 @@
 //
 // An expert is [N / 128][K / 128] blocks, and a block is two slabs of 64 rows by 128 K, each in the
 // order in which a warpgroup reads it: 16 bytes a thread for its upper row, the same for its lower
-// row, then one byte a thread with the two rows' exponent offsets.
+// row, then one byte a thread with the two rows' exponent offsets. A last block
+// that N or K only half fills is made up with zeros.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -36,6 +37,23 @@ struct SlabPlace {
   MEGAMOE_INLINE uint32_t offset_in(uint32_t byte) const { return half ? byte >> 4 : byte & 15; }
 };
 
+// [experts][N], in the original order of N. It is no part of the packed format.
+struct Bias {
+  const void* values = nullptr;
+  bool is_bf16 = false;  // or FP32
+
+  MEGAMOE_INLINE uint32_t value_bytes() const { return is_bf16 ? sizeof(Bf16) : sizeof(float); }
+  MEGAMOE_INLINE float at(size_t index) const {
+    if (!values) return kNoBias;
+    return is_bf16 ? bf16_to_float(static_cast<const Bf16*>(values)[index]) : static_cast<const float*>(values)[index];
+  }
+};
+
+// Where a packed row of a gated projection came from.
+MEGAMOE_INLINE uint32_t ungated_row(uint32_t row, uint32_t num_rows) {
+  return row / kGroupK % 2 * (num_rows / 2) + row / kSlabRows * kGroupK + row % kGroupK;
+}
+
 struct PackedWeights {
   uint8_t* blocks;
   float* row_scales;  // [experts][num_rows], in packed order
@@ -43,9 +61,10 @@ struct PackedWeights {
   int k;
   // Gate and up rows alternate in runs of 32, so that a slab yields one group of activations.
   bool gated;
+  Bias bias = {};
 
-  MEGAMOE_INLINE int row_blocks() const { return num_rows / kBlockRows; }
-  MEGAMOE_INLINE int k_blocks() const { return k / kBlockK; }
+  MEGAMOE_INLINE int row_blocks() const { return ceil_div<uint32_t>(num_rows, kBlockRows); }
+  MEGAMOE_INLINE int k_blocks() const { return k_blocks_in(k); }
 
   MEGAMOE_INLINE uint8_t* block(int expert, int row_block, int k_block) const {
     return blocks + ((size_t(expert) * row_blocks() + row_block) * k_blocks() + k_block) * kBlockBytes;
@@ -54,10 +73,7 @@ struct PackedWeights {
     return block(expert, row / kBlockRows, k_block) + row % kBlockRows / kSlabRows * kSlabBytes;
   }
   MEGAMOE_INLINE float* row_scale(int expert, int row) const { return row_scales + size_t(expert) * num_rows + row; }
-  MEGAMOE_INLINE int original_row(int row) const {
-    if (!gated) return row;
-    return row / kGroupK % 2 * (num_rows / 2) + row / kSlabRows * kGroupK + row % kGroupK;
-  }
+  MEGAMOE_INLINE int original_row(int row) const { return gated ? ungated_row(row, num_rows) : row; }
 };
 
 // The E4M3 codes of FP4's eight magnitudes at one exponent offset, a byte each.

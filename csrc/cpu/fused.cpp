@@ -52,7 +52,7 @@ class FusedWorker : Worker {
     for_each_row_job(Queue::kRestages, 0, schedule_.num_rows, Progress::kRestaged, [&](const RowJob& job) {
       protocol.await_activations(schedule_, job.tile);
       for (int row = schedule_.ring_row(job); row < schedule_.ring_row(job) + job.num_rows; ++row)
-        stage(read_row(ring_activations(rank), row), staged_activations(), row);
+        stage(read_row(ring_activations(rank), row, rank.shape.intermediate), staged_activations(), row);
     });
   }
 
@@ -74,7 +74,7 @@ class FusedWorker : Worker {
 
   void multiply_up(const GemmItem& item) const {
     const int first_row = schedule_.ring_row(item.tile);
-    multiply(call_.up, inbox().tokens, first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
+    multiply(call_.up, inbox().tokens, nullptr, first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
       const Group group =
           activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
       const size_t at = rank.activation_group(first_row + token, weight_row / kSlabRows);
@@ -85,9 +85,10 @@ class FusedWorker : Worker {
 
   void multiply_down(const GemmItem& item) const {
     const int first_row = schedule_.ring_row(item.tile);
-    multiply(call_.down, staged_activations(), first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
-      std::copy_n(outputs, kSlabRows, rank.result_row(inbox().homes[first_row + token]) + weight_row);
-    });
+    multiply(call_.down, staged_activations(), inbox().routing_weights, first_row, item,
+             [&](int token, int weight_row, const Bf16* outputs) {
+               std::copy_n(outputs, kSlabRows, rank.result_row(inbox().homes[first_row + token]) + weight_row);
+             });
   }
 
   const FusedCall& call_;

@@ -45,18 +45,23 @@ inline float dot(const float* a, const float* b, int k) {
 
 // Calls epilogue(token in the tile, first packed row, 64 outputs) for each token and slab.
 template <class Epilogue>
-void multiply(const PackedWeights& weights, const StagedRows& tokens, int first_row, const GemmItem& item,
-              Epilogue epilogue) {
-  const int k = weights.k, expert = item.tile.expert, first = item.first_block * kBlockRows;
+void multiply(const PackedWeights& weights, const StagedRows& tokens, const float* bias_factors, int first_row,
+              const GemmItem& item, Epilogue epilogue) {
+  const int k = padded_k(weights.k), expert = item.tile.expert, first = item.first_block * kBlockRows;
+  const int end = lesser(first + item.num_blocks * kBlockRows, weights.num_rows);
   std::vector<float> slab(size_t(kSlabRows) * k), token(k);
-  for (int slab_row = first; slab_row < first + item.num_blocks * kBlockRows; slab_row += kSlabRows) {
+  for (int slab_row = first; slab_row < end; slab_row += kSlabRows) {
     for (int r = 0; r < kSlabRows; ++r) decode_weight_row(weights, expert, slab_row + r, &slab[r * k]);
     for (int t = 0; t < item.tile.num_rows; ++t) {
       decode_token(tokens, first_row + t, k, token.data());
       Bf16 outputs[kSlabRows];
-      for (int r = 0; r < kSlabRows; ++r)
-        outputs[r] = to_bf16(apply_scales(dot(&slab[r * k], token.data(), k), *weights.row_scale(expert, slab_row + r),
-                                          tokens.scales[first_row + t]));
+      const float factor = weights.bias.values && bias_factors ? bias_factors[first_row + t] : 1;
+      for (int r = 0; r < kSlabRows; ++r) {
+        const float output = apply_scales(dot(&slab[r * k], token.data(), k), *weights.row_scale(expert, slab_row + r),
+                                          tokens.scales[first_row + t]);
+        const float bias = weights.bias.at(size_t(expert) * weights.num_rows + weights.original_row(slab_row + r));
+        outputs[r] = to_bf16(add_bias(output, bias, factor));
+      }
       epilogue(t, slab_row, outputs);
     }
   }

@@ -26,27 +26,29 @@ Group quantize(ValueAt value_at) {
 }
 
 inline Group activate(const Bf16* gate, const Bf16* up, float routing_weight, Activation activation) {
-  return quantize([&](int i) {
-    return weighted_swiglu<ExactMath>(bf16_to_float(gate[i]), bf16_to_float(up[i]), routing_weight, activation.clamp);
+  Group group;
+  with_function<ExactMath>(activation, [&](auto function) {
+    group = quantize([&](int i) { return function(bf16_to_float(gate[i]), bf16_to_float(up[i])) * routing_weight; });
   });
+  return group;
 }
 
-inline GroupedRow read_row(const TokenRows& rows, int index) {
-  GroupedRow row(rows.k / kGroupK);
-  size_t at = index * row.size();
-  for (Group& group : row) {
+// Its first k values.
+inline GroupedRow read_row(const TokenRows& rows, int index, int k) {
+  GroupedRow row(k / kGroupK);
+  for (int group = 0; group < k / kGroupK; ++group) {
+    const size_t at = size_t(index) * rows.k + group * kGroupK;
     if (rows.format == TokenFormat::kBf16) {
-      group = quantize([&](int i) { return bf16_to_float(static_cast<const Bf16*>(rows.values)[at * kGroupK + i]); });
+      row[group] = quantize([&](int i) { return bf16_to_float(static_cast<const Bf16*>(rows.values)[at + i]); });
     } else {
-      memcpy(group.codes, static_cast<const Fp8*>(rows.values) + at * kGroupK, kGroupK);
-      group.scale = rows.group_scale(at);
+      memcpy(row[group].codes, static_cast<const Fp8*>(rows.values) + at, kGroupK);
+      row[group].scale = rows.group_scale(index, group);
     }
-    ++at;
   }
   return row;
 }
 
-// Writes the row under one scale, with K permuted, and returns that scale.
+// Writes the row under one scale, with K padded and permuted, and returns that scale.
 inline float restage(const GroupedRow& row, Fp8* permuted) {
   float largest = 0;
   for (const Group& group : row)
@@ -60,17 +62,18 @@ inline float restage(const GroupedRow& row, Fp8* permuted) {
       ++k;
     }
   }
+  for (; k % kBlockK != 0; ++k) permuted[k / kBlockK * kBlockK + permuted_k(k % kBlockK)] = 0;
   return scale.value();
 }
 
 inline void store_staged(const Fp8* permuted, int k, const StagedRows& rows, int row) {
-  for (int chunk = 0; chunk < k / kChunkBytes; ++chunk)
+  for (int chunk = 0; chunk < padded_k(k) / kChunkBytes; ++chunk)
     memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), permuted + chunk * kChunkBytes,
            kChunkBytes);
 }
 
 inline void stage(const GroupedRow& groups, const StagedRows& rows, int row) {
-  std::vector<Fp8> permuted(groups.size() * kGroupK);
+  std::vector<Fp8> permuted(padded_k(groups.size() * kGroupK));
   rows.scales[row] = restage(groups, permuted.data());
   store_staged(permuted.data(), permuted.size(), rows, row);
 }

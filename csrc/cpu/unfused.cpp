@@ -51,7 +51,7 @@ void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
 }
 
 void CpuBackend::stage(const StageCall& call) const {
-  for (int row = 0; row < call.num_rows; ++row) cpu::stage(read_row(call.x, row), call.out, row);
+  for (int row = 0; row < call.num_rows; ++row) cpu::stage(read_row(call.x, row, call.x.k), call.out, row);
 }
 
 void CpuBackend::gemm(const GemmCall& call) const {
@@ -63,10 +63,11 @@ void CpuBackend::gemm(const GemmCall& call) const {
   run_threads(call.num_workers, [&](int worker) {
     for (int index = worker; index < table.num_tiles() * order.items_per_tile; index += call.num_workers) {
       const GemmItem item = order.item(table, index / order.items_per_tile, index % order.items_per_tile);
-      multiply(weights, call.tokens, item.tile.first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
-        Bf16* row = call.out + size_t(item.tile.first_row + token) * weights.num_rows;
-        for (int r = 0; r < kSlabRows; ++r) row[weights.original_row(weight_row + r)] = outputs[r];
-      });
+      multiply(weights, call.tokens, call.bias_factors, item.tile.first_row, item,
+               [&](int token, int weight_row, const Bf16* outputs) {
+                 Bf16* row = call.out + size_t(item.tile.first_row + token) * weights.num_rows;
+                 for (int r = 0; r < kSlabRows; ++r) row[weights.original_row(weight_row + r)] = outputs[r];
+               });
     }
   });
 }

@@ -31,7 +31,8 @@ class Worker {
         route(inputs.routing, begin * rank.shape.topk, end * rank.shape.topk);
       } else {
         for (int token = begin; token < end; ++token)
-          rank.own(rank.layout.outbox_scales)[token] = restage(read_row(inputs.x, token), rank.outbox_row(token));
+          rank.own(rank.layout.outbox_scales)[token] =
+              restage(read_row(inputs.x, token, inputs.x.k), rank.outbox_row(token));
       }
       protocol.finish_inputs(1, jobs.count);
     });

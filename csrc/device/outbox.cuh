@@ -39,7 +39,7 @@ MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, InputJobs:
                                 CrewLanes<kWarps> lanes) {
   constexpr int kPieces = InputJobs::kValuesPerWarp / kWarpThreads / kPieceValues, kTurnsPrefetched = 4;
   const AnyRows rows{x};
-  const int k_blocks = uint32_t(x.k) / kBlockK, turn = lanes.rows();
+  const int k_blocks = k_blocks_in(x.k), turn = lanes.rows();
   AnyRows::Raw next[kPieces] = {};
 #pragma unroll 1
   for (int first = tokens.begin - turn; first < tokens.end; first += turn) {
@@ -54,7 +54,7 @@ MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, InputJobs:
       const int line = lanes.line() + i * lanes.lines;
       raw[i] = next[i];
       // A lane past the row's end keeps its zeros. One past the last token goes on with the token before.
-      if (token + turn < tokens.end && line < k_blocks)
+      if (token + turn < tokens.end && line < lines_with_piece(x.k, lanes.chunk()))
         next[i] = rows.load(token + turn, line * kChunksPerBlock + lanes.chunk());
     }
     if (is_before) continue;

@@ -1,6 +1,7 @@
 // Values to E4M3 with a scale each 32, and the activation that feeds it.
 #pragma once
 
+#include "core/activation.h"
 #include "core/arithmetic.h"
 #include "device/memory_model.cuh"
 #include "ptx/convert.cuh"
@@ -53,20 +54,21 @@ struct FastMath {
   MEGAMOE_DEVICE static float sigmoid(float value) {
     return ptx::approximate_reciprocal(1.0f + ptx::approximate_exp2(value * -1.44269504f));
   }
+  MEGAMOE_DEVICE static float tanh(float value) { return ptx::approximate_tanh(value); }
 };
 
-// Calls run(FastMath or ExactMath).
+// Calls run(function), with the math that the activation asks for.
 template <class Run>
-MEGAMOE_DEVICE void with_math(Activation activation, Run run) {
-  if (__builtin_expect(activation.fast_math, true)) return run(FastMath());
-  run(ExactMath());
+MEGAMOE_DEVICE void with_activation(const Activation& activation, Run run) {
+  if (__builtin_expect(activation.fast_math, true)) return with_function<FastMath>(activation, run);
+  with_function<ExactMath>(activation, run);
 }
 
-template <class Math>
-MEGAMOE_DEVICE Piece activate(const Bf16Piece& gate, const Bf16Piece& up, float routing_weight, float clamp) {
+template <class Function>
+MEGAMOE_DEVICE Piece activate(Function function, const Bf16Piece& gate, const Bf16Piece& up, float routing_weight) {
   float values[kPieceValues];
 #pragma unroll
-  for (int i = 0; i < kPieceValues; ++i) values[i] = weighted_swiglu<Math>(gate[i], up[i], routing_weight, clamp);
+  for (int i = 0; i < kPieceValues; ++i) values[i] = function(gate[i], up[i]) * routing_weight;
   return quantize(values);
 }
 

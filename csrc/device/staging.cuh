@@ -34,8 +34,7 @@ struct Fp8Source {
 
   MEGAMOE_DEVICE static Fp8Source of(const TokenRows& rows, int index) {
     const size_t piece = size_t(index) * (uint32_t(rows.k) / kPieceValues);
-    return {static_cast<const uint4*>(rows.values) + piece,
-            static_cast<const Scale*>(rows.scales) + piece / kPiecesPerScale};
+    return {static_cast<const uint4*>(rows.values) + piece, reinterpret_cast<const Scale*>(rows.scale_words(index))};
   }
   MEGAMOE_DEVICE Fp8Source from(uint32_t piece) const { return {codes + piece, scales + piece / kPiecesPerScale}; }
   MEGAMOE_DEVICE Raw load(int k_blocks) const {
@@ -56,9 +55,10 @@ struct AnyRows {
     const size_t at = size_t(row) * (uint32_t(rows.k) / kPieceValues) + piece;
     const auto* chunks = static_cast<const uint4*>(rows.values);
     if (rows.format == TokenFormat::kBf16) return {{chunks[2 * at], chunks[2 * at + 1]}};
+    const uint32_t* words = rows.scale_words(row);
     const uint32_t scale = rows.format == TokenFormat::kFp8Fp32
-                               ? static_cast<const uint32_t*>(rows.scales)[at / (kBlockK / kPieceValues)]
-                               : static_cast<const uint8_t*>(rows.scales)[at / (kGroupK / kPieceValues)];
+                               ? words[piece / (kBlockK / kPieceValues)]
+                               : reinterpret_cast<const uint8_t*>(words)[piece / (kGroupK / kPieceValues)];
     return {{chunks[at], {scale}}};
   }
   MEGAMOE_DEVICE Piece decode(const Raw& raw) const {
@@ -69,21 +69,25 @@ struct AnyRows {
   }
 };
 
-template <class Math>
-struct SwigluSource {
+template <class Function>
+struct GatedSource {
   struct Raw {
     Bf16Piece gate, up;
+    float routing_weight;  // Zero in the padding, where an infinite one would make NaN.
   };
   Bf16Source gate, up;
   float routing_weight;
-  float clamp;
+  Function function;
 
-  MEGAMOE_DEVICE SwigluSource from(uint32_t piece) const {
-    return {gate.from(piece), up.from(piece), routing_weight, clamp};
+  MEGAMOE_DEVICE GatedSource from(uint32_t piece) const {
+    return {gate.from(piece), up.from(piece), routing_weight, function};
   }
-  MEGAMOE_DEVICE Raw load(int k_blocks) const { return {gate.load(k_blocks), up.load(k_blocks)}; }
-  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return activate<Math>(raw.gate, raw.up, routing_weight, clamp); }
+  MEGAMOE_DEVICE Raw load(int k_blocks) const { return {gate.load(k_blocks), up.load(k_blocks), routing_weight}; }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return activate(function, raw.gate, raw.up, raw.routing_weight); }
 };
+
+// The lines in which a row of k values has this piece. The second half of the last one may be padding.
+MEGAMOE_DEVICE int lines_with_piece(int k, int piece) { return k_blocks_in(k - piece * kPieceValues); }
 
 // Splits a warp between 1, 2 or 4 rows. Eight lanes take a line of 128 bytes, a chunk each.
 template <int kRows>
@@ -198,17 +202,18 @@ struct RowTarget {
 // memory. A row of up to kBatch pieces a lane is read once, and a longer one twice.
 template <int kBatch, class Source, class Lanes>
 MEGAMOE_DEVICE float stage_row(const Source& source, int k, Lanes lanes, const RowTarget& target, bool active = true) {
-  const int k_blocks = k / kBlockK, span = kBatch * lanes.lines;
+  const int k_blocks = k_blocks_in(k), span = kBatch * lanes.lines;
   const int lines_in_use = active ? k_blocks : 0;
   float largest = 0;
   Piece held[kBatch];
   auto fetch = [&](int first, bool measures) {
     typename Source::Raw raw[kBatch] = {};
     const int k_block = first + lanes.line();
+    const int lines_to_load = active ? lines_with_piece(k, lanes.chunk()) : 0;
     const auto from = source.from(k_block * kChunksPerBlock + lanes.chunk());
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (k_block + i * lanes.lines < lines_in_use) raw[i] = from.load(i * lanes.lines);
+      if (k_block + i * lanes.lines < lines_to_load) raw[i] = from.load(i * lanes.lines);
       held[i] = {};
     }
 #pragma unroll

@@ -47,7 +47,7 @@ MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const 
     const int row = turn.row + lanes.row();
     const auto [codes, scale] =
         routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
-    copy_row<kBatch>(codes, rank.shape.hidden / kBlockK, lanes, RowTarget::staged(inbox.tokens, row));
+    copy_row<kBatch>(codes, k_blocks_in(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
     // Stored last, so that its load travels with the row's.
     if (lanes.leads_row()) inbox.tokens.scales[row] = scale;
   }

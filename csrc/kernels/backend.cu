@@ -28,6 +28,7 @@ void preload_once(int device) {
   if (loaded.contains(device)) return;
   const DeviceGuard guard(device);
   preload_fused();
+  preload_fused_with_biases();
   preload_fused_with_timeline();
   preload_gemm();
   preload_exchange();

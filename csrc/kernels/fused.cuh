@@ -9,11 +9,11 @@ namespace megamoe::kernels {
 static_assert(sizeof(FusedShared) + 4 * kMaxTableWords + sm90::kStageAlignment + sm90::kLeastRingBytes <=
               sm90::kSharedBytes);
 
-template <class Recorder>
+template <bool kWithBiases, class Recorder>
 __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
     mega_moe_kernel(const __grid_constant__ Rank rank, const __grid_constant__ FusedCall call) {
   extern __shared__ FusedShared fused_shared[];
-  const FusedBlock<Recorder> block(rank, call, *fused_shared);
+  const FusedBlock<kWithBiases, Recorder> block(rank, call, *fused_shared);
 
   // Only a kernel's first 64 KB are fetched quickly from a cold L2. ptxas lays the steps out in this order, then
   // the helpers, the loader first, so that a small call reaches its first load within them.
@@ -50,9 +50,10 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
   }
 }
 
-template <class Recorder>
+template <bool kWithBiases, class Recorder>
 void launch_fused(const Rank& rank, const FusedCall& call, cudaStream_t stream) {
-  mega_moe_kernel<Recorder><<<rank.num_workers, sm90::kBlockThreads, sm90::kSharedBytes, stream>>>(rank, call);
+  mega_moe_kernel<kWithBiases, Recorder>
+      <<<rank.num_workers, sm90::kBlockThreads, sm90::kSharedBytes, stream>>>(rank, call);
 }
 
 }  // namespace megamoe::kernels

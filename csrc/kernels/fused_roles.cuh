@@ -20,7 +20,7 @@ struct FusedShared {
   bool routing_lost;
 };
 
-template <class Recorder>
+template <bool kWithBiases, class Recorder>
 class FusedBlock {
  public:
   MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared)
@@ -88,7 +88,7 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void multiply() const {
-    sm90::run_tasks(pipeline_, record_, [&](const sm90::Task& task, const sm90::OutputSlab& slab) {
+    sm90::run_tasks(pipeline_, ItemSource{*this}, record_, [&](const sm90::Task& task, const sm90::OutputSlab& slab) {
       if (task.layer == Layer::kUp) {
         store_activations(slab, task.first_row);
       } else {
@@ -211,6 +211,7 @@ class FusedBlock {
       : rank_(rank), call_(call), shared_(shared), pipeline_(pipeline), record_(call.timeline, shared.marks_recorded) {}
 
   struct ItemSource {
+    static constexpr bool kBiases = kWithBiases;
     const FusedBlock& block;
     uint32_t ticket;
 
@@ -226,8 +227,9 @@ class FusedBlock {
 
     MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {
       const Inbox inbox = block.rank_.ring_inbox(block.schedule().ring_capacity());
-      if (layer == Layer::kUp) return {block.call_.up, inbox.tokens, inbox.routing_weights};
-      return {block.call_.down, block.rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes};
+      if (layer == Layer::kUp) return {block.call_.up, inbox.tokens, inbox.routing_weights, nullptr};
+      return {block.call_.down, block.rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes,
+              inbox.routing_weights};
     }
 
     template <class Meanwhile>
@@ -326,7 +328,7 @@ class FusedBlock {
     const int row = turn.row + lanes.row();
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
-    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), from.k, lanes,
+    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), rank_.shape.intermediate, lanes,
                                      RowTarget::staged(to, row), active);
     if (active && lanes.leads_row()) to.scales[row] = scale;
   }
@@ -339,7 +341,7 @@ class FusedBlock {
       ptx::store_global_if(exists && half == 0, rank_.own(rank_.layout.activation_exponents) + at,
                            scale_to_exponent(piece.scale));
     };
-    with_math(call_.activation, [&](auto math) { slab.swiglu(math, call_.activation.clamp, store); });
+    with_activation(call_.activation, [&](auto function) { slab.activate_groups(function, store); });
   }
 
   const Rank& rank_;

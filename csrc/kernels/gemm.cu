@@ -11,7 +11,9 @@ using namespace sm90;
 constexpr uint64_t kTimeoutNs = 10'000'000'000;
 
 // Blocks take the items in turn.
+template <bool kWithBiases>
 struct ItemSource {
+  static constexpr bool kBiases = kWithBiases;
   const GemmCall& call;
   TileTable table;
   GemmOrder order = GemmOrder::of(table, call.weights.row_blocks(), kMaxBandTiles, gridDim.x);
@@ -26,12 +28,13 @@ struct ItemSource {
     loader.post(Layer{}, item, item.tile.first_row, call.weights.k_blocks(), kUsualMemoryShare);
   }
 
-  MEGAMOE_DEVICE Operands operands(Layer) const { return {call.weights, call.tokens, nullptr}; }
+  MEGAMOE_DEVICE Operands operands(Layer) const { return {call.weights, call.tokens, nullptr, call.bias_factors}; }
 
   template <class Meanwhile>
   MEGAMOE_DEVICE void await_tokens(const Task&, Meanwhile) const {}
 };
 
+template <bool kBiases>
 __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __grid_constant__ GemmCall call) {
   extern __shared__ PipelineStorage gemm_shared[];
   const Grouping& grouping = call.grouping;
@@ -45,7 +48,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
 
   if (helper < 0) {
     ptx::grow_registers<kMathRegisters>();
-    run_tasks(pipeline, NoRecorder(), [&](const Task& task, const OutputSlab& slab) {
+    run_tasks(pipeline, ItemSource<kBiases>{call, table}, NoRecorder(), [&](const Task& task, const OutputSlab& slab) {
       Bf16* first = call.out + size_t(task.first_row) * call.weights.num_rows;
       slab.store(call.weights, [&](int token) { return first + token * call.weights.num_rows; });
     });
@@ -53,17 +56,21 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
     ptx::shrink_registers<kHelperRegisters>();
     if (helper == 0 && WarpTeam().lane() == 0) {
       pipeline.post_rehearsal(Task::rehearsal(Layer{}));
-      ItemSource source{call, table};
+      ItemSource<kBiases> source{call, table};
       Loader(pipeline).run(source);
     }
     if (helper == 1 && WarpTeam().lane() == 0) report_tasks(pipeline, [](const Task&) {});
   }
 }
 
-void preload_gemm() { preload(grouped_gemm_kernel, kSharedBytes); }
+void preload_gemm() {
+  preload(grouped_gemm_kernel<false>, kSharedBytes);
+  preload(grouped_gemm_kernel<true>, kSharedBytes);
+}
 
 void launch(const GemmCall& call, cudaStream_t stream) {
-  grouped_gemm_kernel<<<call.num_workers, kBlockThreads, kSharedBytes, stream>>>(call);
+  const auto kernel = call.weights.bias.values ? grouped_gemm_kernel<true> : grouped_gemm_kernel<false>;
+  kernel<<<call.num_workers, kBlockThreads, kSharedBytes, stream>>>(call);
 }
 
 }  // namespace megamoe::kernels

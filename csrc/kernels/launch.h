@@ -22,6 +22,7 @@ void preload(Kernel kernel, int shared_bytes = 0) {
 }
 
 void preload_fused();
+void preload_fused_with_biases();
 void preload_fused_with_timeline();
 void preload_gemm();
 void preload_exchange();
@@ -29,6 +30,7 @@ void preload_rows();
 
 void launch(const Rank&, const GreetCall&, cudaStream_t);
 void launch(const Rank&, const FusedCall&, cudaStream_t);
+void launch_with_biases(const Rank&, const FusedCall&, cudaStream_t);
 void launch_with_timeline(const Rank&, const FusedCall&, cudaStream_t);
 void launch(const Rank&, const DispatchCall&, cudaStream_t);
 void launch(const Rank&, const CombineCall&, cudaStream_t);

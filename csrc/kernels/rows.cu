@@ -34,11 +34,11 @@ __global__ void __launch_bounds__(kThreads) stage_tokens_kernel(const __grid_con
 __global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant__ SwigluCall call) {
   // Padding rows are converted like any other, which saves a search for each row's expert.
   const int num_rows = call.grouping.padded_rows(WarpTeam());
-  with_math(call.activation, [&](auto math) {
+  with_activation(call.activation, [&](auto function) {
     for_each_row(num_rows, [&](int row) {
       const Bf16* gate = call.gate_up + size_t(row) * 2 * call.intermediate;
-      const SwigluSource<decltype(math)> source{
-          {gate}, {gate + call.intermediate}, call.routing_weights[row], call.activation.clamp};
+      const GatedSource<decltype(function)> source{
+          {gate}, {gate + call.intermediate}, call.routing_weights[row], function};
       call.out.scales[row] = stage_row<6>(source, call.intermediate, WholeWarp(), RowTarget::staged(call.out, row));
     });
   });

@@ -31,6 +31,10 @@ MEGAMOE_DEVICE void mbarrier_arrive_expecting(uint32_t barrier, uint32_t num_byt
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(num_bytes) : "memory");
 }
 
+MEGAMOE_DEVICE void mbarrier_expect(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 MEGAMOE_DEVICE bool mbarrier_test(uint32_t barrier, uint32_t parity) {
   uint32_t passed;
   asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"

@@ -24,6 +24,12 @@ MEGAMOE_DEVICE float approximate_exp2(float value) {
   return power;
 }
 
+MEGAMOE_DEVICE float approximate_tanh(float value) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(value));
+  return tanh;
+}
+
 MEGAMOE_DEVICE float approximate_reciprocal(float value) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));

@@ -2,15 +2,9 @@
 #pragma once
 
 #include "ptx/hints.cuh"
-#include "sm90/pipeline.cuh"
+#include "sm90/bias.cuh"
 
 namespace megamoe::sm90 {
-
-struct Operands {
-  const PackedWeights& weights;
-  StagedRows tokens;
-  const void* tags;  // a word for each staged row that the epilogue wants, or null
-};
 
 // The copies that fill one task's K stages. A stage gets its weights, and then or later its tokens.
 class KStream {
@@ -115,6 +109,7 @@ class Loader {
   MEGAMOE_DEVICE explicit Loader(const Pipeline& pipeline) : pipeline_(pipeline), stages_(pipeline) {}
 
   // Lane 0 runs this alone. `source` has:
+  //   kBiases                         whether any weights may have one
   //   draw()                          starts to fetch the next item
   //   post_next(loader)               posts that item, or finishes
   //   operands(layer)
@@ -142,7 +137,7 @@ class Loader {
 #pragma unroll 1
       for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
         first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(), task.memory_share);
-        if (stages_left == 0 && is_real) load_output_stage(task, source.operands(task.layer));
+        if (stages_left == 0 && is_real) load_output_stage<Source::kBiases>(task, source.operands(task.layer));
         if (num_posted_ > count + 1) continue;
         if (stages_left == draw_at) {
           source.draw();
@@ -223,12 +218,13 @@ class Loader {
                                : load_stages<true>(stream, first, end, share);
   }
 
+  template <bool kBiases>
   MEGAMOE_DEVICE void load_output_stage(const Task& task, const Operands& operands) {
     const OutputStage stage = task.output_stage();
     stages_.claim<true>(pipeline_, stage.size());
     const uint32_t loaded = barrier(stages_.cursor), base = stages_.cursor.address;
-    const uint32_t per_token = round_up<uint32_t>(task.num_rows, kRowAlignment) * 4,
-                   per_row = task.num_blocks * kBlockRows * 4;
+    if (kBiases && ptx::elect_lane_zero()) load_biases(task, operands, base, loaded);
+    const uint32_t per_token = task.word_bytes(), per_row = task.weight_rows(operands.weights) * 4;
     const float* row_scales = operands.weights.row_scale(task.expert, task.first_block * kBlockRows);
     const int row = task.first_row;
     if (ptx::elect_lane_zero()) {

@@ -3,38 +3,52 @@
 #pragma once
 
 #include "device/recorder.cuh"
+#include "sm90/bias.cuh"
 #include "sm90/main_loop.cuh"
 #include "sm90/output_slab.cuh"
 
 namespace megamoe::sm90 {
 
-template <int kWidth>
-MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, uint32_t base, OutputStage stage, int slab, int thread) {
-  const int warp = thread / kWarpThreads, lane = thread % kWarpThreads;
-  const uint32_t row_scales = base + stage.row_scales_at() + (slab * kSlabRows + warp * 16 + lane / 4) * 4;
+template <bool kBiases, int kWidth>
+MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, BiasForm form, uint32_t base, OutputStage stage, int slab,
+                               int thread) {
+  const int warp = thread / kWarpThreads, lane = thread % kWarpThreads, row = slab * kSlabRows + warp * 16 + lane / 4;
+  const uint32_t row_scales = base + stage.row_scales_at() + row * 4;
   const float row_scale[] = {ptx::load_shared<float>(row_scales), ptx::load_shared<float>(row_scales + 8 * 4)};
   const uint32_t token_scales = base + stage.token_scales_at() + lane % 4 * sizeof(float2);
   const uint32_t to = base + stage.slab_at(slab) + OutputSlab::chunk_at(lane % 8, 2 * warp + lane / 8 % 2);
 
+  float bias[2] = {};
+  if constexpr (kBiases) form.read(base, stage, row, bias);
+  const uint32_t factors = token_scales + (stage.bias_factors_at() - stage.token_scales_at());
+
   // Scales are read one step ahead: the compiler will not move a load past the store.
-  float2 next = ptx::load_shared<float2>(token_scales);
+  float2 next_scale, next_factor{};
+  auto read_ahead = [&](int j) {
+    next_scale = ptx::load_shared<float2>(token_scales + j * 8 * 4);
+    if constexpr (kBiases) next_factor = ptx::load_shared<float2>(factors + j * 8 * 4);
+  };
+  read_ahead(0);
 #pragma unroll
   for (int j = 0; j < kWidth / 8; ++j) {
-    const float2 token_scale = next;
-    if (j + 1 < kWidth / 8) next = ptx::load_shared<float2>(token_scales + (j + 1) * 8 * 4);
+    const float2 token_scale = next_scale, factor = next_factor;
+    if (j + 1 < kWidth / 8) read_ahead(j + 1);
     auto rounded = [&](int half) {
       const float2 sum = sums.total(2 * j + half);
-      return ptx::to_bf16_pair(apply_scales(sum.x, row_scale[half], token_scale.x),
-                               apply_scales(sum.y, row_scale[half], token_scale.y));
+      float2 output{apply_scales(sum.x, row_scale[half], token_scale.x),
+                    apply_scales(sum.y, row_scale[half], token_scale.y)};
+      if constexpr (kBiases)
+        output = {add_bias(output.x, bias[half], factor.x), add_bias(output.y, bias[half], factor.y)};
+      return ptx::to_bf16_pair(output.x, output.y);
     };
     ptx::store_transposed(to + j * 8 * OutputStage::kLineBytes, rounded(0), rounded(1));
   }
 }
 
 // Leaves the task's outputs in its output stage, at the cursor.
-template <class Started>
+template <bool kBiases, class Started>
 MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
-                                  Started started) {
+                                  BiasForm form, Started started) {
   with_tile_shape(task.width(), task.num_blocks, [&](auto width, auto slabs) {
     constexpr OutputStage kStage{width.value, slabs.value};
     constexpr int kLevels = width.value <= kMaxUnrolledWidth ? KStage{width.value, slabs.value}.depth() : 1;
@@ -50,7 +64,7 @@ MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor,
     pipeline.loaded().await(cursor.count);
 #pragma unroll
     for (int s = 0; s < slabs.value; ++s)
-      write_slab(sums[s], cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
+      write_slab<kBiases>(sums[s], form, cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
   });
   // A bulk copy will overwrite what was just stored.
   ptx::fence_proxy_shared();
@@ -71,9 +85,9 @@ MEGAMOE_DEVICE Task read_task(const Pipeline& pipeline, uint32_t count) {
           warp.first(task.k_blocks)};
 }
 
-// Runs the loader's tasks until it finishes, calling epilogue(task, slab) for each slab.
-template <class Recorder, class Epilogue>
-MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogue epilogue) {
+// Runs the loader's tasks until it finishes, calling epilogue(task, slab) for each slab. `source` is the loader's.
+template <class Source, class Recorder, class Epilogue>
+MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, const Source& source, Recorder record, Epilogue epilogue) {
   const auto self = MathThread::self();
   auto cursor = StageCursor::start(pipeline);
   for (uint32_t count = 0;; ++count) {
@@ -82,7 +96,8 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, Recorder record, Epilogu
     Task task = read_task(pipeline, count);
     if (task.num_rows == 0) return pipeline.stored().arrive(count);
     if (task.k_blocks > 0) {
-      multiply_task(pipeline, cursor, self, task, [&] {
+      const auto form = BiasForm::of(source.operands(task.layer).weights);
+      multiply_task<Source::kBiases>(pipeline, cursor, self, task, form, [&] {
         if (count > 0) record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
       });
       task = read_task(pipeline, count);  // again, which keeps it out of the main loop's registers

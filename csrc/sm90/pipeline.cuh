@@ -30,7 +30,7 @@ struct KStage {
   MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(depth() * bytes_per_k_block(), kStageAlignment); }
 };
 
-// A task's last stage brings its scales, and gives the epilogue room to transpose the sums.
+// A task's last stage brings its scales and biases, and gives the epilogue room to transpose the sums.
 struct OutputStage {
   static constexpr int kLineBytes = kSlabRows * sizeof(Bf16);  // one token's outputs from one slab
   int width, num_blocks;
@@ -39,9 +39,10 @@ struct OutputStage {
   MEGAMOE_INLINE constexpr uint32_t token_scales_at() const { return slab_at(num_blocks * kSlabsPerBlock); }
   MEGAMOE_INLINE constexpr uint32_t tags_at() const { return token_scales_at() + width * 4; }
   MEGAMOE_INLINE constexpr uint32_t row_scales_at() const { return tags_at() + width * 4; }
-  MEGAMOE_INLINE constexpr uint32_t size() const {
-    return round_up(row_scales_at() + num_blocks * kBlockRows * 4, kStageAlignment);
-  }
+  // As they lie in memory: the task's gates, and then its ups.
+  MEGAMOE_INLINE constexpr uint32_t biases_at() const { return row_scales_at() + num_blocks * kBlockRows * 4; }
+  MEGAMOE_INLINE constexpr uint32_t bias_factors_at() const { return biases_at() + num_blocks * kBlockRows * 4; }
+  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(bias_factors_at() + width * 4, kStageAlignment); }
 };
 
 // A K stage is released during the next, so two must fit wherever the first one lies.
@@ -49,6 +50,14 @@ constexpr uint32_t kLeastRingBytes = 3 * greater(KStage::kMostBytes, KStage{kMax
 
 // K stages take over half of kMostBytes and each task has one, so the ring runs out before the barriers do.
 static_assert(2 * (kSharedBytes / (KStage::kMostBytes / 2) + 1) < kMaxStages);
+
+// What one GEMM reads.
+struct Operands {
+  const PackedWeights& weights;
+  StagedRows tokens;
+  const void* tags;           // a word for each staged row that the epilogue wants, or null
+  const float* bias_factors;  // for each staged row, or null for ones
+};
 
 // One or two weight blocks times one tile, over all of K.
 struct alignas(16) Task {
@@ -64,6 +73,11 @@ struct alignas(16) Task {
   uint8_t memory_share;  // deep stages in flight
 
   MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
+  // Of a word for each row, with the padding.
+  MEGAMOE_DEVICE uint32_t word_bytes() const { return round_up<uint32_t>(num_rows, kRowAlignment) * 4; }
+  MEGAMOE_DEVICE uint32_t weight_rows(const PackedWeights& weights) const {
+    return lesser(num_blocks * kBlockRows, weights.num_rows - first_block * kBlockRows);
+  }
   MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks}; }
   MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
 

@@ -74,7 +74,11 @@ def check_range(name: str, value: object, least: int, most: int, multiple: int =
 
 
 def check_features(name: str, value: object) -> None:
-    check_range(name, value, _native.BLOCK_K, _native.MAX_FEATURES, _native.BLOCK_K)
+    check_range(name, value, _native.FEATURE_STEP, _native.MAX_FEATURES, _native.FEATURE_STEP)
+
+
+def k_blocks_in(k: int) -> int:
+    return -(-k // _native.BLOCK_K)
 
 
 def check_rows(name: str, num_rows: int) -> None:
@@ -87,7 +91,7 @@ def check_tokens(name: str, x: Tokens, width: int | str, device: torch.device | 
         return check_tensor(name, x, [torch.bfloat16], ("tokens", width), device)
     values, scales = check_pair(name, x, "pass a BF16 tensor, or the result of megamoe.quantize_fp8")
     check_tensor(f"{name}[0]", values, [torch.float8_e4m3fn], ("tokens", width), device)
-    blocks = values.shape[1] // _native.BLOCK_K
+    blocks = k_blocks_in(values.shape[1])
     check_tensor(f"{name}[1]", scales, [torch.int32, torch.float32], (len(values), blocks), values.device)
     return values
 

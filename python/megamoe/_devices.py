@@ -74,7 +74,12 @@ def backend_for(device: torch.device) -> _native.Backend:
     if device.type == "cpu":
         return _native.cpu_backend()
     # What torch.compile's kernels use; building a Stream object would add several microseconds to a call.
-    return _native.cuda_backend(device.index, torch._C._cuda_getCurrentRawStream(device.index))
+    return _cuda_backend(device.index, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+@functools.lru_cache(maxsize=256)
+def _cuda_backend(device: int, stream: int) -> _native.Backend:
+    return _native.cuda_backend(device, stream)
 
 
 def synchronize(device: torch.device) -> None:

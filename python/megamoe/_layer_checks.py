@@ -2,10 +2,9 @@
 
 import torch
 
-from megamoe import _native
-from megamoe._checks import FLOATS, Pair, Tokens, check_dense, check_tensor, check_tokens
+from megamoe._checks import FLOATS, Pair, Tokens, check_dense, check_tensor, check_tokens, k_blocks_in
 from megamoe.buffer import SymmBuffer
-from megamoe.weights import check_packed, native_weights
+from megamoe.weights import check_packed
 
 
 def check_buffer(buffer: SymmBuffer) -> None:
@@ -41,7 +40,7 @@ def check_staged_inputs(num_tokens: int, buffer: SymmBuffer) -> tuple[Pair, torc
     device, slots = buffer.device, ("capacity", buffer.num_topk)
     for name, dtypes, shape in (
         ("x", (torch.float8_e4m3fn,), ("capacity", buffer.hidden)),
-        ("x_sf", (torch.int32, torch.float32), ("capacity", buffer.hidden // _native.BLOCK_K)),
+        ("x_sf", (torch.int32, torch.float32), ("capacity", k_blocks_in(buffer.hidden))),
         ("topk_idx", (torch.int64, torch.int32), slots),
         ("topk_weights", FLOATS, slots),
     ):
@@ -69,11 +68,21 @@ def check_statistics(statistics: torch.Tensor | None, buffer: SymmBuffer) -> Non
         check_dense(name, statistics, alignment=4)
 
 
-def check_layer_weights(l1: Pair, l2: Pair, buffer: SymmBuffer) -> tuple[_native.PackedWeights, _native.PackedWeights]:
+def check_layer_weights(l1: Pair, l2: Pair, buffer: SymmBuffer) -> None:
     up, down = buffer.weight_shapes
     for name, weights, wanted, other in (("l1_weights", l1, up, down), ("l2_weights", l2, down, up)):
         shape = check_packed(name, weights, buffer.device)
-        if shape != wanted:
-            remedy = "pass l1 before l2" if shape == other else "pack this rank's experts, or create a buffer that fits"
+        if shape != wanted and shape != wanted.padded():
+            remedy = (
+                "pass l1 before l2"
+                if shape == other.padded()
+                else "pack this rank's experts, or create a buffer that fits"
+            )
             raise ValueError(f"{name} holds {shape} but the buffer needs {wanted}; {remedy}")
-    return native_weights(l1, up), native_weights(l2, down)
+
+
+def check_biases(l1_bias: torch.Tensor | None, l2_bias: torch.Tensor | None, buffer: SymmBuffer) -> None:
+    if l1_bias is not None:
+        check_tensor("l1_bias", l1_bias, FLOATS, buffer.weight_shapes[0][:2], buffer.device)
+    if l2_bias is not None:
+        check_tensor("l2_bias", l2_bias, FLOATS, buffer.weight_shapes[1][:2], buffer.device)

@@ -9,6 +9,7 @@ MAX_ROWS: int
 MAX_TILE_ROWS: int
 GROUP_K: int
 BLOCK_K: int
+FEATURE_STEP: int
 BLOCK_ROWS: int
 BLOCK_BYTES: int
 ROW_ALIGNMENT: int
@@ -86,7 +87,9 @@ class Routing:
     def __init__(self, ids: int, ids_are_64_bit: bool, weights: int, num_tokens: int) -> None: ...
 
 class PackedWeights:
-    def __init__(self, blocks: int, row_scales: int, num_rows: int, k: int, gated: bool) -> None: ...
+    def __init__(
+        self, blocks: int, row_scales: int, num_rows: int, k: int, gated: bool, bias: int, bias_is_bf16: bool
+    ) -> None: ...
 
 class StagedRows:
     def __init__(self, codes: int, scales: int, capacity: int) -> None: ...
@@ -97,8 +100,13 @@ class Grouping:
 class Timeline:
     def __init__(self, marks: int, marks_per_track: int) -> None: ...
 
+class ActivationKind(Enum):
+    SWIGLU = ...
+    SWIGLUSTEP = ...
+    SITU = ...
+
 class Activation:
-    def __init__(self, clamp: float, fast_math: bool) -> None: ...
+    def __init__(self, clamp: float, fast_math: bool, kind: ActivationKind, alpha: float, beta: float) -> None: ...
 
 class Backend:
     def pack(
@@ -133,7 +141,13 @@ class Backend:
     ) -> None: ...
     def stage(self, x: TokenRows, num_rows: int, out: StagedRows) -> None: ...
     def gemm(
-        self, tokens: StagedRows, weights: PackedWeights, grouping: Grouping, out: int, num_workers: int
+        self,
+        tokens: StagedRows,
+        weights: PackedWeights,
+        grouping: Grouping,
+        out: int,
+        num_workers: int,
+        bias_factors: int,
     ) -> None: ...
     def swiglu(
         self,

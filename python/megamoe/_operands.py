@@ -1,12 +1,9 @@
 """Turns checked tensors into the addresses that the native module takes."""
 
-import math
-from numbers import Real
-
 import torch
 
 from megamoe import _native
-from megamoe._checks import ALIGNMENT_BYTES, Tokens, check_choice, is_dense
+from megamoe._checks import ALIGNMENT_BYTES, Tokens, is_dense
 
 
 class Operands:
@@ -25,6 +22,13 @@ class Operands:
         """For tensors that the kernels read an element at a time, which need no more alignment than they have."""
         return self.address(tensor, dtype, 1)
 
+    def bias(self, bias: torch.Tensor | None) -> tuple[int, bool]:
+        """Its address, and whether it is BF16 and not FP32."""
+        if bias is None:
+            return 0, False
+        is_bf16 = bias.dtype == torch.bfloat16
+        return self.address(bias, None if is_bf16 else torch.float32), is_bf16
+
     def tokens(self, x: Tokens) -> _native.TokenRows:
         if isinstance(x, torch.Tensor):
             return _native.TokenRows(self.address(x), 0, _native.TokenFormat.BF16, x.shape[1])
@@ -38,13 +42,6 @@ class Operands:
 
     def grouping(self, rows_per_expert: torch.Tensor, max_rows: int) -> _native.Grouping:
         return _native.Grouping(self.words(rows_per_expert), len(rows_per_expert), max_rows)
-
-
-def make_activation(activation: str, clamp: float | None, fast_math: bool) -> _native.Activation:
-    check_choice("activation", activation, ("swiglu",))
-    if clamp is not None and not (isinstance(clamp, (float, Real)) and clamp > 0):
-        raise ValueError(f"activation_clamp is {clamp!r}; use a positive number, or None for no clamp")
-    return _native.Activation(math.inf if clamp is None else float(clamp), bool(fast_math))
 
 
 def optional_address(tensor: torch.Tensor | None) -> int:

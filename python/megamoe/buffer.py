@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megamoe import _native, _set_up, _waiting, failures, symmetric
+from megamoe._checks import k_blocks_in
 from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe._devices import DeviceLike, backend_for, resolve_device, resolve_num_sms, synchronize
 from megamoe.failures import CallFailedError
@@ -55,7 +56,7 @@ class SymmBuffer:
         self.num_bytes = layout.symmetric_bytes + layout.scratch_bytes
         self.buffer = memory.local
         self.x = self._view(layout.x, torch.float8_e4m3fn, self.hidden)
-        self.x_sf = self._view(layout.x_sf, SCALE_FORMATS[self.x_sf_format], self.hidden // _native.BLOCK_K)
+        self.x_sf = self._view(layout.x_sf, SCALE_FORMATS[self.x_sf_format], k_blocks_in(self.hidden))
         self.topk_idx = self._view(layout.topk_idx, torch.int64, self.num_topk)
         self.topk_weights = self._view(layout.topk_weights, torch.float32, self.num_topk)
 

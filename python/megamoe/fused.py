@@ -3,9 +3,11 @@
 import torch
 
 from megamoe import _native
+from megamoe._activation import make_activation
 from megamoe._checks import Pair, Tokens, check_choice, check_pair, check_tensor
 from megamoe._gradients import refuse_gradient
 from megamoe._layer_checks import (
+    check_biases,
     check_buffer,
     check_capacity,
     check_inputs,
@@ -15,8 +17,11 @@ from megamoe._layer_checks import (
     check_statistics,
     make_output,
 )
-from megamoe._operands import Operands, make_activation, optional_address
+from megamoe._operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer, buffer_numbered
+from megamoe.weights import native_weights
+
+Biases = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
 def moe(
@@ -30,7 +35,11 @@ def moe(
     cumulative_local_expert_recv_stats: torch.Tensor | None = None,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
     fast_math: bool = True,
+    l1_bias: torch.Tensor | None = None,
+    l2_bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Runs the layer on this rank's tokens, and returns BF16 [tokens, H].
@@ -41,16 +50,25 @@ def moe(
     statistics = cumulative_local_expert_recv_stats
     layer = (x, topk_idx, topk_weights, l1_weights, l2_weights, buffer)
     if not torch.compiler.is_compiling():
-        y = _run(*layer, statistics, make_activation(activation, activation_clamp, fast_math), out)
-        return refuse_gradient(y, x, topk_weights)
+        y = _run(
+            *layer,
+            statistics,
+            (l1_bias, l2_bias),
+            make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
+            out,
+        )
+        return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
     y = torch.ops.megamoe.moe(
         *operator_arguments(*layer),
         statistics,
+        *(None if bias is None else bias.detach() for bias in (l1_bias, l2_bias)),
         activation=activation,
         activation_clamp=activation_clamp,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
         fast_math=fast_math,
     )
-    y = refuse_gradient(y, x, topk_weights)
+    y = refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
     return y if out is None else check_tensor("out", out, [torch.bfloat16], tuple(y.shape), y.device).copy_(y)
 
 
@@ -83,9 +101,13 @@ def _operator(
     buffer_number: int,
     buffer_order: torch.Tensor,
     cumulative_local_expert_recv_stats: torch.Tensor | None,
+    l1_bias: torch.Tensor | None = None,
+    l2_bias: torch.Tensor | None = None,
     *,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
     fast_math: bool = True,
 ) -> torch.Tensor:
     return _run(
@@ -96,7 +118,8 @@ def _operator(
         (l2_blocks, l2_row_scales),
         buffer_numbered(buffer_number),
         cumulative_local_expert_recv_stats,
-        make_activation(activation, activation_clamp, fast_math),
+        (l1_bias, l2_bias),
+        make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
         None,
     )
 
@@ -114,12 +137,13 @@ def _run(
     l2_weights: Pair,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
+    biases: Biases,
     activation: _native.Activation,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
-    _launch(y, (x, topk_idx, topk_weights), (l1_weights, l2_weights), buffer, statistics, activation)
+    _launch(y, (x, topk_idx, topk_weights), (l1_weights, l2_weights), buffer, statistics, biases, activation)
     return y
 
 
@@ -133,7 +157,11 @@ def fp8_fp4_mega_moe(
     recipe: tuple[int, int, int] = (1, 1, 32),
     activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
     fast_math: bool = True,
+    l1_bias: torch.Tensor | None = None,
+    l2_bias: torch.Tensor | None = None,
 ) -> None:
     """Runs the layer on the first len(y) rows of the buffer's x, x_sf, topk_idx and topk_weights, into y."""
     check_buffer(buffer)
@@ -148,7 +176,8 @@ def fp8_fp4_mega_moe(
         (l1_weights, l2_weights),
         buffer,
         statistics,
-        make_activation(activation, activation_clamp, fast_math),
+        (l1_bias, l2_bias),
+        make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
     )
 
 
@@ -158,12 +187,16 @@ def _launch(
     weights: tuple[Pair, Pair],
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
+    biases: Biases,
     activation: _native.Activation,
 ) -> None:
-    up, down = check_layer_weights(*weights, buffer)
+    check_layer_weights(*weights, buffer)
+    check_biases(*biases, buffer)
     check_statistics(statistics, buffer)
     x, topk_idx, topk_weights = inputs
     operands = Operands()
+    up = native_weights(weights[0], buffer.weight_shapes[0], operands.bias(biases[0]))
+    down = native_weights(weights[1], buffer.weight_shapes[1], operands.bias(biases[1]))
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
     outputs = y.data_ptr(), optional_address(statistics)
     buffer.run(

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from megamoe import _collectives, _moves, symmetric
-from megamoe._checks import Pair, Tokens, check_range, check_tokens
-from megamoe._layer_checks import check_buffer, check_layer_weights, check_routing
-from megamoe._operands import make_activation
+from megamoe._activation import make_activation
+from megamoe._checks import FLOATS, Pair, Tokens, check_choice, check_range, check_tensor, check_tokens, is_dense
+from megamoe._layer_checks import check_biases, check_buffer, check_layer_weights, check_routing
 from megamoe.buffer import SymmBuffer
 from megamoe.fused import moe
 from megamoe.placement import Placement, check_placement, map_experts, propose_placement, replica_table
-from megamoe.weights import packed_shape, replace_expert
+from megamoe.weights import PROJECTIONS, packed_shape, replace_expert
 
 
 class MegaMoE(torch.nn.Module):
@@ -28,6 +28,8 @@ class MegaMoE(torch.nn.Module):
     l1_row_scales: torch.Tensor
     l2_blocks: torch.Tensor
     l2_row_scales: torch.Tensor
+    l1_bias: torch.Tensor | None
+    l2_bias: torch.Tensor | None
     slots: torch.Tensor  # int64: this rank's first slot, and the number of slots on all ranks
     placement: torch.Tensor | None
 
@@ -42,15 +44,21 @@ class MegaMoE(torch.nn.Module):
         *,
         activation: str = "swiglu",
         activation_clamp: float | None = None,
+        activation_alpha: float = 1.0,
+        activation_beta: float = 0.0,
         fast_math: bool = True,
+        l1_bias: torch.Tensor | None = None,
+        l2_bias: torch.Tensor | None = None,
         placement: Placement | None = None,
     ) -> None:
         super().__init__()
         check_buffer(buffer)
-        make_activation(activation, activation_clamp, fast_math)
+        make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+        check_biases(l1_bias, l2_bias, buffer)
         experts = None if placement is None else check_placement(placement, buffer.num_experts)
         self.buffer = buffer
         self.activation, self.activation_clamp, self.fast_math = activation, activation_clamp, fast_math
+        self.activation_alpha, self.activation_beta = activation_alpha, activation_beta
         self.num_logical_experts = buffer.num_experts if experts is None else max(experts) + 1
         self._first_slot = buffer.rank * buffer.num_local_experts
 
@@ -64,6 +72,8 @@ class MegaMoE(torch.nn.Module):
             for name, (blocks, row_scales) in (("l1", l1_weights), ("l2", l2_weights)):
                 self.register_buffer(f"{name}_blocks", blocks.detach())
                 self.register_buffer(f"{name}_row_scales", row_scales.detach())
+            for name, bias in (("l1_bias", l1_bias), ("l2_bias", l2_bias)):
+                self.register_buffer(name, None if bias is None else _as_the_kernel_reads(bias))
             self.register_buffer("slots", torch.tensor([self._first_slot, buffer.num_experts], device=device))
             self.register_buffer("placement", None if experts is None else torch.tensor(experts, device=device))
             replicas = None if experts is None else replica_table(experts, device)
@@ -100,7 +110,11 @@ class MegaMoE(torch.nn.Module):
             cumulative_local_expert_recv_stats=self.recv_stats,
             activation=self.activation,
             activation_clamp=self.activation_clamp,
+            activation_alpha=self.activation_alpha,
+            activation_beta=self.activation_beta,
             fast_math=self.fast_math,
+            l1_bias=self.l1_bias,
+            l2_bias=self.l2_bias,
             out=out,
         )
 
@@ -132,12 +146,27 @@ class MegaMoE(torch.nn.Module):
             self.forward(part, topk_idx[rows], topk_weights[rows], out=y[rows])
         return y
 
-    def replace_expert(self, expert: int, projection: str, weights: torch.Tensor | Pair) -> None:
-        """`megamoe.replace_expert` on each replica of a logical expert that this rank holds, which may be none."""
+    def replace_expert(
+        self, expert: int, projection: str, weights: torch.Tensor | Pair, bias: torch.Tensor | None = None
+    ) -> None:
+        """`megamoe.replace_expert` on each replica of a logical expert that this rank holds, which may be none.
+
+        The projection's bias is replaced too if one is given.
+        """
         check_range("expert", expert, 0, self.num_logical_experts - 1)
+        check_choice("projection", projection, PROJECTIONS)
+        biases = self.l2_bias if projection == "down" else self.l1_bias
+        if bias is not None:
+            if biases is None:
+                raise ValueError(f"bias is given, but this layer has none for {projection!r}; make the layer with one")
+            biases = biases.chunk(2, 1)[projection == "up"] if projection in ("gate", "up") else biases
+            check_tensor("bias", bias, FLOATS, (biases.shape[1],))
         for slot, held in enumerate(self.local_experts()):
             if held == expert:
                 replace_expert(self.l1_weights, self.l2_weights, slot, projection, weights)
+                if bias is not None and biases is not None:
+                    with torch.inference_mode():
+                        biases[slot].copy_(bias)
 
     def gather_loads(self) -> torch.Tensor:
         """`recv_stats` of every rank, as int64 [ranks, local experts] on the CPU. Every rank must call."""
@@ -171,7 +200,8 @@ class MegaMoE(torch.nn.Module):
         moves = _moves.plan_moves(old, new, self.buffer.num_local_experts)
         if moves:
             # Everything arrives before anything is overwritten, so a failed exchange leaves the layer as it was.
-            tensors = (*self.l1_weights, *self.l2_weights)
+            parts = (*self.l1_weights, *self.l2_weights, self.l1_bias, self.l2_bias)
+            tensors = [part for part in parts if part is not None]
             arrivals = [_moves.fetch_slices(tensor, moves, group) for tensor in tensors]
             with torch.inference_mode():  # The weights may have been packed in it.
                 for tensor, slices in zip(tensors, arrivals, strict=True):
@@ -213,21 +243,22 @@ class MegaMoE(torch.nn.Module):
             if keys[0] in state and keys[1] in state:
                 has_weights = True
                 found = packed_shape(" with ".join(keys), (state[keys[0]], state[keys[1]]))
-                if found != wanted:
+                if found != wanted.padded():
                     raise ValueError(f"{keys[0]} holds {found} but the layer needs {wanted}; load a state that fits")
+        for name in ("l1_bias", "l2_bias", "placement") if has_weights else ():
+            if (prefix + name in state) != (getattr(self, name) is not None):
+                remedy = f'state["{prefix}{name}"]' if prefix + name in state else "None"
+                raise ValueError(
+                    f"only one of the state and the layer has {prefix}{name}; make it with {name}={remedy}"
+                )
         saved_placement = state.get(prefix + "placement")
-        if has_weights and (saved_placement is None) != (self.placement is None):
-            remedy = "None" if saved_placement is None else f'state["{prefix}placement"]'
-            raise ValueError(
-                f"only one of the state and the layer has {prefix}placement; make it with placement={remedy}"
-            )
         experts = None if saved_placement is None or self.placement is None else self._check_new(saved_placement)
         super()._load_from_state_dict(state, prefix, *arguments)
         if experts is not None:
             self._set_placement(experts)
 
     def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Keeps `model.half()` and the like from rounding the row scales, by showing them as integers."""
+        """Keeps `model.half()` and the like from rounding the row scales and biases, by showing them as integers."""
 
         def keeping_dtype(tensor: torch.Tensor) -> torch.Tensor:
             return (
@@ -241,5 +272,11 @@ class MegaMoE(torch.nn.Module):
         return (
             f"{buffer.num_local_experts} of {buffer.num_experts} experts, hidden={buffer.hidden}, "
             f"intermediate={buffer.intermediate_hidden}, topk={buffer.num_topk}, activation={self.activation}, "
-            f"activation_clamp={self.activation_clamp}"
+            f"activation_clamp={self.activation_clamp}, bias={self.l1_bias is not None or self.l2_bias is not None}"
         )
+
+
+def _as_the_kernel_reads(bias: torch.Tensor) -> torch.Tensor:
+    """Or every call would convert it."""
+    dtype = torch.bfloat16 if bias.dtype == torch.bfloat16 else torch.float32
+    return bias.detach().to(dtype, copy=not is_dense(bias), memory_format=torch.contiguous_format)

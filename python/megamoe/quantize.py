@@ -3,7 +3,7 @@
 import torch
 
 from megamoe._checks import FLOATS, Pair, check_choice, check_tensor
-from megamoe._native import BLOCK_K, GROUP_K
+from megamoe._native import BLOCK_K, FEATURE_STEP, GROUP_K
 
 SCALE_FORMATS = {"ue8m0": torch.int32, "fp32": torch.float32}
 
@@ -88,7 +88,7 @@ def quantize_mxfp4(weights: torch.Tensor) -> Pair:
 
 @torch.no_grad()
 def quantize_fp8(x: torch.Tensor, x_sf_format: str = "ue8m0") -> Pair:
-    """Rounds [tokens, H] rows to E4M3 and scales [tokens, H / 128], as a buffer's `x` and `x_sf` take them.
+    """Rounds [tokens, H] rows to E4M3 and scales [tokens, ceil(H / 128)], as a buffer's `x` and `x_sf` take them.
 
     "ue8m0" gives a power of two each 32 values, four to an int32, and is what `moe` does itself.
     "fp32" gives any FP32 scale each 128.
@@ -96,9 +96,9 @@ def quantize_fp8(x: torch.Tensor, x_sf_format: str = "ue8m0") -> Pair:
     check_tensor("x", x, FLOATS, ("tokens", "H"))
     check_choice("x_sf_format", x_sf_format, list(SCALE_FORMATS))
     width = x.shape[1]
-    if width == 0 or width % BLOCK_K:
-        raise ValueError(f"x has H = {width}; pad it to a positive multiple of {BLOCK_K}")
-    if x_sf_format == "fp32":
-        return round_to_fp8(x, BLOCK_K, powers_of_two=False)
-    values, scales = round_to_fp8(x, GROUP_K, powers_of_two=True)
-    return values, exponent_bytes(scales).view(torch.int32)
+    if width == 0 or width % FEATURE_STEP:
+        raise ValueError(f"x has H = {width}; pad it to a positive multiple of {FEATURE_STEP}")
+    padded = torch.nn.functional.pad(x, (0, FEATURE_STEP)) if width % BLOCK_K else x
+    packs = x_sf_format == "ue8m0"
+    values, scales = round_to_fp8(padded, GROUP_K if packs else BLOCK_K, powers_of_two=packs)
+    return values[:, :width].contiguous(), exponent_bytes(scales).view(torch.int32) if packs else scales

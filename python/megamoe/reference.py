@@ -18,8 +18,11 @@ def _scale_values(scales: torch.Tensor) -> torch.Tensor:
 
 
 def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    factors = _scale_values(scales)
-    return values * factors.repeat_interleave(values.shape[-1] // factors.shape[-1], -1)
+    factors, k = _scale_values(scales), values.shape[-1]
+    # A last block of 128 may be half full.
+    by_blocks = k % 128 == 64 and (scales.dtype == torch.int32 or factors.shape[-1] == k // 128 + 1)
+    covered = k + 64 if by_blocks else k
+    return values * factors.repeat_interleave(covered // factors.shape[-1], -1)[..., :k]
 
 
 def dequantize_mxfp4(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -30,15 +33,36 @@ def dequantize_mxfp4(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 
 
 def dequantize_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """E4M3 rows as float64, with packed UE8M0 scales or FP32 ones that divide the row evenly."""
+    """E4M3 rows as float64, with packed UE8M0 scales or FP32 ones for each 128 or each equal part of the row."""
     return _scaled(values.double(), scales)
 
 
 def swiglu(gate_up: torch.Tensor, activation_clamp: float | None = None) -> torch.Tensor:
+    return activate(gate_up, "swiglu", activation_clamp)
+
+
+def activate(
+    gate_up: torch.Tensor,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+) -> torch.Tensor:
     gate, up = gate_up.double().chunk(2, -1)
-    if activation_clamp is not None:
-        gate, up = gate.clamp(max=activation_clamp), up.clamp(-activation_clamp, activation_clamp)
-    return gate * torch.sigmoid(gate) * up
+    limit, alpha, beta = torch.inf if activation_clamp is None else activation_clamp, activation_alpha, activation_beta
+    if activation == "swiglu":
+        gate = gate.clamp(max=limit)
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+    if activation == "swiglustep":
+        return (gate * torch.sigmoid(gate)).clamp(max=limit) * up.clamp(-limit, limit)
+    if activation == "situ":
+        return alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate) * (beta * torch.tanh(up / beta) if beta else up)
+    raise ValueError(f"activation is {activation!r}; use 'swiglu' or 'swiglustep' or 'situ'")
+
+
+def _project(rows: torch.Tensor, weights: _Pair, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
+    product = rows @ dequantize_mxfp4(weights[0][expert], weights[1][expert]).T
+    return product if bias is None else product + bias[expert].double()
 
 
 @torch.no_grad()
@@ -49,7 +73,12 @@ def moe(
     w1: _Pair,
     w2: _Pair,
     *,
+    activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    l1_bias: torch.Tensor | None = None,
+    l2_bias: torch.Tensor | None = None,
     first_expert: int = 0,
 ) -> torch.Tensor:
     """What the experts in unpacked MXFP4 `w1` and `w2` add to each token, as float64 [tokens, H].
@@ -64,6 +93,7 @@ def moe(
         if not rows.any():
             continue
         weights = torch.where(chosen, topk_weights.double(), 0).sum(1, keepdim=True)
-        hidden = swiglu(tokens[rows] @ dequantize_mxfp4(w1[0][expert], w1[1][expert]).T, activation_clamp)
-        y[rows] += weights[rows] * (hidden @ dequantize_mxfp4(w2[0][expert], w2[1][expert]).T)
+        gate_up = _project(tokens[rows], w1, l1_bias, expert)
+        hidden = activate(gate_up, activation, activation_clamp, activation_alpha, activation_beta)
+        y[rows] += weights[rows] * _project(hidden, w2, l2_bias, expert)
     return y

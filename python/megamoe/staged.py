@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, check_dense, check_rows, check_tensor
+from megamoe._checks import Pair, check_dense, check_rows, check_tensor, k_blocks_in
 from megamoe._native import BLOCK_K, ROW_ALIGNMENT
 
 
@@ -26,14 +26,15 @@ def word_positions(device: torch.device) -> torch.Tensor:
 class StagedTokens:
     """E4M3 rows with one power-of-two scale each."""
 
-    codes: torch.Tensor  # uint8 [K / 128, padded rows, 128], permuted and swizzled
+    codes: torch.Tensor  # uint8 [ceil(K / 128), padded rows, 128], padded with zeros, permuted and swizzled
     scales: torch.Tensor  # float32 [padded rows]
     num_rows: int
+    k: int | None = None  # if not all that `codes` holds
 
     @staticmethod
     def empty(num_rows: int, k: int, device: torch.device) -> "StagedTokens":
-        codes = torch.empty((k // BLOCK_K, padded(num_rows), BLOCK_K), dtype=torch.uint8, device=device)
-        return StagedTokens(codes, torch.empty(padded(num_rows), dtype=torch.float32, device=device), num_rows)
+        codes = torch.empty((k_blocks_in(k), padded(num_rows), BLOCK_K), dtype=torch.uint8, device=device)
+        return StagedTokens(codes, torch.empty(padded(num_rows), dtype=torch.float32, device=device), num_rows, k)
 
     def to_rows(self) -> Pair:
         """The same values in plain order: float8_e4m3fn [rows, K] and float32 scales [rows, 1]."""
@@ -41,14 +42,14 @@ class StagedTokens:
         words = self.codes.view(torch.int32).view(-1, len(positions)).index_select(1, positions)
         lines = words.view(k_blocks, len(self.scales), BLOCK_K // 4)
         values = lines.transpose(0, 1).flatten(1).view(torch.float8_e4m3fn)
-        return values[: self.num_rows], self.scales[: self.num_rows, None]
+        return values[: self.num_rows, : self.k], self.scales[: self.num_rows, None]
 
     def check(self, name: str, k: int, device: torch.device) -> None:
         check_rows(name, self.num_rows)
         rows = padded(self.num_rows)
         check_dense(
             f"{name}.codes",
-            check_tensor(f"{name}.codes", self.codes, [torch.uint8], (k // BLOCK_K, rows, BLOCK_K), device),
+            check_tensor(f"{name}.codes", self.codes, [torch.uint8], (k_blocks_in(k), rows, BLOCK_K), device),
         )
         check_dense(f"{name}.scales", check_tensor(f"{name}.scales", self.scales, [torch.float32], (rows,), device))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
+from megamoe._activation import make_activation
 from megamoe._checks import (
     FLOATS,
     Pair,
@@ -24,6 +25,7 @@ from megamoe._checks import (
 from megamoe._devices import backend_for, require_supported, resolve_num_sms
 from megamoe._gradients import refuse_gradient
 from megamoe._layer_checks import (
+    check_biases,
     check_buffer,
     check_capacity,
     check_inputs,
@@ -32,7 +34,7 @@ from megamoe._layer_checks import (
     make_output,
 )
 from megamoe._native import ROW_ALIGNMENT
-from megamoe._operands import Operands, make_activation, optional_address
+from megamoe._operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer
 from megamoe.staged import StagedTokens
 from megamoe.weights import check_packed, native_weights
@@ -119,32 +121,46 @@ def grouped_gemm(
     rows_per_expert: torch.Tensor,
     *,
     num_sms: int | None = None,
+    bias: torch.Tensor | None = None,
+    bias_factors: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Multiplies each expert's rows by its packed weights: BF16 [rows, N], in the original order of N."""
+    """Multiplies each expert's rows by its packed weights: BF16 [rows, N], in the original order of N.
+
+    `bias` is [experts, N]. A second projection scales it by `bias_factors`, the rows' routing weights.
+    """
     shape = check_packed("weights", weights, None)
     device = weights[0].device
     require_supported("the device of weights", device)
     check_range("the number of experts in weights", shape.experts, 1, _native.MAX_EXPERTS)
     check_features("K of weights", shape.k)
-    check_range("N of weights", shape.rows, _native.BLOCK_ROWS, 2 * _native.MAX_FEATURES)
+    check_range("N of weights", shape.rows, _native.FEATURE_STEP, 2 * _native.MAX_FEATURES)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], (shape.experts,), device)
     num_workers = resolve_num_sms(num_sms, device)
     if isinstance(tokens, StagedTokens):
         tokens.check("tokens", shape.k, device)
     else:
-        check_tokens("tokens", tokens, shape.k, device)
+        # Packed weights do not say whether their last K block is half full.
+        is_short = check_tokens("tokens", tokens, "K", device).shape[1] == shape.k - _native.FEATURE_STEP
+        check_tokens("tokens", tokens, shape.k - is_short * _native.FEATURE_STEP, device)
         tokens = stage_tokens(tokens)
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (shape.experts, shape.rows), device)
+    if bias_factors is not None:
+        check_tensor("bias_factors", bias_factors, FLOATS, (tokens.num_rows,), device)
+        if missing := -tokens.num_rows % ROW_ALIGNMENT:  # The kernel reads whole runs of rows.
+            bias_factors = torch.nn.functional.pad(bias_factors, (0, missing))
     if out is None:
         out = torch.empty((tokens.num_rows, shape.rows), dtype=torch.bfloat16, device=device)
     check_dense("out", check_tensor("out", out, [torch.bfloat16], (tokens.num_rows, shape.rows), device))
     operands = Operands()
     backend_for(device).gemm(
         tokens=tokens.native(),
-        weights=native_weights(weights, shape),
+        weights=native_weights(weights, shape, operands.bias(bias)),
         grouping=operands.grouping(rows_per_expert, tokens.num_rows),
         out=out.data_ptr(),
         num_workers=num_workers,
+        bias_factors=0 if bias_factors is None else operands.address(bias_factors, torch.float32),
     )
     return out
 
@@ -156,19 +172,21 @@ def swiglu(
     *,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
     fast_math: bool = True,
 ) -> StagedTokens:
-    """silu(gate) * up * routing weight, quantized to FP8. `gate_up` is BF16 [rows, 2 * I], gates first."""
+    """The activation times the routing weight, quantized to FP8. `gate_up` is BF16 [rows, 2 * I], gates first."""
     rows, width = check_tensor("gate_up", gate_up, [torch.bfloat16], ("rows", "2 * I")).shape
     device = gate_up.device
     require_supported("the device of gate_up", device)
     check_rows("gate_up", rows)
-    step = 2 * _native.BLOCK_K
+    step = 2 * _native.FEATURE_STEP
     check_range("the width of gate_up", width, step, 2 * _native.MAX_FEATURES, step)
     check_tensor("routing_weights", routing_weights, FLOATS, (rows,), device)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ("experts",), device)
     check_range("the length of rows_per_expert", len(rows_per_expert), 0, _native.MAX_EXPERTS)
-    native_activation = make_activation(activation, activation_clamp, fast_math)
+    native_activation = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
     staged = StagedTokens.empty(rows, width // 2, device)
     operands = Operands()
     backend_for(device).swiglu(
@@ -224,7 +242,11 @@ def moe(
     cumulative_local_expert_recv_stats: torch.Tensor | None = None,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
     fast_math: bool = True,
+    l1_bias: torch.Tensor | None = None,
+    l2_bias: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`megamoe.moe` as five launches."""
@@ -232,19 +254,25 @@ def moe(
     check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
     check_layer_weights(l1_weights, l2_weights, buffer)
-    make_activation(activation, activation_clamp, fast_math)
+    check_biases(l1_bias, l2_bias, buffer)
+    make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
 
     received = dispatch(
         x, topk_idx, topk_weights, buffer, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats
     )
     counts = received.rows_per_expert
     hidden = swiglu(
-        grouped_gemm(received.tokens, l1_weights, counts, num_sms=buffer.num_sms),
+        grouped_gemm(received.tokens, l1_weights, counts, num_sms=buffer.num_sms, bias=l1_bias),
         received.routing_weights,
         counts,
         activation=activation,
         activation_clamp=activation_clamp,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
         fast_math=fast_math,
     )
-    combine(grouped_gemm(hidden, l2_weights, counts, num_sms=buffer.num_sms), received, buffer, out=y)
-    return refuse_gradient(y, x, topk_weights)
+    rows = grouped_gemm(
+        hidden, l2_weights, counts, num_sms=buffer.num_sms, bias=l2_bias, bias_factors=received.routing_weights
+    )
+    combine(rows, received, buffer, out=y)
+    return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)

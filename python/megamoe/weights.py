@@ -19,16 +19,25 @@ from megamoe._checks import (
     check_range,
     check_tensor,
     is_dense,
+    k_blocks_in,
 )
 from megamoe._devices import backend_for, require_supported
-from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS, GROUP_K, MAX_EXPONENT_OFFSET, WEIGHT_FORMAT_VERSION
+from megamoe._native import (
+    BLOCK_BYTES,
+    BLOCK_K,
+    BLOCK_ROWS,
+    FEATURE_STEP,
+    GROUP_K,
+    MAX_EXPONENT_OFFSET,
+    WEIGHT_FORMAT_VERSION,
+)
 from megamoe._operands import Operands
 from megamoe.quantize import exponent_bytes, is_ue8m0, quantize_mxfp4
 
 _CODE_DTYPES = (torch.uint8, torch.int8)
 _SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu, torch.float32, torch.int32)
 _CHUNK_BYTES = 32 << 20  # of codes, which bounds the temporary memory
-_PROJECTIONS = ("gate", "up", "gate_up", "down")
+PROJECTIONS = ("gate", "up", "gate_up", "down")
 _PACK_IT = "pass the result of megamoe.transform_weights_for_mega_moe"
 
 
@@ -41,8 +50,12 @@ class WeightShape(NamedTuple):
     def packed_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """They state the format version and the gating, where a call can check them without reading the device."""
         halves = 2 if self.gated else 1
-        blocks = (self.experts, self.rows // BLOCK_ROWS, self.k // BLOCK_K, BLOCK_BYTES)
+        blocks = (self.experts, -(-self.rows // BLOCK_ROWS), k_blocks_in(self.k), BLOCK_BYTES)
         return blocks, (self.experts, WEIGHT_FORMAT_VERSION, halves, self.rows // halves)
+
+    def padded(self) -> "WeightShape":
+        """What packed weights say of themselves. A layer's true K is the other projection's N."""
+        return self._replace(k=k_blocks_in(self.k) * BLOCK_K)
 
     def zeros(self, device: torch.device) -> Pair:
         """Packed weights that are all zero."""
@@ -62,7 +75,7 @@ def layer_shapes(experts: int, hidden: int, intermediate: int) -> tuple[WeightSh
 
 
 def _scale_columns(scales: torch.Tensor, k: int) -> int:
-    return k // (BLOCK_K if scales.dtype == torch.int32 else GROUP_K)
+    return k_blocks_in(k) if scales.dtype == torch.int32 else k // GROUP_K
 
 
 def _check_mxfp4(name: str, weights: Pair, gated: bool) -> WeightShape:
@@ -71,7 +84,7 @@ def _check_mxfp4(name: str, weights: Pair, gated: bool) -> WeightShape:
     shape = WeightShape(len(codes), codes.shape[1], 2 * codes.shape[2], gated)
     check_range(f"the number of experts in {name}", shape.experts, 1, _native.MAX_EXPERTS)
     check_features(f"K of {name}", shape.k)
-    step = BLOCK_ROWS * (2 if gated else 1)
+    step = FEATURE_STEP * (2 if gated else 1)
     check_range(f"N of {name}", shape.rows, step, 2 * _native.MAX_FEATURES, step)
     sizes = (*codes.shape[:2], _scale_columns(scales, shape.k))
     check_tensor(f"{name} scales", scales, _SCALE_DTYPES, sizes, codes.device)
@@ -83,12 +96,12 @@ def _expert_chunks(codes: torch.Tensor) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, len(codes), step))
 
 
-def _exponent_bytes(scales: torch.Tensor) -> torch.Tensor:
+def _exponent_bytes(scales: torch.Tensor, k: int) -> torch.Tensor:
     if scales.dtype == torch.float32:
         return exponent_bytes(scales)
     # Flat, because a dimension of size 1 may keep a stride that a change of dtype refuses.
     flat = scales.clone(memory_format=torch.contiguous_format).view(-1)
-    return flat.view(torch.uint8).view(*scales.shape[:2], -1)
+    return flat.view(torch.uint8).view(*scales.shape[:2], -1)[..., : k // GROUP_K]
 
 
 @torch.no_grad()
@@ -102,7 +115,7 @@ def validate_mxfp4(weights: Pair, name: str = "weights") -> int:
     rerounded = 0
     for chunk in _expert_chunks(codes):
         part = scales[chunk]
-        exponents = _exponent_bytes(part)
+        exponents = _exponent_bytes(part, 2 * codes.shape[2])
         invalid = exponents == 255
         if part.dtype == torch.float32:
             invalid |= ~is_ue8m0(part)
@@ -142,7 +155,7 @@ def _pack_rows(weights: Pair, packed: Pair, shape: WeightShape, first_row: int) 
     codes, scales = weights
     for chunk in _expert_chunks(codes):
         operands = Operands()
-        exponents = _exponent_bytes(scales[chunk])
+        exponents = _exponent_bytes(scales[chunk], shape.k)
         backend_for(codes.device).pack(
             codes=operands.address(codes[chunk]),
             exponents=operands.words(exponents),
@@ -168,12 +181,14 @@ def replace_expert(
     `projection` is "gate" or "up" [I, H], "gate_up" [2 * I, H] or "down" [H, I]. `weights` is an MXFP4 pair, or
     floating weights to round to one, on any device. With `validate=False`, a pair on the GPU can be captured.
     """
-    check_choice("projection", projection, _PROJECTIONS)
-    name, packed = ("l2_weights", l2_weights) if projection == "down" else ("l1_weights", l1_weights)
-    shape, device = check_packed(name, packed, None), packed[0].device
-    require_supported(f"the device of {name}", device)
-    if shape.gated == (projection == "down"):
-        raise ValueError(f"{name} holds {shape}; pass l1 before l2")
+    check_choice("projection", projection, PROJECTIONS)
+    up, down = check_packed("l1_weights", l1_weights, None), check_packed("l2_weights", l2_weights, None)
+    shapes = layer_shapes(up.experts, down.rows, up.rows // 2)
+    if (up, down) != (shapes[0].padded(), shapes[1].padded()):
+        raise ValueError(f"l1_weights holds {up} and l2_weights {down}; pass l1 before l2, both of one layer")
+    shape, packed = (shapes[1], l2_weights) if projection == "down" else (shapes[0], l1_weights)
+    device = packed[0].device
+    require_supported("the device of the packed weights", device)
     check_range("local_expert", local_expert, 0, shape.experts - 1)
     rows = shape.rows // 2 if projection in ("gate", "up") else shape.rows
 
@@ -238,13 +253,19 @@ def _read_format(
         raise TypeError(
             f"{name} has dtypes {blocks_dtype} and {scales_dtype}; keep them torch.uint8 and torch.float32, as packed"
         )
-    shape = WeightShape(blocks[0], blocks[1] * BLOCK_ROWS, blocks[2] * BLOCK_K, gated=scales[2] == 2)
-    if (blocks, scales) != shape.packed_sizes():
+    shape = WeightShape(blocks[0], scales[2] * scales[3], blocks[2] * BLOCK_K, gated=scales[2] == 2)
+    if (blocks, scales) != shape.packed_sizes() or scales[3] % FEATURE_STEP:
         raise ValueError(
             f"{name} has shapes {list(blocks)} and {list(scales)}, which do not belong together; {_PACK_IT}"
         )
     return shape
 
 
-def native_weights(weights: Pair, shape: WeightShape) -> _native.PackedWeights:
-    return _native.PackedWeights(weights[0].data_ptr(), weights[1].data_ptr(), shape.rows, shape.k, shape.gated)
+def native_weights(weights: Pair, shape: WeightShape, bias: tuple[int, bool] = (0, False)) -> _native.PackedWeights:
+    """`bias` is from `Operands.bias`."""
+    return _describe(weights[0].data_ptr(), weights[1].data_ptr(), shape, bias)
+
+
+@functools.lru_cache(maxsize=1024)  # The result holds only these numbers, so it cannot go stale.
+def _describe(blocks: int, row_scales: int, shape: WeightShape, bias: tuple[int, bool]) -> _native.PackedWeights:
+    return _native.PackedWeights(blocks, row_scales, shape.rows, shape.k, shape.gated, *bias)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import testing
+from megamoe.bench.models import Variant
 from megamoe.integrations.vllm_experts import MegaMoEExperts
 from processes import exit_codes
 from transformers import AutoConfig
@@ -134,6 +135,16 @@ def test_padding_shared_experts_and_captured_ids(config, monkeypatch):
     assert torch.equal(*captured, inputs.topk_idx)
 
 
+@pytest.mark.parametrize("variant", [Variant("situ", None, 2.0, 3.0), Variant("swiglu", 7.0, 1.702, 1.0)])
+def test_other_activations(config, variant):
+    layer = Layer(DEVICE, variant=variant)
+    experts, inputs = (
+        load(make_experts(config, activation=theirs.MegaMoEActivation(*variant[:4])), layer),
+        layer.inputs(9),
+    )
+    assert_same_bits(run(experts, inputs), layer.expected(inputs))
+
+
 def test_dummy_weights_give_finite_outputs(config):
     experts = make_experts(config)
     for name, parameter in experts.named_parameters():
@@ -146,9 +157,7 @@ def test_what_is_not_supported_says_so(config):
     for changes, message in [
         ({"weight_format": theirs.MEGA_MOE_NVFP4}, "has nvfp4 experts"),
         ({"weight_format": theirs.MEGA_MOE_FP8_BLOCK_SM90}, "has fp8_block_sm90 experts"),
-        ({"activation": theirs.MegaMoEActivation("situ")}, "situ.*unset MEGAMOE_VLLM"),
-        ({"activation": theirs.MegaMoEActivation(alpha=1.702)}, "alpha=1.702"),
-        ({"hidden_size": 2880}, "hidden_size of .* is 2880"),
+        ({"hidden_size": 2848}, "hidden_size of .* is 2848"),
     ]:
         with pytest.raises((NotImplementedError, ValueError), match=message):
             make_experts(config, **changes)

@@ -1,6 +1,7 @@
 """The harness's flags, and the defaults that suit this machine."""
 
 import argparse
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,11 @@ from pathlib import Path
 import torch
 
 from megamoe import _native
+from megamoe._activation import ACTIVATIONS, make_activation
 from megamoe._checks import check_range
 from megamoe._config import BufferConfig, check_timeout
 from megamoe._devices import require_supported, why_unsupported
-from megamoe._operands import make_activation
-from megamoe.bench.models import MODELS, Model, model_name
+from megamoe.bench.models import MODELS, VARIANTS, Model, Variant, model_name
 
 _DEPLOYED_RANKS = 8
 _CPU_MODEL = Model(hidden=512, intermediate_hidden=256, num_experts=32, num_topk=2)
@@ -31,7 +32,11 @@ class Options:
     num_tokens: int
     num_max_removed_tokens: int
     masked_ratio: float
+    activation: str
     activation_clamp: float
+    activation_alpha: float
+    activation_beta: float
+    biases: bool
     fast_math: bool
     num_correctness_tests: int
     seed: int
@@ -44,6 +49,10 @@ class Options:
     notes: tuple[str, ...]  # what was picked for the user, and why
 
     @property
+    def variant(self) -> Variant:
+        return Variant(*(getattr(self, name) for name in Variant._fields))
+
+    @property
     def shares_device(self) -> bool:
         return self.num_processes > (self.num_gpus if self.device == "cuda" else 1)
 
@@ -51,17 +60,26 @@ class Options:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], help="default: the GPUs if megamoe can use them, else the CPU")
-    add("--model", type=model_name, choices=list(MODELS), help="take the shape from a model; other flags override it")
+    add(
+        "--model",
+        type=model_name,
+        choices=list(MODELS),
+        help="take the shape and activation from a model; other flags override it",
+    )
     add("--num-processes", type=int, help="ranks (default: one a GPU, or 2 on the CPU)")
     add("--num-experts", type=int, help="on all ranks together")
     add("--num-topk", type=int, help="experts a token")
-    add("--hidden", type=int, help="H, a multiple of 128")
-    add("--intermediate-hidden", type=int, help="I, a multiple of 128")
+    add("--hidden", type=int, help="H, a multiple of 64")
+    add("--intermediate-hidden", type=int, help="I, a multiple of 64")
     add("--num-max-tokens-per-rank", type=int, help="the buffer's capacity")
     add("--num-tokens", type=int, default=0, help="on each rank; 0 is the capacity less the removed tokens")
     add("--num-max-removed-tokens", type=int, default=0, help="with --num-tokens 0, each rank drops 0 to this many")
     add("--masked-ratio", type=float, default=0.0, help="the share of slots set to -1")
-    add("--activation-clamp", type=float, default=10.0, help="default: 10; inf for none")
+    add("--activation", choices=ACTIVATIONS, help="default: the model's, or swiglu")
+    add("--activation-clamp", type=float, help="default: the model's, or 10; inf for none")
+    add("--activation-alpha", type=float, help="default: the model's, or 1")
+    add("--activation-beta", type=float, help="default: the model's, or 0")
+    add("--biases", type=int, choices=[0, 1], help="on both GEMMs (default: as the model has them, or 0)")
     add("--fast-math", type=int, choices=[0, 1], default=1, help="approximate exp and division (default: 1)")
     add("--num-correctness-tests", type=int, default=2, help="rounds of new inputs and weights to check (default: 2)")
     add("--seed", type=int, default=0, help="of the random inputs")
@@ -90,7 +108,12 @@ def resolve(arguments: argparse.Namespace) -> Options:
 
     given = {name: value for name, value in vars(arguments).items() if name in Options.__dataclass_fields__}
     picked = {"device": device, "num_processes": ranks, "num_max_tokens_per_rank": capacity, **model._asdict()}
-    options = Options(**given | picked, num_gpus=num_gpus, under_torchrun=under_torchrun, notes=tuple(notes))
+    options = Options(
+        **given | picked | _pick_variant(arguments)._asdict(),
+        num_gpus=num_gpus,
+        under_torchrun=under_torchrun,
+        notes=tuple(notes),
+    )
     _check(options)
     return options
 
@@ -137,11 +160,23 @@ def _pick_model(arguments: argparse.Namespace, device: str, ranks: int, notes: l
     return model._replace(num_experts=per_rank * ranks)._replace(**given)
 
 
+def _pick_variant(arguments: argparse.Namespace) -> Variant:
+    given = {name: getattr(arguments, name) for name in Variant._fields if getattr(arguments, name) is not None}
+    variant = VARIANTS.get(arguments.model, Variant())
+    # Flags that rule out the model's activation start from the plain one. SiTU has no clamp.
+    wanted = given.get("activation", "swiglu" if "activation_clamp" in given else variant.activation)
+    if wanted != variant.activation:
+        variant = Variant(wanted, None if wanted == "situ" else Variant().activation_clamp, biases=variant.biases)
+    return variant._replace(activation_clamp=variant.activation_clamp or math.inf)._replace(**given)
+
+
 def _check(options: Options) -> None:
     capacity = options.num_max_tokens_per_rank
     shape = (options.num_experts, capacity, options.num_topk, options.hidden, options.intermediate_hidden)
     BufferConfig(options.num_processes, *shape, x_sf_format="ue8m0", ring_rows=None).validate()
-    make_activation("swiglu", options.activation_clamp, options.fast_math)
+    make_activation(
+        options.activation, options.activation_clamp, True, options.activation_alpha, options.activation_beta
+    )
     check_timeout(options.timeout_s)
     check_range("--num-topk", options.num_topk, 1, options.num_experts)
     check_range("--num-tokens", options.num_tokens, 0, capacity)

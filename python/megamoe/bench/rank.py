@@ -134,8 +134,8 @@ class RankRun:
             topk_weights,
             workload.w1,
             workload.w2,
-            activation_clamp=self.options.activation_clamp,
             first_expert=self.rank * self.buffer.num_local_experts,
+            **workload.variant,
         ).cpu()
         if self.group:
             dist.all_reduce(expected, group=self.group)

@@ -79,6 +79,11 @@ def describe_run(options: Options, device: torch.device) -> str:
         f"{options.num_experts} experts, top-{options.num_topk}, H {options.hidden}, I {options.intermediate_hidden}, "
         f"{tokens} tokens a rank (capacity {capacity}), {options.masked_ratio:.0%} of slots masked",
     ]
+    if (options.activation, options.activation_alpha, options.activation_beta, options.biases) != ("swiglu", 1, 0, 0):
+        lines.append(
+            f"{options.activation} with alpha {options.activation_alpha:g}, beta {options.activation_beta:g} and clamp "
+            f"{options.activation_clamp:g}, {'with' if options.biases else 'without'} biases"
+        )
     if options.notes:
         lines.append(f"Picked for this machine: {'; '.join(options.notes)}.")
     return "\n".join(lines)

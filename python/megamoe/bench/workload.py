@@ -26,6 +26,8 @@ class Workload:
             buffer.num_local_experts, options.hidden, options.intermediate_hidden, generator
         )
         self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
+        sizes = buffer.num_local_experts, options.hidden, options.intermediate_hidden
+        self.variant = options.variant.keywords(*sizes, generator)
         self.x_fp8 = megamoe.quantize_fp8(self.inputs.x)
         self.y = torch.full_like(self.inputs.x, torch.nan)
         testing.fill_buffer(buffer, self.x_fp8, self.inputs.topk_idx, self.inputs.topk_weights)
@@ -46,6 +48,6 @@ class Workload:
     def _keywords(self, statistics: torch.Tensor | None) -> dict[str, Any]:
         return {
             "cumulative_local_expert_recv_stats": statistics,
-            "activation_clamp": self.options.activation_clamp,
             "fast_math": self.options.fast_math,
+            **self.variant,
         }

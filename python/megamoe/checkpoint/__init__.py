@@ -1,7 +1,7 @@
 """Loads a rank's routed experts from safetensors files. It needs the `checkpoint` extra."""
 
 from megamoe.checkpoint.layouts import Sizes
-from megamoe.checkpoint.loader import Checkpoint
+from megamoe.checkpoint.loader import Checkpoint, Experts
 from megamoe.checkpoint.shards import CheckpointError
 
-__all__ = ["Checkpoint", "CheckpointError", "Sizes"]
+__all__ = ["Checkpoint", "CheckpointError", "Experts", "Sizes"]

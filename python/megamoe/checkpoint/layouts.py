@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+import torch
+
 from megamoe._native import GROUP_K
 from megamoe.checkpoint.shards import CheckpointError, Shards
 
@@ -29,13 +31,14 @@ class Projection(NamedTuple):
     name: str  # as replace_expert takes it
     values: str
     scales: str | None  # None for floating weights
+    bias: str | None = None
 
 
 @dataclass(frozen=True)
 class Layout:
     projections: tuple[Projection, ...]  # The down projection is last.
     stacked: bool = False  # Whether a tensor has all experts, and not one.
-    other_parts: tuple[str, ...] = ()
+    is_gpt_oss: bool = False  # Its codes come in rows of 16 bytes, and its gates and ups alternate.
     why_refused: str | None = None
 
     @property
@@ -43,7 +46,7 @@ class Layout:
         return self.projections[0].scales is not None
 
     def parts(self) -> set[str]:
-        return {part for each in self.projections for part in (each.values, each.scales) if part} | {*self.other_parts}
+        return {part for each in self.projections for part in each[1:] if part}
 
 
 def _layouts() -> Iterable[Layout]:
@@ -63,15 +66,9 @@ def _layouts() -> Iterable[Layout]:
     gate_up, down = "experts.gate_up_proj", "experts.down_proj"
     for first, second in ((gate_up, down), ("input_linear.weight", "output_linear.weight")):
         yield Layout((Projection("gate_up", first, None), Projection("down", second, None)), stacked=True)
-    yield Layout(
-        (
-            Projection("gate_up", f"{gate_up}_blocks", f"{gate_up}_scales"),
-            Projection("down", f"{down}_blocks", f"{down}_scales"),
-        ),
-        stacked=True,
-        other_parts=(f"{gate_up}_bias", f"{down}_bias"),
-        why_refused="gpt-oss's layout, whose biases and activation megamoe does not run",
-    )
+    stacks = ("gate_up", gate_up), ("down", down)
+    projections = (Projection(ours, f"{name}_blocks", f"{name}_scales", f"{name}_bias") for ours, name in stacks)
+    yield Layout(tuple(projections), stacked=True, is_gpt_oss=True)
 
 
 _LAYOUTS = tuple(_layouts())
@@ -102,6 +99,14 @@ class StoredLayer:
     def tensor(self, layout: Layout, expert: int, part: str) -> str:
         return f"{self.name}.{part}" if layout.stacked else f"{self.name}.experts.{expert}.{part}"
 
+    def read(self, expert: int, projection: Projection, part: str, device: torch.device) -> torch.Tensor:
+        """One expert's values, scales or bias, with the gate rows first."""
+        layout = self.layout()
+        tensor = self.shards.read(self.tensor(layout, expert, part), expert if layout.stacked else None).to(device)
+        if layout.is_gpt_oss and projection.name == "gate_up":
+            tensor = torch.cat([tensor[0::2], tensor[1::2]])
+        return tensor.flatten(1) if tensor.dim() > 2 else tensor
+
     def sizes(self, expert: int) -> Sizes:
         """From one expert's down projection, so that a rank opens no file but its own."""
         layout = self.layout()
@@ -109,9 +114,13 @@ class StoredLayer:
         numbered = expert if expert in range(self.num_numbered) else 0
         tensor = self.tensor(layout, numbered, layout.projections[-1].values)
         _, shape = self.shards.describe(tensor)
+        if layout.is_gpt_oss:
+            shape = [*shape[:2], shape[2] * shape[3]] if len(shape) == 4 else []
         if len(shape) != 2 + layout.stacked:
-            wanted = "[experts, H, I]" if layout.stacked else "[H, I], or [H, I / 2] in MXFP4"
-            raise CheckpointError(f"{self.shards.where(tensor)} has shape {shape}; megamoe reads {wanted}")
+            raise CheckpointError(
+                f"{self.shards.where(tensor)} has shape {self.shards.describe(tensor)[1]}, which no down projection "
+                "has in this layout; check the download"
+            )
         return Sizes(shape[0] if layout.stacked else self.num_numbered, shape[-2], shape[-1] * (1 + layout.is_mxfp4))
 
     def check(self, experts: Iterable[int], sizes: Sizes) -> None:
@@ -125,8 +134,12 @@ class StoredLayer:
             if projection.scales is None:
                 self._check_tensor(values, _FLOAT_DTYPES, [*leading, rows, k])
             else:
-                self._check_tensor(values, _CODE_DTYPES, [rows, k // 2])
-                self._check_tensor(self.tensor(layout, expert, projection.scales), _SCALE_DTYPES, [rows, k // GROUP_K])
+                row = [k // GROUP_K, GROUP_K // 2] if layout.is_gpt_oss else [k // 2]
+                self._check_tensor(values, _CODE_DTYPES, [*leading, rows, *row])
+                scales = self.tensor(layout, expert, projection.scales)
+                self._check_tensor(scales, _SCALE_DTYPES, [*leading, rows, k // GROUP_K])
+            if projection.bias is not None:
+                self._check_tensor(self.tensor(layout, expert, projection.bias), _FLOAT_DTYPES, [*leading, rows])
 
     def _check_tensor(self, tensor: str, dtypes: tuple[str, ...], wanted: list[int]) -> None:
         dtype, shape = self.shards.describe(tensor)

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from megamoe._activation import ACTIVATIONS, make_activation
 from megamoe._checks import Pair, check_features, check_range
 from megamoe._devices import DeviceLike, resolve_device
 from megamoe._extras import needing_extra
 from megamoe._layer_checks import check_buffer
-from megamoe._operands import make_activation
 from megamoe.buffer import SymmBuffer
 from megamoe.checkpoint.layouts import Projection, Sizes, StoredLayer, find_layers
 from megamoe.checkpoint.shards import CheckpointError, Shards, read_json
@@ -21,6 +21,24 @@ from megamoe.weights import layer_shapes, replace_expert, validate_mxfp4
 
 with needing_extra("checkpoint"):
     from tqdm.auto import tqdm
+
+
+# gpt-oss fixes these in its code, and its config says "silu".
+_GPT_OSS_ACTIVATION = {
+    "activation": "swiglu",
+    "activation_clamp": 7.0,
+    "activation_alpha": 1.702,
+    "activation_beta": 1.0,
+}
+
+
+class Experts(NamedTuple):
+    """Its fields are keywords of `moe` and of MegaMoE."""
+
+    l1_weights: Pair
+    l2_weights: Pair
+    l1_bias: torch.Tensor | None = None
+    l2_bias: torch.Tensor | None = None
 
 
 class Checkpoint:
@@ -58,12 +76,11 @@ class Checkpoint:
         """This rank's experts of each layer, or of those named. It involves no other rank.
 
         Floating experts are rounded to MXFP4 only with `quantize=True`. The progress bar shows on rank 0, unless
-        `progress` says otherwise. `options` go to MegaMoE; the clamp is config.json's `swiglu_limit` by default.
+        `progress` says otherwise. `options` go to MegaMoE; the activation's default to `activation_options`.
         """
         check_buffer(buffer)
         if isinstance(layers, str):
             raise TypeError(f"layers is {layers!r}; pass a list of names, or None for all")
-        options = self._activation_options(options)
         slots = range(buffer.num_experts) if placement is None else check_placement(placement, buffer.num_experts)
         own = slots[buffer.rank * buffer.num_local_experts :][: buffer.num_local_experts]
         stored = [self._stored(name) for name in (self.layers if layers is None else layers)]
@@ -71,19 +88,20 @@ class Checkpoint:
         wanted = Sizes(max(slots) + 1, buffer.hidden, buffer.intermediate_hidden)
         for layer in stored:  # A damaged last file is found in seconds, not after reading all the others.
             self._check(layer, own, quantize, wanted)
+        chosen = {layer.name: self.activation_options(layer.name, **options) for layer in stored}
         loaded = {}
         hidden = buffer.rank != 0 if progress is None else not progress
         with tqdm(total=len(stored) * len(own), desc="Loading experts", unit="expert", disable=hidden) as bar:
             for layer in stored:
                 bar.set_postfix_str(layer.name)
                 weights = self._read(layer, own, wanted, buffer.device, bar.update)
-                loaded[layer.name] = MegaMoE(buffer, *weights, placement=placement, **options)
+                loaded[layer.name] = MegaMoE(buffer, **weights._asdict(), placement=placement, **chosen[layer.name])
         return loaded
 
     def read_experts(
         self, layer: str, experts: Sequence[int], device: DeviceLike = None, *, quantize: bool = False
-    ) -> tuple[Pair, Pair]:
-        """Packed l1 and l2 of these experts, in this order, for an engine that keeps the weights itself."""
+    ) -> Experts:
+        """These experts, packed in this order, for an engine that keeps the weights itself."""
         stored, resolved = self._stored(layer), resolve_device(device)
         if not len(experts):
             raise ValueError("experts is empty; name at least one")
@@ -94,18 +112,30 @@ class Checkpoint:
             raise ValueError(f"layer is {layer!r}; use one of Checkpoint.layers, {self.layers[0]} to {self.layers[-1]}")
         return self._layers[layer]
 
-    def _activation_options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The weights do not say which activation they were trained with, and a wrong one would run."""
-        clamp = self.config.get("swiglu_limit") or None
-        options: dict[str, Any] = {"activation": "swiglu", "activation_clamp": clamp, **given}
-        make_activation(options["activation"], options["activation_clamp"], fast_math=True)
-        for key, value in self.config.items() if "activation" not in given else ():
-            other_function = key in ("hidden_act", "hidden_activation") and value not in ("silu", "swish", "swiglu")
-            if other_function or (key.startswith("swiglu_") and key != "swiglu_limit" and value):
-                raise CheckpointError(
-                    f"{self._config_file} has {key} = {value!r}, and megamoe runs plain SwiGLU with a clamp; "
-                    'pass activation="swiglu" if that is what the routed experts use'
-                )
+    def activation_options(self, layer: str, **given: Any) -> dict[str, Any]:
+        """A layer's activation as keywords of `moe`, from config.json. Giving `activation` overrides its name there.
+
+        The weights do not say which activation they were trained with, and a wrong one would run.
+        """
+        config = self.config
+        options: dict[str, Any] = {"activation": "swiglu", "activation_alpha": 1.0, "activation_beta": 0.0}
+        name = config.get("hidden_act", config.get("hidden_activation", "silu"))
+        unknown = [key for key in config if key.startswith("swiglu_") and key != "swiglu_limit" and config[key]]
+        if self._stored(layer).layout().is_gpt_oss:
+            options |= _GPT_OSS_ACTIVATION
+        elif given.get("activation", name) == name == "situ":
+            alpha, beta = config.get("activation_situ_beta"), config.get("activation_situ_linear_beta")
+            options = {"activation": "situ", "activation_alpha": alpha or 1.0, "activation_beta": beta or 0.0}
+        elif "activation" not in given and (unknown or name not in ("silu", "swish", "swiglu")):
+            found = f"{unknown[0]} = {config[unknown[0]]!r}" if unknown else f"the activation {name!r}"
+            raise CheckpointError(
+                f"{self._config_file} has {found}, which megamoe cannot read; "
+                f"if the routed experts use one of {ACTIVATIONS}, pass it as activation, with its options"
+            )
+        options["activation_clamp"] = config.get("swiglu_limit") or options.get("activation_clamp")
+        options |= given
+        alpha, beta = options["activation_alpha"], options["activation_beta"]
+        make_activation(options["activation"], options["activation_clamp"], True, alpha, beta)
         return options
 
     def _check(self, layer: StoredLayer, experts: Sequence[int], quantize: bool, wanted: Sizes | None = None) -> Sizes:
@@ -131,30 +161,33 @@ class Checkpoint:
 
     def _read(
         self, layer: StoredLayer, experts: Sequence[int], sizes: Sizes, device: torch.device, tick: Callable[[], object]
-    ) -> tuple[Pair, Pair]:
+    ) -> Experts:
         """A projection at a time goes straight into its packed place, so nothing larger is ever held."""
         l1, l2 = (shape.zeros(device) for shape in layer_shapes(len(experts), *sizes[1:]))
         projections = layer.layout().projections
+        biases: dict[str, list[torch.Tensor]] = {each.name: [] for each in projections if each.bias}
         with closing(self._shards):
             for slot, expert in enumerate(experts):
                 for projection in projections:
                     weights = self._read_projection(layer, expert, projection, device)
                     replace_expert(l1, l2, slot, projection.name, weights, validate=False)
+                    if projection.bias:
+                        biases[projection.name].append(layer.read(expert, projection, projection.bias, device))
                 tick()
-        return l1, l2
+        return Experts(l1, l2, *map(torch.stack, biases.values()))
 
     def _read_projection(
         self, layer: StoredLayer, expert: int, projection: Projection, device: torch.device
     ) -> torch.Tensor | Pair:
         layout = layer.layout()
         name = layer.tensor(layout, expert, projection.values)
-        values = self._shards.read(name, expert if layout.stacked else None).to(device)
+        values = layer.read(expert, projection, projection.values, device)
         if projection.scales is None:
             if not values.isfinite().all():
                 raise CheckpointError(f"{self._shards.where(name)} holds NaN or infinity; download it again")
             return values
         name = layer.tensor(layout, expert, projection.scales)
-        scales = self._shards.read(name).to(device)
+        scales = layer.read(expert, projection, projection.scales, device)
         try:
             validate_mxfp4((values[None], scales[None]), self._shards.where(name))
         except ValueError as error:

@@ -33,5 +33,5 @@ def column_major(scales: torch.Tensor) -> torch.Tensor:
 def as_fp8_pair(tokens: StagedTokens) -> Pair:
     """E4M3 rows with packed UE8M0 scales, every one of a row the same. Staging them again changes nothing."""
     values, row_scales = tokens.to_rows()
-    exponents = exponent_bytes(row_scales).repeat(1, values.shape[1] // _native.GROUP_K)
+    exponents = exponent_bytes(row_scales).repeat(1, len(tokens.codes) * _native.BLOCK_K // _native.GROUP_K)
     return values, exponents.view(torch.int32)

@@ -1,5 +1,6 @@
 """Reads the sizes, activation and weights of a module on transformers' experts interface."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from megamoe._checks import FLOATS, Pair, check_features
 from megamoe.quantize import quantize_mxfp4
 
 WEIGHT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_scale_inv", "down_proj_scale_inv")
+BIAS_NAMES = ("gate_up_proj_bias", "down_proj_bias")
 
 _TOPK_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-_BEYOND_ANY_CLAMP = 2.0**40
+_WITHIN_ANY_CLAMP, _BEYOND_ANY_CLAMP = 2.0**-8, 2.0**40
 
 
 class ExpertsModule:
@@ -25,9 +27,7 @@ class ExpertsModule:
             raise ValueError(f"{self._title} is already converted; convert a model once")
         if not module.has_gate:
             raise self._refusal(f"has no gate, only the activation {_activation_name(module)}")
-        self.clamp = self._find_clamp()
-        if module.has_bias:
-            raise self._refusal("has biases")
+        self.activation = self._find_activation()
 
         down = self._weights("down_proj")
         self.is_sharded = isinstance(module.down_proj, DTensor)
@@ -38,6 +38,10 @@ class ExpertsModule:
             raise ValueError(f"{self._title} is sharded to be gathered for each call; load the model without FSDP")
         if down.is_meta:
             raise ValueError(f"{self._title} is on the meta device; load its weights, without offloading them")
+        if self.is_sharded and module.has_bias and not module.down_proj.placements[0].is_shard(0):
+            raise ValueError(
+                f"{self._title} has biases, and is split within each expert; load it with expert parallelism"
+            )
         self.device = down.device
         self.num_experts, self.hidden, self.intermediate = *down.shape[:2], down.shape[2] * (1 + self.is_mxfp4)
         check_features(f"H of {self._title}", self.hidden)
@@ -48,23 +52,31 @@ class ExpertsModule:
         """Both projections, with the gate rows first. Those stored as MXFP4 are used as they are."""
 
         def read(name: str) -> torch.Tensor:
-            weights = self._weights(name)[experts].to(device)
-            if name.startswith("gate_up") and not self.module.is_concatenated:
-                return torch.cat([weights[:, 0::2], weights[:, 1::2]], 1)
-            return weights
+            return self._read(name, experts, device)
 
         def projection(name: str) -> Pair:
             return (read(name), read(f"{name}_scale_inv")) if self.is_mxfp4 else quantize_mxfp4(read(name))
 
         return projection("gate_up_proj"), projection("down_proj")
 
+    def biases(self, experts: slice, device: torch.device) -> dict[str, torch.Tensor]:
+        """As keywords. They are copies, which do not keep the other ranks' alive."""
+        names = zip(("l1_bias", "l2_bias"), BIAS_NAMES, strict=True) if self.module.has_bias else ()
+        return {ours: self._read(theirs, experts, device).clone() for ours, theirs in names}
+
+    def _read(self, name: str, experts: slice, device: torch.device) -> torch.Tensor:
+        weights = self._weights(name)[experts].to(device)
+        if name.startswith("gate_up") and not self.module.is_concatenated:
+            return torch.cat([weights[:, 0::2], weights[:, 1::2]], 1)
+        return weights
+
     def _weights(self, name: str) -> torch.Tensor:
         weights: torch.Tensor = getattr(self.module, name).detach()
         local = weights.to_local() if isinstance(weights, DTensor) else weights
-        return local.mT if self.module.is_transposed else local
+        return local.mT if self.module.is_transposed and local.dim() == 3 else local
 
-    def _find_clamp(self) -> float | None:
-        """By running the module's own gate, since models name and combine their activation's options as they like."""
+    def _find_activation(self) -> dict[str, Any]:
+        """Its keywords, by running the module's own gate, since models name and combine the options as they like."""
 
         def apply_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
             joined = torch.cat([gate, up]) if self.module.is_concatenated else torch.stack([gate, up], 1).flatten()
@@ -75,16 +87,13 @@ class ExpertsModule:
         gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).T
         with torch.no_grad():
             try:
-                # No clamp acts on a negative gate, so the ratio is that of the clamp on up.
-                tiny, huge = apply_gate(sizes.new_tensor([-1, -1]), sizes.new_tensor([2.0**-20, _BEYOND_ANY_CLAMP]))
-                limit = float((huge / tiny * 2.0**-20).float())
-                clamp = limit if 0 < limit < _BEYOND_ANY_CLAMP else None
-                expected = reference.swiglu(torch.cat([gate, up]), clamp)
-                if torch.allclose(apply_gate(gate, up), expected, rtol=1e-6, atol=1e-12):
-                    return clamp
+                for options in _fit_activations(apply_gate):
+                    expected = reference.activate(torch.cat([gate, up]), **options)
+                    if torch.allclose(apply_gate(gate, up), expected, rtol=1e-5, atol=1e-9):
+                        return options
             except RuntimeError:  # An activation with weights of its own, on another device or in another dtype.
                 pass
-        raise self._refusal(f"has the activation {_activation_name(self.module)}, which is not SwiGLU with one clamp")
+        raise self._refusal(f"has the activation {_activation_name(self.module)}")
 
     def _find_topk(self, parent: torch.nn.Module) -> int:
         for owner in (*parent.children(), parent, self.module.config):
@@ -95,9 +104,23 @@ class ExpertsModule:
 
     def _refusal(self, reason: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{self._title} {reason}, and megamoe runs floating or MXFP4 experts with SwiGLU and no biases; "
+            f"{self._title} {reason}, and megamoe runs floating or MXFP4 experts with a form of SwiGLU; "
             "keep this model on another experts implementation"
         )
+
+
+def _fit_activations(apply_gate: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> list[dict[str, Any]]:
+    """The options that the gate would have, were it each kind of SwiGLU. No clamp acts on a gate of -1."""
+    ups = torch.tensor([0, _WITHIN_ANY_CLAMP, _BEYOND_ANY_CLAMP], dtype=torch.float64, device="cpu")
+    at_zero, within, beyond = apply_gate(torch.full_like(ups, -1), ups)
+    slope = (within - at_zero) / _WITHIN_ANY_CLAMP  # -sigmoid(-alpha)
+    fits = -torch.logit(-slope), at_zero / slope, (beyond - at_zero) / slope
+    alpha, beta, limit = (float(f"{fit:.7g}") + 0.0 for fit in map(float, fits))
+    clamp = limit if 0 < limit < _BEYOND_ANY_CLAMP / 2 else None
+    return [
+        {"activation": "swiglu", "activation_clamp": clamp, "activation_alpha": alpha, "activation_beta": beta},
+        {"activation": "swiglustep", "activation_clamp": clamp},
+    ]
 
 
 def _activation_name(module: Any) -> str:

@@ -8,12 +8,11 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from megamoe import symmetric
-from megamoe._checks import Pair
 from megamoe._config import DEFAULT_TIMEOUT_S
 from megamoe._devices import DeviceLike, resolve_device
 from megamoe._extras import needing_extra
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
-from megamoe.integrations._experts_module import WEIGHT_NAMES, ExpertsModule, find_experts
+from megamoe.integrations._experts_module import BIAS_NAMES, WEIGHT_NAMES, ExpertsModule, find_experts
 from megamoe.module import MegaMoE
 from megamoe.weights import transform_weights_for_mega_moe
 
@@ -61,7 +60,7 @@ def convert(
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
 
-    def pack_all() -> list[tuple[ExpertsModule, tuple[Pair, Pair]]]:
+    def pack_all() -> list[tuple[ExpertsModule, dict[str, Any]]]:
         found = find_experts(model, num_topk)
         for experts in found:
             _check_split(experts, num_ranks)
@@ -70,12 +69,13 @@ def convert(
     layers: dict[str, MegaMoE] = {}
     buffers: dict[tuple[object, ...], SymmBuffer] = {}
     packed = symmetric.on_every_rank(group, pack_all, step_name="the conversion")
-    for experts, (l1, l2) in packed:
+    for experts, weights in packed:
+        place = weights["l1_weights"][0].device
         sizes = experts.num_experts, num_max_tokens_per_rank, experts.topk, experts.hidden, experts.intermediate
-        key = (*sizes, l1[0].device)
+        key = (*sizes, place)
         if key not in buffers:
-            buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, l1[0].device, timeout_s)
-        layers[experts.name] = MegaMoE(buffers[key], l1, l2, activation_clamp=experts.clamp)
+            buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, place, timeout_s)
+        layers[experts.name] = MegaMoE(buffers[key], **weights, **experts.activation)
 
     model.set_experts_implementation(IMPLEMENTATION)
     for experts, _ in packed:
@@ -96,18 +96,21 @@ def _check_split(experts: ExpertsModule, num_ranks: int) -> None:
         raise ValueError(f"group has {num_ranks} ranks; use a divisor of the {experts.num_experts} of {experts.name}")
 
 
-def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike) -> tuple[Pair, Pair]:
+def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike) -> dict[str, Any]:
+    """This rank's weights and biases, as keywords of MegaMoE."""
     share = experts.num_experts // num_ranks
+    own = slice(rank * share, (rank + 1) * share)
     resolved = resolve_device(experts.device if device is None else device)
     try:
-        return transform_weights_for_mega_moe(*experts.mxfp4(slice(rank * share, (rank + 1) * share), resolved))
+        l1, l2 = transform_weights_for_mega_moe(*experts.mxfp4(own, resolved))
     except ValueError as error:
         raise ValueError(f"{experts.name}: {error}") from error
+    return {"l1_weights": l1, "l2_weights": l2, **experts.biases(own, resolved)}
 
 
 def _release_weights(module: torch.nn.Module) -> None:
     """Leaves empty ones of the same kind: transformers sums a module's output over ranks only if they are sharded."""
-    for name in WEIGHT_NAMES:
+    for name in (*WEIGHT_NAMES, *BIAS_NAMES):
         if (weights := getattr(module, name, None)) is not None:
             empty = torch.empty((0, 0, 0), dtype=weights.dtype, device=weights.device)
             if isinstance(weights, DTensor):

@@ -17,6 +17,7 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 import megamoe
+from megamoe._activation import make_activation
 from megamoe._checks import Pair, check_choice, check_features
 from megamoe._devices import require_supported
 from megamoe.integrations.vllm import SWITCH
@@ -159,7 +160,10 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
             self.l1_weights,
             self.l2_weights,
             self.get_symm_buffer(),
+            activation=self.activation.name,
             activation_clamp=self.activation.clamp,
+            activation_alpha=self.activation.alpha,
+            activation_beta=self.activation.beta,
             fast_math=self.fast_math,
         )
         return y if shared_experts is None else y.add_(shared_experts(hidden_states))
@@ -185,8 +189,7 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
 def _check_supported(vllm_config: Any, prefix: str, activation: Any, weight_format: Any) -> None:
     if weight_format.routed != MEGA_MOE_MXFP4.routed:
         raise NotImplementedError(f"{prefix} has {weight_format.name} experts, and megamoe runs MXFP4; {_REMEDY}")
-    if (activation.name, activation.alpha, activation.beta) != ("swiglu", 1.0, 0.0):
-        raise NotImplementedError(f"{prefix} has {activation}, and megamoe runs plain SwiGLU with a clamp; {_REMEDY}")
+    make_activation(activation.name, activation.clamp, True, activation.alpha, activation.beta)
     if vllm_config.parallel_config.use_ubatching:
         raise NotImplementedError(
             "microbatching is on, and a megamoe buffer takes one call at a time; drop --enable-dbo and --ubatch-size"

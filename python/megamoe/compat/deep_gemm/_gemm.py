@@ -3,8 +3,8 @@
 import torch
 
 from megamoe import unfused
-from megamoe._checks import Pair, check_features, check_pair, check_tensor
-from megamoe._native import BLOCK_K, GROUP_K, ROW_ALIGNMENT
+from megamoe._checks import Pair, check_pair, check_range, check_tensor
+from megamoe._native import BLOCK_K, GROUP_K, MAX_FEATURES, ROW_ALIGNMENT
 from megamoe.compat._options import require, require_neutral
 from megamoe.compat._rows import aligned, check_alignment, column_major
 from megamoe.quantize import exponent_bytes, is_ue8m0
@@ -41,7 +41,7 @@ def transform_sf_into_required_layout(
     """FP32 powers of two [groups, mn, k / 32] as UE8M0 bytes, four to an int32. Checking them waits for the device."""
     require("recipe", recipe, (1, GROUP_K), (1, 1, GROUP_K))
     require("disable_ue8m0_cast", disable_ue8m0_cast, False)
-    check_features("k", k)
+    check_range("k", k, BLOCK_K, MAX_FEATURES, BLOCK_K)
     rows = (mn,) if num_groups is None else (num_groups, mn)
     if isinstance(sf, torch.Tensor) and sf.dtype == torch.int32:
         return column_major(check_tensor("sf", sf, [torch.int32], (*rows, k // BLOCK_K)))

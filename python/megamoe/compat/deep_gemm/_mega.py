@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 import megamoe
+from megamoe._activation import ACTIVATIONS
 from megamoe._checks import Pair
 from megamoe._config import DEFAULT_TIMEOUT_S
 from megamoe._devices import DeviceLike
@@ -32,7 +33,7 @@ def get_symm_buffer_for_mega_moe(
     require_neutral("get_symm_buffer_for_mega_moe", options, num_shared_experts=0)
     require("use_fp8_dispatch", use_fp8_dispatch, None, True)
     require("mma_type", mma_type, "fp8xfp4")
-    require("activation", activation, "swiglu")
+    require("activation", activation, *ACTIVATIONS)
     sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
     return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, timeout_s, num_sms, x_sf_format=x_sf_format)
 
@@ -40,7 +41,7 @@ def get_symm_buffer_for_mega_moe(
 def transform_weights_for_mega_moe(
     l1_weights: Pair, l2_weights: Pair, activation: str = "swiglu", arch_major: int | None = None
 ) -> tuple[Pair, Pair]:
-    require("activation", activation, "swiglu")
+    require("activation", activation, *ACTIVATIONS)
     require("arch_major", arch_major, None, 9)
     return megamoe.transform_weights_for_mega_moe(l1_weights, l2_weights)
 
@@ -55,14 +56,15 @@ def fp8_fp4_mega_moe(
     recipe: tuple[int, int, int] | None = None,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
     fast_math: bool = True,
     num_tokens_for_block_m: int | None = None,
     global_num_tokens: int | None = None,
     **options: object,
 ) -> None:
     """The last two are tile hints, which change nothing: tiles follow each expert's count."""
-    neutral = {"shared_l1_weights": None, "shared_l2_weights": None, "activation_alpha": 1.0, "activation_beta": 0.0}
-    require_neutral("fp8_fp4_mega_moe", options, **neutral)
+    require_neutral("fp8_fp4_mega_moe", options, shared_l1_weights=None, shared_l2_weights=None)
     require("recipe", recipe, None, (1, 1, 32), (1, 1, 128))
     check_buffer(sym_buffer)
     if recipe is not None and recipe[2] == 128 and sym_buffer.x_sf_format != "fp32":
@@ -78,5 +80,7 @@ def fp8_fp4_mega_moe(
         cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats,
         activation=activation,
         activation_clamp=activation_clamp,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
         fast_math=fast_math,
     )
