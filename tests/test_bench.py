@@ -157,7 +157,7 @@ def test_a_model_sets_the_shape(capsys):
     ("flag", "value", "message"),
     [
         ("--num-tokens", "25", "--num-tokens is 25; use an integer from 0 to 24"),
-        ("--hidden", "100", "hidden is 100; use a multiple of 128"),
+        ("--hidden", "100", "hidden is 100; use a multiple of 64"),
         ("--num-processes", "3", "num_experts is 8; use a multiple of 3"),
         ("--num-topk", "9", "--num-topk is 9"),
         ("--masked-ratio", "1.5", "--masked-ratio is 1.5"),

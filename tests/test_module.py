@@ -49,8 +49,8 @@ def test_the_state_round_trips_in_place(device, placement, tmp_path):
 def test_a_stored_state_still_opens():
     stored = load_file(Path(__file__).parent / "data/module_state_1.safetensors")
     x, ids, weights, expected = (stored.pop(name) for name in ("x", "topk_idx", "topk_weights", "reference"))
-    with megamoe.get_symm_buffer_for_mega_moe(None, 2, 4, 1, 128, 128, "cpu") as buffer:
-        module = megamoe.MegaMoE(buffer, placement=[0, 1])
+    with megamoe.get_symm_buffer_for_mega_moe(None, 2, 4, 1, 192, 64, "cpu") as buffer:
+        module = megamoe.MegaMoE(buffer, placement=[0, 1], l1_bias=torch.zeros(2, 128), l2_bias=torch.zeros(2, 192))
         module.load_state_dict(stored)
         assert module.local_experts() == [1, 0]
         assert testing.relative_error(module(x, ids, weights), expected) <= testing.REFERENCE_LIMIT
