@@ -171,6 +171,16 @@ def test_what_is_not_supported_says_so(config):
         finalize_model_weights(experts)
 
 
+def test_ways_of_running_that_it_would_get_wrong_raise(config, monkeypatch):
+    with pytest.raises(NotImplementedError, match="Derived changes vLLM's layer"):
+        make_experts(config, create=type("Derived", (theirs.DeepGemmMegaMoEExperts,), {}))
+    with pytest.raises(NotImplementedError, match="as in a layerwise reload"):
+        list(make_experts(config).load_weights([("0.w1.weight", torch.empty(128, 128, device="meta"))]))
+    monkeypatch.setattr(config.parallel_config, "enable_dbo", True)
+    with pytest.raises(NotImplementedError, match="microbatching is on"):
+        make_experts(config, prefix="model.layers.1.ffn.experts")
+
+
 def test_the_moe_block_of_deepseek_v4_builds_and_loads_it(config, tmp_path, monkeypatch):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "n_routed_experts": 8, "num_experts_per_tok": 2}
     options = {"swiglu_limit": CLAMP, "topk_method": "noaux_tc", "architectures": ["DeepseekV4ForCausalLM"]}
