@@ -191,9 +191,9 @@ def test_against_the_modules_of_transformers(device, model):
         state = {"gate_up_proj": interleaved(w1).mT, "down_proj": w2.mT, "down_proj_bias": layer.options["l2_bias"]}
         state["gate_up_proj_bias"] = interleaved(layer.options["l1_bias"])
     else:
-        module = Step3p7Experts(
-            transformers.Step3p7TextConfig(moe_intermediate_size=intermediate, n_routed_experts=8, **sizes), 1.5
-        )
+        config = transformers.Step3p7TextConfig(moe_intermediate_size=intermediate, n_routed_experts=8, **sizes)
+        module = Step3p7Experts(config, 0)
+        module.limit = variant.activation_clamp  # Versions differ in what the second argument means.
         state = {"gate_up_proj": w1, "down_proj": w2}
     module.to(device).load_state_dict(state)
     x, ids, weights = layer.inputs(33)
