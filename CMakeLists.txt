@@ -1,10 +1,12 @@
 cmake_minimum_required(VERSION 3.26)
 project(megamoe LANGUAGES CXX)
 
-set(MEGAMOE_CUDA AUTO CACHE STRING "Build the Hopper kernels: ON, OFF, or AUTO to do so when nvcc is found")
+set(MEGAMOE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO to do so when nvcc is found")
 if(NOT MEGAMOE_CUDA MATCHES "^(ON|OFF|AUTO)$")
   message(FATAL_ERROR "MEGAMOE_CUDA is '${MEGAMOE_CUDA}'; set it to ON, OFF or AUTO")
 endif()
+
+set(MEGAMOE_ARCHITECTURES "" CACHE STRING "Of the portable back end, such as 90;100. Empty is all that nvcc knows")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -42,15 +44,30 @@ elseif(NOT MEGAMOE_NVCC)
   message(NOTICE "megamoe: nvcc was not found, so only the CPU back end is built")
 else()
   set(CMAKE_CUDA_COMPILER ${MEGAMOE_NVCC})
-  set(CMAKE_CUDA_ARCHITECTURES OFF)  # The flag below says it: -arch=sm_90a would reject wgmma.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # The flags below say them: -arch=sm_90a would reject wgmma.
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  add_library(megamoe_kernels STATIC csrc/kernels/gemm.cu csrc/kernels/fused.cu csrc/kernels/fused_biases.cu
-                                     csrc/kernels/fused_timeline.cu csrc/kernels/rows.cu csrc/kernels/exchange.cu
-                                     csrc/kernels/backend.cu)
-  target_compile_options(megamoe_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr
-                                                 --fmad=false -lineinfo -Xfatbin=-compress-all)
-  target_compile_definitions(megamoe_kernels INTERFACE MEGAMOE_WITH_CUDA)
+  if(NOT MEGAMOE_ARCHITECTURES AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+    message(NOTICE "megamoe: nvcc ${CMAKE_CUDA_COMPILER_VERSION} knows no Blackwell, so only Hopper is built")
+    set(MEGAMOE_ARCHITECTURES 90)
+  elseif(NOT MEGAMOE_ARCHITECTURES)
+    set(MEGAMOE_ARCHITECTURES 90 100 120)
+  elseif(NOT MEGAMOE_ARCHITECTURES MATCHES "^(90|100|120)([;, ](90|100|120))*$")
+    message(FATAL_ERROR "MEGAMOE_ARCHITECTURES is '${MEGAMOE_ARCHITECTURES}'; list some of 90, 100 and 120")
+  endif()
+  string(REGEX MATCHALL "[0-9]+" architectures "${MEGAMOE_ARCHITECTURES}")
+  list(JOIN architectures "," architecture_list)
+  list(TRANSFORM architectures REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE portable_targets)
+
+  set(wgmma_sources csrc/builds/wgmma.cu csrc/builds/wgmma_general.cu csrc/builds/wgmma_shared.cu
+                    csrc/builds/wgmma_biases.cu csrc/builds/wgmma_mxfp4.cu csrc/builds/wgmma_block_fp8.cu)
+  set(portable_sources csrc/builds/portable.cu csrc/kernels/rows.cu csrc/kernels/exchange.cu csrc/kernels/backend.cu)
+  set_source_files_properties(${wgmma_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
+  add_library(megamoe_kernels STATIC ${wgmma_sources} ${portable_sources})
+  target_compile_options(megamoe_kernels PRIVATE --expt-relaxed-constexpr --fmad=false -lineinfo -Xfatbin=-compress-all)
+  target_compile_definitions(megamoe_kernels INTERFACE MEGAMOE_WITH_CUDA
+                                                       "MEGAMOE_PORTABLE_ARCHITECTURES=${architecture_list}")
   target_link_libraries(_native PRIVATE megamoe_kernels)
 endif()

@@ -28,6 +28,7 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": module.parent,
             "MEGAMOE_CUDA": os.environ.get("MEGAMOE_CUDA", "AUTO").upper(),
+            "MEGAMOE_ARCHITECTURES": os.environ.get("MEGAMOE_ARCHITECTURES", ""),
         }
         subprocess.run([*configure, *(f"-D{name}={value}" for name, value in options.items())], check=True)
         subprocess.run(["cmake", "--build", str(build_dir)], check=True)

@@ -14,12 +14,13 @@ MakeCall = Callable[[Batch], Call]
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def fused_call(batch: Batch, buffer: megamoe.SymmBuffer) -> Call:
+def fused_call(batch: Batch, buffer: megamoe.SymmBuffer, weights: tuple[Pair, Pair] | None = None) -> Call:
+    l1, l2 = weights or (batch.experts.l1, batch.experts.l2)
     y = torch.empty_like(batch.x)
     testing.fill_buffer(buffer, megamoe.quantize_fp8(batch.x), batch.topk_idx, batch.topk_weights)
 
     def call() -> torch.Tensor:
-        megamoe.fp8_fp4_mega_moe(y, batch.experts.l1, batch.experts.l2, buffer, activation_clamp=CLAMP)
+        megamoe.fp8_fp4_mega_moe(y, l1, l2, buffer, activation_clamp=CLAMP)
         return y
 
     return call
@@ -46,15 +47,31 @@ def _dequantized(weights: Pair, convert: Callable[[torch.Tensor], Pair | tuple[t
 
 def _to_block_fp8(weights: torch.Tensor) -> Pair:
     # Power-of-two scales keep these weights exact, so that every contender has the same reference.
-    blocks = weights.float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    rows, k = weights.shape
+    whole = torch.nn.functional.pad(weights.float(), (0, -k % 128, 0, -rows % 128))
+    blocks = whole.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
     scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil().exp2()
-    return (blocks / scales).to(torch.float8_e4m3fn).view(weights.shape), scales[:, 0, :, 0]
+    return (blocks / scales).to(torch.float8_e4m3fn).view(whole.shape)[:rows, :k], scales[:, 0, :, 0]
+
+
+def block_fp8_weights(experts: Experts) -> list[Pair]:
+    return [(values, scales) for values, scales in (_dequantized(w, _to_block_fp8) for w in (experts.w1, experts.w2))]
+
+
+def fused_block_fp8(experts: Experts) -> MakeCall:
+    l1, l2 = block_fp8_weights(experts)
+    weights = megamoe.transform_weights_for_mega_moe(l1, l2)
+    return lambda batch: fused_call(batch, experts.buffer(len(batch.x)), weights)
+
+
+def fused_portable(experts: Experts) -> MakeCall:
+    return lambda batch: megamoe.use_backend("portable")(fused(experts)(batch))
 
 
 def _deep_gemm(experts: Experts, block_fp8: bool) -> MakeCall:
     deep_gemm = importlib.import_module("deep_gemm")
     if block_fp8:
-        weights = [tuple(_dequantized(pair, _to_block_fp8)) for pair in (experts.w1, experts.w2)]
+        weights = block_fp8_weights(experts)
     else:
         weights = [
             (codes.view(torch.int8), scales.view(torch.int32).mT.contiguous().mT)
@@ -98,19 +115,21 @@ def pytorch(experts: Experts) -> MakeCall:
 CONTENDERS: dict[str, Callable[[Experts], MakeCall]] = {
     "fused": fused,
     "fused-bf16-in": lambda experts: _from_tensors(experts, megamoe.moe, quantized=False),
+    "fused-block-fp8": fused_block_fp8,
+    "fused-portable": fused_portable,
     "unfused": lambda experts: _from_tensors(experts, megamoe.unfused.moe, quantized=True),
     "vllm-mxfp4": lambda experts: _deep_gemm(experts, block_fp8=False),
     "vllm-block-fp8": lambda experts: _deep_gemm(experts, block_fp8=True),
     "pytorch-bf16": pytorch,
 }
-OURS = ("fused", "fused-bf16-in", "unfused")
+OURS = ("fused", "fused-bf16-in", "fused-block-fp8", "fused-portable", "unfused")
 
 
 def why_missing(name: str, device: torch.device) -> str | None:
+    if device.type != "cuda" and name.startswith(("vllm", "fused-portable")):
+        return "it needs a GPU"
     if not name.startswith("vllm"):
         return None
-    if device.type != "cuda":
-        return "it needs a GPU"
     torch.zeros(1, device=device)  # deep_gemm's library uses the CUDA runtime that this loads.
     try:
         deep_gemm = importlib.import_module("deep_gemm")

@@ -10,10 +10,10 @@ from functools import partial
 import megamoe
 import torch
 from cases import CLAMP, Batch, Experts
-from contenders import fused_call
+from contenders import CONTENDERS, Pair, fused_call, why_missing
 from megamoe import testing, unfused
 from megamoe._devices import resolve_device
-from megamoe.bench.models import MODELS, VARIANTS, Variant, model_name
+from megamoe.bench.models import MODELS, VARIANTS, Storage, Variant, model_name
 
 SIZES = (1, 16, 128, 512, 2048, 8192)
 
@@ -115,6 +115,49 @@ def padding(experts: Experts) -> None:
         print(f"{tokens:5} tokens: {ragged_us:.1f} us against {whole_us:.1f} us ({share:.1%})")
 
 
+def block_fp8(experts: Experts) -> None:
+    """Block-FP8 experts against vLLM's, taking turns."""
+    if reason := why_missing("vllm-block-fp8", experts.device):
+        return print(f"SKIPPED: {reason}")
+    contenders = [CONTENDERS[name](experts) for name in ("fused-block-fp8", "vllm-block-fp8")]
+    for tokens in SIZES:
+        batch = experts.batch(tokens)
+        our_us, their_us = in_turns(batch, [make_call(batch) for make_call in contenders])
+        print(f"{tokens:5} tokens: {our_us:.1f} us against vLLM's {their_us:.1f} us ({their_us / our_us:.2f}x)")
+
+
+def shared(experts: Experts) -> None:
+    """A block-FP8 shared expert in the launch, against the routed layer and then PyTorch's FP8 matmuls."""
+    generator = torch.Generator(experts.device).manual_seed(0)
+    stored, packed = Storage(shared="block_fp8").shared_keywords(experts.hidden, experts.intermediate, generator)
+    w1, w2 = (codes[0].T for codes, _ in stored.values())
+    one = torch.ones((), device=experts.device)
+    for tokens in SIZES:
+        batch = experts.batch(tokens)
+        routed = bf16_call(batch)
+        operands = [(megamoe.quantize_fp8(torch.randn(tokens, len(w), device=experts.device))[0], w) for w in (w1, w2)]
+
+        # PyTorch gets its quickest case: one scale a tensor, and no time for quantizing, the activation or the sum.
+        def then_pytorch(routed: Callable[[], object] = routed, operands: Sequence[Pair] = operands) -> None:
+            routed()
+            for rows, weights in operands:
+                torch._scaled_mm(rows, weights, one, one, out_dtype=torch.bfloat16)
+
+        alone, fused, apart = in_turns(batch, [routed, partial(routed, **packed), then_pytorch])
+        print(f"{tokens:5} tokens: routed {alone:.1f} us, fused {fused:.1f} us, apart {apart:.1f} us ({apart / fused:.2f}x)")
+
+
+def portable(experts: Experts) -> None:
+    """The portable back end against wgmma, taking turns; also with the shared memory of sm_120."""
+    for tokens in SIZES:
+        batch = experts.batch(tokens)
+        call = fused_call(batch, experts.buffer(tokens))
+        choices = [megamoe.use_backend("portable", shared_memory_kib=kib) for kib in (None, 99)]
+        wgmma_us, *others = in_turns(batch, [call, *(choice(call) for choice in choices)])
+        whole, limited = (f"{us:.1f} us ({us / wgmma_us:.2f}x)" for us in others)
+        print(f"{tokens:5} tokens: wgmma {wgmma_us:.1f} us, portable {whole}, in 99 KiB {limited}")
+
+
 def host(experts: Experts) -> None:
     """Host time of an eager call."""
     batch, buffer = experts.batch(1), experts.buffer(1)
@@ -177,7 +220,7 @@ def transform(experts: Experts) -> None:
 
 
 MEASUREMENTS = {
-    function.__name__: function for function in (stages, capacity, bf16, variants, padding, host, overlap, transform)
+    function.__name__: function for function in (stages, capacity, bf16, variants, padding, block_fp8, shared, portable, host, overlap, transform)
 }
 
 

@@ -60,7 +60,8 @@ void bind_constants(py::module_& m) {
   m.attr("BLOCK_K") = kBlockK;
   m.attr("FEATURE_STEP") = kFeatureStep;
   m.attr("BLOCK_ROWS") = kBlockRows;
-  m.attr("BLOCK_BYTES") = kBlockBytes;
+  m.attr("BLOCK_BYTES") = block_bytes(Encoding::kMxfp4);
+  m.attr("FP8_BLOCK_BYTES") = block_bytes(Encoding::kBlockFp8);
   m.attr("ROW_ALIGNMENT") = kRowAlignment;
   m.attr("MAX_EXPONENT_OFFSET") = kMaxExponentOffset;
   m.attr("WEIGHT_FORMAT_VERSION") = kWeightFormatVersion;
@@ -80,10 +81,10 @@ void bind_constants(py::module_& m) {
 
 void bind_buffer(py::module_& m) {
   py::class_<Shape>(m, "Shape")
-      .def(py::init([](int ranks, int experts, int max_tokens, int topk, int hidden, int intermediate) {
-             return Shape{ranks, experts, experts / ranks, max_tokens, topk, hidden, intermediate};
+      .def(py::init([](int ranks, int experts, int max_tokens, int topk, int hidden, int intermediate, int widest_intermediate) {
+             return Shape{ranks, experts, experts / ranks, max_tokens, topk, hidden, intermediate, widest_intermediate};
            }),
-           "num_ranks"_a, "num_experts"_a, "max_tokens"_a, "topk"_a, "hidden"_a, "intermediate"_a)
+           "num_ranks"_a, "num_experts"_a, "max_tokens"_a, "topk"_a, "hidden"_a, "intermediate"_a, "widest_intermediate"_a)
       .def("max_rows", &Shape::max_rows)
       .def("default_ring_rows", &default_ring_rows);
 
@@ -98,6 +99,7 @@ void bind_buffer(py::module_& m) {
       .def_property_readonly("calls_ended",
                              [](const BufferLayout& l) { return l.control.offset + offsetof(Control, calls_ended); })
       .def_property_readonly("outbox", [](const BufferLayout& l) { return l.outbox.offset; })
+      .def_property_readonly("results", [](const BufferLayout& l) { return l.results.offset; })
       .def_property_readonly("x", [](const BufferLayout& l) { return l.x.offset; })
       .def_property_readonly("x_sf", [](const BufferLayout& l) { return l.x_sf.offset; })
       .def_property_readonly("topk_idx", [](const BufferLayout& l) { return l.topk_idx.offset; })
@@ -169,12 +171,12 @@ void bind_operands(py::module_& m) {
            }),
            "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
   py::class_<PackedWeights>(m, "PackedWeights")
-      .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated, Address bias,
+      .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated, bool is_block_fp8, Address bias,
                        bool bias_is_bf16) {
-             return PackedWeights{at<uint8_t>(blocks),     at<float>(row_scales), num_rows, k, gated,
+             return PackedWeights{at<uint8_t>(blocks),     at<float>(row_scales), num_rows, k, gated, is_block_fp8 ? Encoding::kBlockFp8 : Encoding::kMxfp4,
                                   {at(bias), bias_is_bf16}};
            }),
-           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "bias"_a, "bias_is_bf16"_a);
+           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "is_block_fp8"_a, "bias"_a, "bias_is_bf16"_a);
   py::class_<StagedRows>(m, "StagedRows")
       .def(py::init([](Address codes, Address scales, int capacity) {
              return StagedRows{at<Fp8>(codes), at<float>(scales), capacity};
@@ -203,11 +205,11 @@ void bind_backends(py::module_& m) {
   py::class_<Backend>(m, "Backend")
       .def(
           "pack",
-          [](const Backend& backend, Address codes, Address exponents, int num_experts, int first_row, int num_rows,
+          [](const Backend& backend, Address codes, Address scales, int num_experts, int first_row, int num_rows,
              PackedWeights packed) {
-            backend.pack({at<uint8_t>(codes), at<uint8_t>(exponents), num_experts, first_row, num_rows, packed});
+            backend.pack({at<uint8_t>(codes), at(scales), num_experts, first_row, num_rows, packed});
           },
-          without_gil, "codes"_a, "exponents"_a, "num_experts"_a, "first_row"_a, "num_rows"_a, "packed"_a)
+          without_gil, "codes"_a, "scales"_a, "num_experts"_a, "first_row"_a, "num_rows"_a, "packed"_a)
       .def(
           "map_experts",
           [](const Backend& backend, Routing logical, int topk, Address table, int num_logical, int num_physical,
@@ -224,13 +226,15 @@ void bind_backends(py::module_& m) {
       .def(
           "fused",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
-             PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline) {
+             PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline,
+ const std::optional<std::pair<PackedWeights, PackedWeights>>& shared) {
+            const auto [shared_up, shared_down] = shared.value_or(std::pair<PackedWeights, PackedWeights>());
             const Inputs inputs = Inputs::of(rank, x, routing);
             backend.fused(rank, {inputs, Forecast::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y),
-                                 at<int>(statistics), timeline});
+                                 at<int>(statistics), timeline, shared_up, shared_down});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a,
-          "timeline"_a)
+          "timeline"_a, "shared"_a)
       .def(
           "dispatch",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
@@ -262,12 +266,13 @@ void bind_backends(py::module_& m) {
       .def(
           "combine",
           [](const Backend& backend, const Rank& rank, Address rows, Address homes, Grouping grouping, Routing routing,
-             Address y) { backend.combine(rank, {at<Bf16>(rows), at<Home>(homes), grouping, routing, at<Bf16>(y)}); },
-          without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a);
+             Address y, Address shared_rows) { backend.combine(rank, {at<Bf16>(rows), at<Home>(homes), grouping, routing, at<Bf16>(y), at<Bf16>(shared_rows)}); },
+          without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a, "shared_rows"_a);
 
   m.def("cpu_backend", []() -> std::unique_ptr<Backend> { return std::make_unique<cpu::CpuBackend>(); });
 #ifdef MEGAMOE_WITH_CUDA
-  m.def("cuda_backend", &kernels::make_backend, "device"_a, "stream"_a);
+  m.attr("PORTABLE_ARCHITECTURES") = std::vector<int>{MEGAMOE_PORTABLE_ARCHITECTURES};
+  m.def("cuda_backend", &kernels::make_backend, "device"_a, "stream"_a, "portable"_a, "shared_bytes_limit"_a);
 #endif
 }
 

@@ -54,7 +54,7 @@ def get_buffer(
 ) -> megamoe.SymmBuffer:
     if (mma_type, num_shared_experts) != ("fp8xfp4", 0):
         raise NotImplementedError(
-            f"mma_type is {mma_type!r} with {num_shared_experts} fused shared experts, and megamoe runs routed "
+            f"mma_type is {mma_type!r} with {num_shared_experts} fused shared experts, and this recipe runs routed "
             "MXFP4 experts; leave this plug-in out of SGLANG_PLUGINS"
         )
     return _make_buffer(group, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden)

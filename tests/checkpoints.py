@@ -20,22 +20,33 @@ def kimi(name, codes, scales):
 
 
 def floating(name, codes, scales):
-    return {f"{name}.weight": reference.dequantize_mxfp4(codes, scales).bfloat16()}
+    return {f"{name}.weight": reference.dequantize_weights(codes, scales).bfloat16()}
 
 
 def block_fp8(name, codes, scales):
-    values = torch.zeros(len(codes), 2 * codes.shape[1]).to(torch.float8_e4m3fn)
-    return {f"{name}.weight": values, f"{name}.weight_scale_inv": torch.ones(len(codes) // 128, values.shape[1] // 128)}
+    return {f"{name}.weight": codes, f"{name}.weight_scale_inv": scales}
 
 
-def tensors_of(layers, store=deepseek, prefix="layers.{}.ffn", stems=("w1", "w3", "w2")):
+def deepseek_shared(name, codes, scales):
+    return {f"{name}.weight": codes, f"{name}.scale": scales.to(torch.float8_e8m0fnu)}
+
+
+def projections(w1, w2, expert):
+    return *zip(*(part[expert].chunk(2) for part in w1), strict=True), [part[expert] for part in w2]
+
+
+def tensors_of(layers, store=deepseek, prefix="layers.{}.ffn", stems=("w1", "w3", "w2"), store_shared=None):
     tensors = {"embed.weight": torch.zeros(4, 256)}
     for number, layer in zip(NUMBERS, layers, strict=True):
         name = prefix.format(number)
-        tensors |= block_fp8(f"{name}.shared_experts.w1", layer.w1[0][0], None) | {f"{name}.gate.weight": torch.ones(8)}
+        tensors |= {f"{name}.gate.weight": torch.ones(8)}
+        if store_shared is None:
+            tensors |= {f"{name}.shared_experts.unknown": torch.ones(8)}
+        else:
+            for stem, pair in zip(stems, projections(*layer.stored_shared.values(), 0), strict=True):
+                tensors |= store_shared(f"{name}.shared_experts.{stem}", *pair)
         for expert in range(layer.experts):
-            gate, up = zip(*(part[expert].chunk(2) for part in layer.w1), strict=True)
-            for stem, pair in zip(stems, (gate, up, [part[expert] for part in layer.w2]), strict=True):
+            for stem, pair in zip(stems, projections(layer.w1, layer.w2, expert), strict=True):
                 tensors |= store(f"{name}.experts.{expert}.{stem}", *pair)
     return tensors
 

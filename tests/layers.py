@@ -6,7 +6,7 @@ import megamoe
 import pytest
 import torch
 from megamoe import testing
-from megamoe.bench.models import Variant
+from megamoe.bench.models import Storage, Variant
 
 CLAMP = 10.0
 CAPACITY = 384
@@ -31,14 +31,21 @@ def case_layer(device, experts=8, topk=2):
 
 
 class Layer:
-    def __init__(self, device, experts=8, topk=2, hidden=256, intermediate=128, seed=0, variant=None):
+    def __init__(self, device, experts=8, topk=2, hidden=256, intermediate=128, seed=0, variant=None, storage=None):
         self.device, self.experts, self.topk = device, experts, topk
         self.hidden, self.intermediate = hidden, intermediate
         self.generator = torch.Generator(device).manual_seed(seed)
-        self.set_weights(*testing.random_experts(experts, hidden, intermediate, self.generator))
+        storage = storage or Storage()
+        self.set_weights(*testing.random_experts(experts, hidden, intermediate, self.generator, storage.routed))
         self.options = (variant or Variant(activation_clamp=CLAMP)).keywords(
             experts, hidden, intermediate, self.generator
         )
+
+        self.share(storage.shared, intermediate)
+
+    def share(self, encoding, intermediate):
+        self.stored_shared, packed = Storage(shared=encoding).shared_keywords(self.hidden, intermediate, self.generator)
+        self.options |= packed
 
     def set_weights(self, w1, w2):
         self.w1, self.w2 = w1, w2
@@ -92,7 +99,7 @@ class Layer:
 
     def reference(self, inputs, **options):
         options.pop("fast_math", None)
-        return megamoe.reference.moe(*inputs, self.w1, self.w2, **self.options | options)
+        return megamoe.reference.moe(*inputs, self.w1, self.w2, **self.options | self.stored_shared | options)
 
     def check(self, ranks, inputs, sample=None, **options):
         """Runs both paths on each rank's inputs, checks outputs and statistics, and returns the outputs."""

@@ -1,12 +1,13 @@
 """The checkpoint loader."""
 
 import megamoe
+import megamoe
 import pytest
 import torch
-from checkpoints import INDEX, NUMBERS, block_fp8, deepseek, floating, kimi, tensors_of, write
+from checkpoints import INDEX, NUMBERS, block_fp8, deepseek, deepseek_shared, floating, kimi, tensors_of, write
 from layers import CLAMP, Layer, assert_same_bits
-from megamoe import reference
-from megamoe.bench.models import VARIANTS
+from megamoe import reference, testing
+from megamoe.bench.models import VARIANTS, Storage
 from megamoe.checkpoint import Checkpoint, CheckpointError, Sizes
 
 CPU = torch.device("cpu")
@@ -136,7 +137,7 @@ CODES, SCALES = torch.zeros(128, 128, dtype=torch.int8), torch.zeros(128, 8, dty
         ("weight_scale_2", torch.ones(1), "in .*1-True.safetensors is in no layout that megamoe knows"),
         ("bias", torch.ones(128), "in .*1-False.safetensors is in no layout"),
         ("weight", CODES[:64], r"in .*1-False.safetensors is I8 \[64, 128\].*\[128, 128\]"),
-        ("weight", CODES.to(torch.float8_e4m3fn), "in .*1-False.safetensors is in block FP8"),
+        ("weight", CODES.to(torch.float8_e4m3fn), "in .*1-False.safetensors is F8_E4M3"),
         ("scale", SCALES.to(torch.float8_e4m3fn), "in .*1-True.safetensors is F8_E4M3"),
         ("scale", SCALES + 255, "in .*1-True.safetensors has the scale byte 255"),
     ],
@@ -155,9 +156,58 @@ def test_an_index_from_another_revision(layers, tmp_path):
         load(tmp_path, layers[0])
 
 
+def scaled_by_row(name, codes, scales):
+    values = torch.zeros(len(codes), 2 * codes.shape[1]).to(torch.float8_e4m3fn)
+    return {f"{name}.weight": values, f"{name}.weight_scale": torch.ones(len(codes), 1)}
+
+
+@pytest.mark.parametrize("model", ["v3", "v4"])
+def test_block_fp8_and_shared_experts(device, tmp_path, model):
+    layer = Layer(device, storage=Storage("block_fp8" if model == "v3" else "mxfp4", "block_fp8"))
+    if model == "v3":
+        stems = ("gate_proj", "up_proj", "down_proj")
+        tensors = tensors_of([layer] * 2, block_fp8, "model.layers.{}.mlp", stems, store_shared=block_fp8)
+    else:
+        for name, (codes, scales) in layer.stored_shared.items():
+            scales.copy_(scales.to(torch.float8_e8m0fnu))
+            layer.options[name] = megamoe.pack_weights((codes, scales), gated="l1" in name)
+        tensors = tensors_of([layer] * 2, store_shared=deepseek_shared)
+    checkpoint, inputs = Checkpoint(write(tmp_path, tensors)), layer.inputs(8)
+    assert checkpoint.sizes() == Sizes(8, 256, 128)
+    with layer.ranks(2, 8) as ranks:
+        modules = [checkpoint.load(buffer, shared_experts=True)[checkpoint.layers[1]] for buffer in ranks.buffers]
+        outputs = ranks.run(lambda buffer: modules[buffer.rank](*inputs))
+        assert checkpoint.load(ranks.buffers[0])[checkpoint.layers[0]].shared_l1_weights is None
+    assert_same_bits(outputs[1], layer.expected(inputs))
+
+
+def test_a_shared_expert_that_is_floating_wide_or_missing(layers, tmp_path_factory):
+    def written(tensors):
+        return write(tmp_path_factory.mktemp("checkpoint"), tensors)
+
+    layer = Layer(torch.device("cpu"))
+    layer.share("mxfp4", 256)
+    path, inputs = written(tensors_of([layer] * 2, store_shared=floating)), layer.inputs(8)
+    with pytest.raises(CheckpointError, match="pass quantize=True to round them to block FP8"):
+        load(path, layer, shared_experts=True)
+    with pytest.raises(CheckpointError, match="has I = 256; create the buffer with num_shared_experts=2"):
+        load(path, layer, shared_experts=True, quantize=True)
+    with layer.buffer(8, num_shared_experts=2) as buffer:
+        module = Checkpoint(path).load(buffer, shared_experts=True, quantize=True)["layers.2.ffn"]
+        assert testing.relative_error(module(*inputs), layer.reference(inputs)) <= testing.REFERENCE_LIMIT
+
+    routed = {name: tensor for name, tensor in tensors_of(layers).items() if "shared" not in name}
+    with pytest.raises(CheckpointError, match=r"no tensor named layers\.2\.ffn\.shared_experts"):
+        load(written(routed), layer, shared_experts=True)
+    narrow = Layer(torch.device("cpu"), hidden=128, storage=Storage(shared="mxfp4"))
+    latent = {name: part for name, part in tensors_of([narrow] * 2, store_shared=kimi).items() if "shared" in name}
+    with pytest.raises(CheckpointError, match="has H = 128 and the routed experts 256"):
+        load(written(routed | latent), layer, shared_experts=True)
+
+
 def test_layouts_that_need_other_kernels_are_named(layers, tmp_path_factory):
     for tensors, message in [
-        (tensors_of(layers, block_fp8), r"experts\.0\.w1\.weight in .*safetensors is in block FP8"),
+        (tensors_of(layers, scaled_by_row), r"experts\.0\.w1\.weight_scale in .* is F32 \[128, 1\], .* \[1, 2\]"),
         ({"lm_head.weight": CODES}, r"index\.json has no routed experts.*lm_head\.weight"),
     ]:
         with pytest.raises(CheckpointError, match=message):

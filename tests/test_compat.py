@@ -13,6 +13,7 @@ import torch
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import reference, testing
 from megamoe.bench.models import Variant
+from megamoe.bench.models import Storage
 from megamoe.compat import deep_ep, deep_gemm, do_bench, tilelang_ops
 from megamoe.compat.deep_gemm.utils import per_token_cast_to_fp4, per_token_cast_to_fp8
 from processes import free_port
@@ -140,11 +141,11 @@ def test_an_unsupported_option_raises(device, ep_buffer):
         calls = [
             (
                 lambda **options: deep_gemm.get_symm_buffer_for_mega_moe(None, 8, 4, 2, 256, 128, **options),
-                {"num_shared_experts": 1, "mma_type": "bf16xbf16", "activation": "relu2", "use_fp8_dispatch": False},
+                {"num_shared_experts": -1, "mma_type": "bf16xbf16", "activation": "relu2", "use_fp8_dispatch": False},
             ),
             (
                 lambda **options: deep_gemm.fp8_fp4_mega_moe(y, layer.l1, layer.l2, buffer, **options),
-                {"activation": "relu2", "shared_l1_weights": layer.l1, "recipe": (1, 1, 16), "l1_alphas": weights},
+                {"activation": "relu2", "recipe": (1, 1, 16), "l1_alphas": weights},
             ),
             (
                 lambda **options: deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(
@@ -177,7 +178,18 @@ def test_an_unsupported_option_raises(device, ep_buffer):
         deep_gemm.transform_sf_into_required_layout(torch.full((2, 4), 3.0), 2, 128, (1, 32))
     assert not y.any()
     # vLLM takes a keyword in the signature for a feature that works.
-    assert "shared_l1_weights" not in inspect.signature(deep_gemm.fp8_fp4_mega_moe).parameters
+    assert "l1_alphas" not in inspect.signature(deep_gemm.fp8_fp4_mega_moe).parameters
+
+
+def test_block_fp8_with_a_shared_expert(device):
+    layer = Layer(device, storage=Storage("block_fp8", "block_fp8"))
+    inputs, options = layer.inputs(9), {"mma_type": "fp8xfp8", "num_shared_experts": 1, "x_sf_format": "fp32"}
+    x, y = megamoe.quantize_fp8(inputs.x, "fp32"), torch.empty_like(inputs.x)
+    with deep_gemm.get_symm_buffer_for_mega_moe(None, 8, 9, 2, 256, 128, device=device, **options) as buffer:
+        testing.fill_buffer(buffer, x, *inputs[1:])
+        weights = deep_gemm.transform_weights_for_mega_moe(layer.w1, layer.w2)
+        deep_gemm.fp8_fp4_mega_moe(y, *weights, buffer, recipe=(128, 128, 128), **layer.options)
+        assert_same_bits(y, layer.call(inputs._replace(x=x), buffer))
 
 
 @pytest.mark.gpu

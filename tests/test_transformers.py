@@ -11,6 +11,7 @@ import torch.distributed as dist
 import transformers
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import testing
+from megamoe.bench.models import Storage
 from megamoe.integrations.transformers import convert
 from models import build
 from processes import exit_codes
@@ -176,8 +177,20 @@ def test_gpt_oss(device):
     assert model.generate(text(device, 5), max_new_tokens=2, min_new_tokens=2).shape == (1, 7)
 
 
-def with_block_fp8():
-    return replace_with_fp8_linear(build("qwen3_moe"), quantization_config=transformers.FineGrainedFP8Config())
+def with_block_fp8(size=128):
+    config = transformers.FineGrainedFP8Config(weight_block_size=(size, size))
+    return replace_with_fp8_linear(build("qwen3_moe"), quantization_config=config)
+
+
+def test_block_fp8_experts_are_used_as_stored(device):
+    model, layer = with_block_fp8().to_empty(device=device), Layer(device, storage=Storage("block_fp8"))
+    for block in model.model.layers:
+        for name, (codes, scales) in (("gate_up_proj", layer.w1), ("down_proj", layer.w2)):
+            getattr(block.mlp.experts, name).data = codes
+            getattr(block.mlp.experts, f"{name}_scale_inv").data = scales
+    convert(model)
+    inputs, layer.options["activation_clamp"] = layer.inputs(20), None
+    assert_same_bits(model.model.layers[0].mlp.experts(*inputs), layer.expected(inputs))
 
 
 def with_nan():
@@ -195,7 +208,7 @@ def with_nan():
             lambda: with_last_gate(clamped_on_one_side),
             r"layers\.1.*has the activation SiLUActivation in clamped_on_one_side",
         ),
-        (with_block_fp8, "has torch.float8_e4m3fn weights"),
+        (lambda: with_block_fp8(64), r"has FP8 weights with the block size .64, 64."),
         (with_nan, r"layers\.1\.block_sparse_moe\.experts: weights\[3, 5\] holds NaN"),
         (lambda: build(intermediate_size=96), r"I of .* is 96"),
         (lambda: build(device=torch.device("meta")), "is on the meta device"),

@@ -8,7 +8,7 @@ import torch
 import transformers
 from layers import CLAMP, PATHS, Layer, assert_same_bits, slice_inputs
 from megamoe import reference, testing, unfused
-from megamoe.bench.models import MODELS, VARIANTS, Variant
+from megamoe.bench.models import MODELS, STORAGE, VARIANTS, Variant
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
 
@@ -207,9 +207,8 @@ def test_against_the_modules_of_transformers(device, model):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model_at_its_own_sizes(gpu, name):
-    """With MXFP4 experts, whatever the model stores, and without its shared expert."""
     hidden, intermediate, _, topk = MODELS[name]
-    layer = Layer(gpu, 32, topk, hidden, intermediate, variant=VARIANTS.get(name, Variant()))
+    layer = Layer(gpu, 32, topk, hidden, intermediate, variant=VARIANTS.get(name, Variant()), storage=STORAGE.get(name))
     inputs = layer.inputs(1500, masked_ratio=0.1)
     with layer.ranks(1, 1500) as ranks:
         (expected,) = layer.check(ranks, [inputs], sample=8)

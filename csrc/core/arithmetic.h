@@ -41,6 +41,9 @@ MEGAMOE_INLINE float restaging_factor(float group_scale, Fp8Scale row_scale) {
   return fabsf(factor) > kLimit ? kLimit : factor;
 }
 
+// For block-FP8 weights, whose scale changes with each K block.
+MEGAMOE_INLINE float add_k_block(float sum, float products, float scale) { return fmaf(products, scale, sum); }
+
 // The GEMM's output before its rounding to BF16.
 MEGAMOE_INLINE float apply_scales(float sum, float weight_row_scale, float token_scale) {
   return sum * weight_row_scale * token_scale;

@@ -95,8 +95,8 @@ struct BufferLayout {
   Scratch<Home> homes;
   Scratch<float> activation_scales;
   Scratch<Fp8> tokens;
-  Scratch<Fp8> activations;               // [row][padded I], as GEMM 1's epilogue leaves them
-  Scratch<uint8_t> activation_exponents;  // [row][padded I / 32]
+  Scratch<Fp8> activations;               // [row][widest padded I], as GEMM 1's epilogue leaves them
+  Scratch<uint8_t> activation_exponents;  // [row][widest padded I / 32]
   Scratch<Fp8> staged_activations;
 
   int ring_rows;
@@ -107,16 +107,17 @@ struct BufferLayout {
 // Several times a balanced call's rows, so that most calls never wrap, but within a fixed budget.
 inline int default_ring_rows(const Shape& s) {
   constexpr int kBudgetBytes = 108 << 20, kLeastRows = 8 * kMaxTileRows;
-  const int affordable = kBudgetBytes / (s.hidden + 2 * s.intermediate);
+  const int affordable = kBudgetBytes / (s.hidden + 2 * s.widest_intermediate);
   const int rows = greater(lesser(4 * s.max_slots(), affordable), kLeastRows);
-  return round_up(lesser(rows, s.max_rows()), kMaxTileRows);
+  return round_up(lesser(rows, s.max_rows_with_shared()), kMaxTileRows);
 }
 
 // `ring_rows` is a positive multiple of kMaxTileRows.
 inline BufferLayout make_layout(const Shape& s, int ring_rows) {
   Arena<Space::kSymmetric> symmetric;
   Arena<Space::kScratch> scratch;
-  const size_t rows = ring_rows + kMaxTileRows, hidden = padded_k(s.hidden), intermediate = padded_k(s.intermediate);
+  const size_t rows = ring_rows + kMaxTileRows, hidden = padded_k(s.hidden);
+  const size_t intermediate = padded_k(s.widest_intermediate);
   return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1),
           .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
@@ -131,7 +132,7 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
           .topk_idx = symmetric.take<int64_t>(s.max_slots()),
           .topk_weights = symmetric.take<float>(s.max_slots()),
           .control = scratch.take<Control>(1),
-          .progress = scratch.take<TileProgress>(s.max_rows() / kMaxTileRows + s.local_experts),
+          .progress = scratch.take<TileProgress>(s.max_rows_with_shared() / kLeastTileRows + s.local_experts + 1),
           .token_scales = scratch.take<float>(rows),
           .routing_weights = scratch.take<float>(rows),
           .homes = scratch.take<Home>(rows),

@@ -36,10 +36,10 @@ struct TokenRows {
   }
 };
 
-// Nothing writes the values past I.
+// Only the values up to a row's own I may be read.
 MEGAMOE_INLINE TokenRows ring_activations(const Rank& rank) {
   return {rank.own(rank.layout.activations), rank.own(rank.layout.activation_exponents), TokenFormat::kFp8Ue8m0,
-          padded_k(rank.shape.intermediate)};
+          padded_k(rank.shape.widest_intermediate)};
 }
 
 struct Routing {
@@ -72,8 +72,8 @@ struct Grouping {
   }
 
   template <class Team>
-  MEGAMOE_INLINE void tile(const Team& team, const TileTable& table) const {
-    table.build(team, max_rows, [&](int expert) { return rows_per_expert[expert]; });
+  MEGAMOE_INLINE void tile(const Team& team, const TileTable& table, int tile_rows = kMaxTileRows) const {
+    table.build(team, max_rows, tile_rows, [&](int expert) { return rows_per_expert[expert]; });
   }
 };
 
@@ -96,8 +96,27 @@ struct FusedCall {
   Bf16* y;
   int* statistics;  // may be null
   Timeline timeline;
+  PackedWeights shared_up = {}, shared_down = {};  // one expert, or no blocks
 
-  bool has_biases() const { return up.bias.values || down.bias.values; }
+  MEGAMOE_INLINE const PackedWeights& weights(Layer layer, bool is_shared) const {
+    if (is_shared) return layer == Layer::kUp ? shared_up : shared_down;
+    return layer == Layer::kUp ? up : down;
+  }
+  MEGAMOE_INLINE bool has_shared() const { return shared_up.blocks; }
+  MEGAMOE_INLINE int shared_rows() const { return has_shared() ? inputs.routing.num_tokens : 0; }
+
+  // The shared expert's results wait in y for the sum. After a failed wait a home may be anything.
+  MEGAMOE_INLINE Bf16* shared_result_row(Home home) const {
+    return y + size_t(lesser(home.slot(), inputs.routing.num_tokens - 1)) * uint32_t(down.num_rows);
+  }
+  // For the last worker to leave a failed call, whose sums did not wait for those results to be stored.
+  template <class Team>
+  MEGAMOE_INLINE void mark_failed(const Team& team) const {
+    constexpr uint64_t kFourNans = kBf16Nan * 0x0001000100010001u;
+    MEGAMOE_ROLLED
+    for (size_t at = team.lane(); at < size_t(shared_rows()) * down.num_rows / 4; at += Team::kSize)
+      reinterpret_cast<uint64_t*>(y)[at] = kFourNans;
+  }
 };
 
 struct DispatchCall {
@@ -143,6 +162,7 @@ struct CombineCall {
   Grouping grouping;
   Routing routing;
   Bf16* y;
+  const Bf16* shared_rows = nullptr;  // [token][H], added last
 };
 
 struct MapCall {

@@ -8,6 +8,8 @@
 #ifdef __CUDACC__
 #define MEGAMOE_INLINE __host__ __device__ __forceinline__
 #define MEGAMOE_DEVICE __device__ __forceinline__
+// For a lambda around the main loops. Left to the optimizer, it takes many minutes to compile.
+#define MEGAMOE_INLINED __attribute__((always_inline))
 #else
 #define MEGAMOE_INLINE inline
 #endif

@@ -101,6 +101,11 @@ class Protocol {
     return await_peers(team, rank_.layout.ready_flags, WaitSite::kPeerReady);
   }
 
+  // Pairs with this rank's finish_inputs(), which is all that the shared expert's rows need.
+  MEGAMOE_INLINE bool await_own_inputs() const {
+    return await_peer(rank_.index, rank_.layout.ready_flags, WaitSite::kPeerReady);
+  }
+
   // Pairs with finish_transfers() on every rank. Returns whether the results can be trusted.
   template <class Team>
   MEGAMOE_INLINE bool await_peers_done(const Team& team) const {
@@ -134,8 +139,8 @@ class Protocol {
   }
 
   // Pairs with finish_gemm() of the tile's GEMM 1 items.
-  MEGAMOE_INLINE void await_activations(const Schedule& schedule, const Tile& tile) const {
-    await(tile.index, Progress::kActivated, schedule.up.row_blocks, WaitSite::kRowsActivated, [] {});
+  MEGAMOE_INLINE void await_activations(const Schedule& schedule, const TileTable& table, const Tile& tile) const {
+    await(tile.index, Progress::kActivated, schedule.up_of(table.is_shared(tile.expert)).row_blocks, WaitSite::kRowsActivated, [] {});
   }
 
   // Pairs with finish_gemm() of the GEMM 2 items that used this ring row one lap ago.
@@ -190,16 +195,19 @@ class Protocol {
                            [&](int peer) { return rank_.on(peer, flags) + rank_.index; });
   }
 
+  MEGAMOE_INLINE bool await_peer(int peer, Flags flags, WaitSite site) const {
+    return watchdog().wait(site, call_.bits, [&] {
+      const uint32_t seen = Memory::acquire_from_peer(rank_.own(flags) + peer);
+      return Sight{call_.is_reached_by({seen}), seen, peer};
+    });
+  }
+
   template <class Team>
   MEGAMOE_INLINE bool await_peers(const Team& team, Flags flags, WaitSite site) const {
     bool reached = true;
     MEGAMOE_ROLLED
-    for (int peer = team.lane(); peer < rank_.shape.num_ranks; peer += Team::kSize) {
-      reached &= watchdog().wait(site, call_.bits, [&] {
-        const uint32_t seen = Memory::acquire_from_peer(rank_.own(flags) + peer);
-        return Sight{call_.is_reached_by({seen}), seen, peer};
-      });
-    }
+    for (int peer = team.lane(); peer < rank_.shape.num_ranks; peer += Team::kSize)
+      reached &= await_peer(peer, flags, site);
     return team.all(reached);
   }
 

@@ -61,7 +61,7 @@ struct Rank {
 
   // The index of a ring row's group in `activation_exponents`, and of its 32 codes in `activations`.
   MEGAMOE_INLINE size_t activation_group(int row, int group) const {
-    return size_t(row) * (uint32_t(padded_k(shape.intermediate)) / kGroupK) + group;
+    return size_t(row) * (uint32_t(padded_k(shape.widest_intermediate)) / kGroupK) + group;
   }
   MEGAMOE_INLINE Inbox ring_inbox(int capacity) const {
     return {{own(layout.tokens), own(layout.token_scales), capacity}, own(layout.routing_weights), own(layout.homes)};

@@ -11,6 +11,7 @@ namespace megamoe {
 struct RouteTable {
   int* words;
   int words_per_rank;
+  int first_routed;  // as in the TileTable, whose numbers for the experts admit() takes
 
   MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) { return shape.num_experts + shape.num_ranks; }
 
@@ -19,11 +20,13 @@ struct RouteTable {
 
   // When not every peer's words arrived, the call goes on with no rows.
   template <class Team>
-  MEGAMOE_INLINE void tile(const Team& team, const Shape& shape, bool complete, const TileTable& table) const {
-    table.build(team, shape.max_rows(), [&](int expert) {
+  MEGAMOE_INLINE void tile(const Team& team, const Shape& shape, bool complete, const TileTable& table,
+                           int tile_rows = kMaxTileRows, int shared_rows = 0) const {
+    table.build(team, first_routed ? shape.max_rows_with_shared() : shape.max_rows(), tile_rows, [&](int expert) {
+      if (table.is_shared(expert)) return complete ? shared_rows : 0;
       int total = 0;
       MEGAMOE_ROLLED
-      for (int source = 0; complete && source < shape.num_ranks; ++source) total += count(source, expert);
+      for (int source = 0; complete && source < shape.num_ranks; ++source) total += count(source, expert - first_routed);
       return total;
     });
   }
@@ -38,6 +41,13 @@ struct RouteTable {
   MEGAMOE_INLINE Token admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
                              bool writes) const {
     int source = rank.index;
+    if (first_routed && expert-- == 0) {
+      if (writes) {
+        inbox.routing_weights[inbox_row] = 1;
+        inbox.homes[inbox_row] = Home::of(source, index);
+      }
+      return {rank.outbox_row(index), rank.own(rank.layout.outbox_scales)[index]};
+    }
     while (index >= count(source, expert)) {
       index -= count(source, expert);
       source = source + 1 == rank.shape.num_ranks ? 0 : source + 1;
@@ -58,16 +68,17 @@ struct RouteTable {
 struct CallTables {
   int* words;
   const Shape& shape;
+  bool with_shared = false;  // whether the tiles have a place for a shared expert
 
   MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) {
-    return 2 * (shape.num_experts + 1) + RouteTable::num_words(shape) + TileTable::num_words(shape.local_experts);
+    return 2 * (shape.num_experts + 1) + RouteTable::num_words(shape) + TileTable::num_words(shape.local_experts + 1);
   }
   // A router's: where each expert's routes begin, and where the next of its own share goes.
   MEGAMOE_INLINE int* sort_offsets() const { return words; }
   MEGAMOE_INLINE int* sort_cursors() const { return words + shape.num_experts + 1; }
-  MEGAMOE_INLINE RouteTable routes() const { return {sort_cursors() + shape.num_experts + 1, shape.local_experts + 1}; }
+  MEGAMOE_INLINE RouteTable routes() const { return {sort_cursors() + shape.num_experts + 1, shape.local_experts + 1, with_shared}; }
   MEGAMOE_INLINE TileTable tiles() const {
-    return {routes().words + RouteTable::num_words(shape), shape.local_experts};
+    return {routes().words + RouteTable::num_words(shape), shape.local_experts + with_shared, with_shared};
   }
   MEGAMOE_INLINE int* end() const { return words + num_words(shape); }
 };

@@ -154,23 +154,29 @@ struct Schedule {
   int num_tiles;
   int num_rows;
   GemmOrder up, down;
+  GemmOrder shared_up;  // The shared expert's tiles come first, since they need nothing from a peer.
   int lag;
   int num_items;
   int ring_rows;
   int head_rows;  // those that the first wave of items needs, which every idle warp helps to pull
 
-  MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers) {
+  MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers,
+                                    int shared_intermediate) {
     const int num_tiles = table.num_tiles(), ring_tiles = ring_rows / kMaxTileRows;
     const bool wraps = table.num_rows() > ring_rows;
     const int band_tiles = clamped(wraps ? ring_tiles / 6 : num_tiles, 1, kMaxBandTiles);
 
-    Schedule s;
+    Schedule s{};
     s.num_tiles = num_tiles;
     s.num_rows = table.num_rows();
     s.ring_rows = ring_rows;
     s.up = GemmOrder::of(table, 2 * shape.intermediate / kBlockRows, band_tiles, num_workers);
     s.down = GemmOrder::of(table, ceil_div<uint32_t>(shape.hidden, kBlockRows), band_tiles, num_workers);
     s.num_items = num_tiles * (s.up.items_per_tile + s.down.items_per_tile);
+    if (table.first_routed) {
+      s.shared_up = GemmOrder::of(table, 2 * shared_intermediate / kBlockRows, band_tiles, num_workers);
+      s.num_items += table.num_shared_tiles() * (s.shared_up.items_per_tile - s.up.items_per_tile);
+    }
 
     // GEMM 2 of a band must come after its GEMM 1, and before GEMM 1 of any band that reuses its
     // ring rows. A quarter of the ring is left for the pulls to run ahead.
@@ -180,18 +186,29 @@ struct Schedule {
     return s;
   }
 
+  MEGAMOE_INLINE const GemmOrder& up_of(bool is_shared) const { return is_shared ? shared_up : up; }
+
   MEGAMOE_INLINE FusedItem item(const TileTable& table, uint32_t ticket) const {
-    const uint32_t per_up = up.items_per_tile, per_down = down.items_per_tile;
-    const uint32_t mixed_steps = num_tiles - lag;
-    const uint32_t mixed_begin = lag * per_up, mixed_end = mixed_begin + mixed_steps * (per_up + per_down);
-    const bool early = ticket < mixed_begin, late = ticket >= mixed_end;
-    const uint32_t rest = ticket - (early ? 0 : late ? mixed_end : mixed_begin);
-    const uint32_t ups = late ? 0 : per_up, period = ups + (early ? 0 : per_down);
-    const uint32_t step = rest / period, index = rest % period;
+    // Skips whole runs of steps that have the same numbers of items.
+    uint32_t step = 0, ups, period;
+    bool is_shared;
+    MEGAMOE_ROLLED
+    while (true) {
+      is_shared = step < uint32_t(table.num_shared_tiles());
+      const bool early = step < uint32_t(lag), late = step >= uint32_t(num_tiles);
+      ups = late ? 0 : up_of(is_shared).items_per_tile;
+      period = ups + (early ? 0 : down.items_per_tile);
+      const uint32_t ups_end = is_shared ? table.num_shared_tiles() : num_tiles;
+      const uint32_t end = early ? lesser<uint32_t>(lag, ups_end) : ups_end, span = (end - step) * period;
+      if (late || ticket < span) break;
+      ticket -= span;
+      step = end;
+    }
+    step += ticket / period;
+    const uint32_t index = ticket % period;
     const bool is_up = index < ups;
-    const int first_step = is_up ? (early ? 0 : lag) : (late ? mixed_steps : 0);
     return {is_up ? Layer::kUp : Layer::kDown,
-            (is_up ? up : down).item(table, first_step + step, is_up ? index : index - ups)};
+            (is_up ? up_of(is_shared) : down).item(table, is_up ? step : step - lag, is_up ? index : index - ups)};
   }
 
   // An item's share of HBM, against the others that run with it. When GEMM 1 is one or two waves and a part, the

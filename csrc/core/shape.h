@@ -16,6 +16,7 @@ constexpr int kGroupK = 32;        // values that share a microscaling exponent
 constexpr int kBlockK = 128;       // values of K in one step of a GEMM
 constexpr int kRowAlignment = 8;   // An expert's rows start at a multiple of this.
 constexpr int kMaxTileRows = 256;  // the widest wgmma
+constexpr int kLeastTileRows = 128;  // No main loop cuts its tiles shorter.
 
 constexpr int kMaxRows = kMaxRanks * kMaxSlots + kMaxExperts * kRowAlignment;
 
@@ -34,6 +35,7 @@ struct Shape {
   int topk;
   int hidden;
   int intermediate;
+  int widest_intermediate = intermediate;  // of a routed or a shared expert
 
   MEGAMOE_INLINE int max_slots() const { return max_tokens * topk; }
 
@@ -42,6 +44,7 @@ struct Shape {
     const int slots = num_ranks * max_slots();
     return round_up(slots + lesser(slots, local_experts) * (kRowAlignment - 1), kRowAlignment);
   }
+  MEGAMOE_INLINE int max_rows_with_shared() const { return max_rows() + round_up(max_tokens, kRowAlignment); }
 };
 
 // Where a row's result goes.

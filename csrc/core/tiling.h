@@ -40,6 +40,7 @@ struct ExpertCut {
 struct TileTable {
   int* words;
   int num_experts;
+  int first_routed = 0;  // 1 if expert 0 is the shared one, whose rows are this rank's own tokens
 
   MEGAMOE_INLINE static constexpr int num_words(int num_experts) { return 3 * num_experts + 2; }
   MEGAMOE_INLINE int* counts() const { return words; }
@@ -47,10 +48,13 @@ struct TileTable {
   MEGAMOE_INLINE int* first_tiles() const { return words + 2 * num_experts + 1; }
   MEGAMOE_INLINE int num_rows() const { return first_rows()[num_experts]; }
   MEGAMOE_INLINE int num_tiles() const { return first_tiles()[num_experts]; }
+  MEGAMOE_INLINE int num_shared_tiles() const { return first_routed ? first_tiles()[1] : 0; }
+  MEGAMOE_INLINE bool is_shared(int expert) const { return first_routed && expert == 0; }
+  MEGAMOE_INLINE int expert_in_weights(int expert) const { return is_shared(expert) ? 0 : expert - first_routed; }
 
   // Counts come from device memory, so rows past `max_rows` are cut off and never touched.
   template <class Team, class CountOf>
-  MEGAMOE_INLINE void build(const Team& team, int max_rows, CountOf count_of) const {
+  MEGAMOE_INLINE void build(const Team& team, int max_rows, int tile_rows, CountOf count_of) const {
     MEGAMOE_ROLLED
     for (int e = team.lane(); e < num_experts; e += Team::kSize) {
       counts()[e] = clamped(count_of(e), 0, max_rows);
@@ -60,7 +64,7 @@ struct TileTable {
     MEGAMOE_ROLLED
     for (int e = team.lane(); e < num_experts; e += Team::kSize) {
       counts()[e] = lesser(counts()[e], max_rows - first_rows()[e]);
-      first_tiles()[e] = ceil_div(counts()[e], kMaxTileRows);
+      first_tiles()[e] = ceil_div(counts()[e], tile_rows);
     }
     exclusive_scan(team, first_tiles(), num_experts);
   }
@@ -68,7 +72,8 @@ struct TileTable {
   template <class Team>
   MEGAMOE_INLINE void add_counts_to(const Team& team, int* totals) const {
     MEGAMOE_ROLLED
-    for (int e = team.lane(); e < num_experts; e += Team::kSize) totals[e] += uint32_t(counts()[e]);
+    for (int e = team.lane() + first_routed; e < num_experts; e += Team::kSize)
+      totals[e - first_routed] += uint32_t(counts()[e]);
   }
 
   MEGAMOE_INLINE int expert_of_tile(int index) const { return last_at_most(first_tiles(), index); }

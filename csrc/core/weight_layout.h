@@ -1,17 +1,23 @@
 // Packed weights, format 1. Users store these bytes: a change needs a new version and a migration.
 //
-// An expert is [N / 128][K / 128] blocks, and a block is two slabs of 64 rows by 128 K, each in the
-// order in which a warpgroup reads it: 16 bytes a thread for its upper row, the same for its lower
-// row, then one byte a thread with the two rows' exponent offsets. A last block
-// that N or K only half fills is made up with zeros.
+// An expert is [N / 128][K / 128] blocks, and a block is two slabs of 64 rows by 128 K. A last block that N or K only
+// half fills is made up with zeros.
+//
+// An MXFP4 slab is in the order in which a warpgroup reads it: 16 bytes a thread for its upper row, the same for its
+// lower row, then one byte a thread with the two rows' exponent offsets.
+//
+// A block-FP8 block is 128 lines like those of staged rows, and then a line that starts with a float for each 16 rows:
+// their scale, as it was given. Its row scales are ones.
 #pragma once
 
 #include "core/arithmetic.h"
-#include "core/shape.h"
+#include "core/staged_layout.h"
 
 namespace megamoe {
 
 constexpr int kWeightFormatVersion = 1;
+
+enum class Encoding : uint8_t { kMxfp4, kBlockFp8 };
 
 constexpr int kSlabRows = 64;
 constexpr int kSlabThreads = 128;
@@ -21,12 +27,25 @@ constexpr int kSlabOffsetsAt = 2 * kSlabHalfBytes;
 constexpr int kSlabBytes = kSlabOffsetsAt + kSlabThreads;
 constexpr int kSlabsPerBlock = 2;
 constexpr int kBlockRows = kSlabsPerBlock * kSlabRows;
-constexpr int kBlockBytes = kSlabsPerBlock * kSlabBytes;
+constexpr int kMxfp4BlockBytes = kSlabsPerBlock * kSlabBytes;
+
+struct Fp8Block {
+  static constexpr int kRowsPerScale = 16, kScalesAt = kBlockRows * kBlockK, kBytes = kScalesAt + kBlockK;
+
+  MEGAMOE_INLINE static uint32_t chunk_at(uint32_t row, uint32_t chunk) {
+    return row * kBlockK + swizzled_chunk(row, chunk);
+  }
+  MEGAMOE_INLINE static uint32_t scale_at(uint32_t row) { return kScalesAt + row / kRowsPerScale * sizeof(float); }
+};
+
+MEGAMOE_INLINE constexpr uint32_t block_bytes(Encoding encoding) {
+  return encoding == Encoding::kMxfp4 ? kMxfp4BlockBytes : Fp8Block::kBytes;
+}
 
 // FP4 times 2^(offset - 5) is a normal E4M3 value for offsets from 0 to this.
 constexpr int kMaxExponentOffset = 11;
 
-// Where one group of one row lies in a slab.
+// Where one group of one row lies in an MXFP4 slab.
 struct SlabPlace {
   int thread;
   int half;  // 0 for a thread's upper row, 1 for the row eight below it
@@ -61,15 +80,19 @@ struct PackedWeights {
   int k;
   // Gate and up rows alternate in runs of 32, so that a slab yields one group of activations.
   bool gated;
+  Encoding encoding = Encoding::kMxfp4;
   Bias bias = {};
 
   MEGAMOE_INLINE int row_blocks() const { return ceil_div<uint32_t>(num_rows, kBlockRows); }
   MEGAMOE_INLINE int k_blocks() const { return k_blocks_in(k); }
 
-  MEGAMOE_INLINE uint8_t* block(int expert, int row_block, int k_block) const {
-    return blocks + ((size_t(expert) * row_blocks() + row_block) * k_blocks() + k_block) * kBlockBytes;
+  MEGAMOE_INLINE size_t block_index(int expert, int row_block, int k_block) const {
+    return (size_t(expert) * row_blocks() + row_block) * k_blocks() + k_block;
   }
-  MEGAMOE_INLINE uint8_t* slab(int expert, int row, int k_block) const {
+  MEGAMOE_INLINE uint8_t* block(int expert, int row_block, int k_block) const {
+    return blocks + block_index(expert, row_block, k_block) * block_bytes(encoding);
+  }
+  MEGAMOE_INLINE uint8_t* mxfp4_slab(int expert, int row, int k_block) const {
     return block(expert, row / kBlockRows, k_block) + row % kBlockRows / kSlabRows * kSlabBytes;
   }
   MEGAMOE_INLINE float* row_scale(int expert, int row) const { return row_scales + size_t(expert) * num_rows + row; }

@@ -12,22 +12,26 @@ class FusedWorker : Worker {
 
   void run(int worker) {
     publish_inputs(call_.inputs);
-    receive_routing();
-    schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers);
+    receive_routing(call_.shared_rows());
+    schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.shared_down.k);
     const int head_rows = schedule_.head_rows;
     {
       const std::jthread puller([&] { pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows); });
       const std::jthread restager([&] { restage_activations(); });
       pull_rows(Queue::kHeadPulls, 0, head_rows);
       run_gemms();
-      sum(call_.inputs.routing, call_.y, worker);
+      sum(call_.inputs.routing, call_.has_shared() ? call_.y : nullptr, call_.y, worker);
     }
-    protocol.leave(SoloTeam(), schedule_.num_tiles);
+    if (protocol.leave(SoloTeam(), schedule_.num_tiles) && protocol.has_failed()) call_.mark_failed(SoloTeam());
   }
 
  private:
   Inbox inbox() const { return rank.ring_inbox(schedule_.ring_capacity()); }
   StagedRows staged_activations() const { return rank.ring_staged_activations(schedule_.ring_capacity()); }
+
+  bool is_shared(const Tile& tile) { return tables().tiles().is_shared(tile.expert); }
+  const PackedWeights& weights(Layer layer, const Tile& tile) { return call_.weights(layer, is_shared(tile)); }
+  int expert_in_weights(const Tile& tile) { return tables().tiles().expert_in_weights(tile.expert); }
 
   template <class Run>
   void for_each_row_job(Queue queue, int first_row, int end_row, Progress progress, Run run) {
@@ -50,9 +54,10 @@ class FusedWorker : Worker {
 
   void restage_activations() {
     for_each_row_job(Queue::kRestages, 0, schedule_.num_rows, Progress::kRestaged, [&](const RowJob& job) {
-      protocol.await_activations(schedule_, job.tile);
+      protocol.await_activations(schedule_, tables().tiles(), job.tile);
+      const int k = weights(Layer::kDown, job.tile).k;
       for (int row = schedule_.ring_row(job); row < schedule_.ring_row(job) + job.num_rows; ++row)
-        stage(read_row(ring_activations(rank), row, rank.shape.intermediate), staged_activations(), row);
+        stage(read_row(ring_activations(rank), row, k), staged_activations(), row);
     });
   }
 
@@ -72,9 +77,9 @@ class FusedWorker : Worker {
     });
   }
 
-  void multiply_up(const GemmItem& item) const {
+  void multiply_up(const GemmItem& item) {
     const int first_row = schedule_.ring_row(item.tile);
-    multiply(call_.up, inbox().tokens, nullptr, first_row, item, [&](int token, int weight_row, const Bf16* outputs) {
+    multiply(weights(Layer::kUp, item.tile), inbox().tokens, nullptr, first_row, expert_in_weights(item.tile), item, [&](int token, int weight_row, const Bf16* outputs) {
       const Group group =
           activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
       const size_t at = rank.activation_group(first_row + token, weight_row / kSlabRows);
@@ -83,11 +88,13 @@ class FusedWorker : Worker {
     });
   }
 
-  void multiply_down(const GemmItem& item) const {
+  void multiply_down(const GemmItem& item) {
     const int first_row = schedule_.ring_row(item.tile);
-    multiply(call_.down, staged_activations(), inbox().routing_weights, first_row, item,
+    multiply(weights(Layer::kDown, item.tile), staged_activations(), inbox().routing_weights, first_row, expert_in_weights(item.tile), item,
              [&](int token, int weight_row, const Bf16* outputs) {
-               std::copy_n(outputs, kSlabRows, rank.result_row(inbox().homes[first_row + token]) + weight_row);
+               const Home home = inbox().homes[first_row + token];
+               Bf16* row = is_shared(item.tile) ? call_.shared_result_row(home) : rank.result_row(home);
+               std::copy_n(outputs, kSlabRows, row + weight_row);
              });
   }
 

@@ -63,7 +63,7 @@ void CpuBackend::gemm(const GemmCall& call) const {
   run_threads(call.num_workers, [&](int worker) {
     for (int index = worker; index < table.num_tiles() * order.items_per_tile; index += call.num_workers) {
       const GemmItem item = order.item(table, index / order.items_per_tile, index % order.items_per_tile);
-      multiply(weights, call.tokens, call.bias_factors, item.tile.first_row, item,
+      multiply(weights, call.tokens, call.bias_factors, item.tile.first_row, item.tile.expert, item,
                [&](int token, int weight_row, const Bf16* outputs) {
                  Bf16* row = call.out + size_t(item.tile.first_row + token) * weights.num_rows;
                  for (int r = 0; r < kSlabRows; ++r) row[weights.original_row(weight_row + r)] = outputs[r];
@@ -100,7 +100,7 @@ void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
         if (rank.exists(call.homes[row]))
           std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.result_row(call.homes[row]));
     });
-    worker.sum(call.routing, call.y, index);
+    worker.sum(call.routing, call.shared_rows, call.y, index);
     worker.protocol.leave(SoloTeam(), 0);
   });
 }

@@ -11,12 +11,12 @@ namespace megamoe::cpu {
 class Worker {
  public:
   Worker(const Rank& rank, CallKind kind)
-      : rank(rank), protocol(rank, HostProtocol::current_call(rank, kind)), words_(CallTables::num_words(rank.shape)) {}
+      : rank(rank), protocol(rank, HostProtocol::current_call(rank, kind)), with_shared_(kind == CallKind::kFused), words_(CallTables::num_words(rank.shape)) {}
 
   const Rank& rank;
   const HostProtocol protocol;
 
-  CallTables tables() { return {words_.data(), rank.shape}; }
+  CallTables tables() { return {words_.data(), rank.shape, with_shared_}; }
 
   template <class Run>
   void drain(Queue queue, uint32_t num_jobs, Run run) const {
@@ -38,13 +38,14 @@ class Worker {
     });
   }
 
-  void receive_routing() {
+  void receive_routing(int shared_rows = 0) {
     const bool complete = protocol.receive_route_offsets(tables().routes(), 0, 1);
-    tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles());
+    tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles(), kMaxTileRows, shared_rows);
   }
 
   void pull(const RowJob& job, const Inbox& inbox, int inbox_row) {
-    if (!protocol.await_peers_ready(SoloTeam())) return;
+    const bool is_shared = tables().tiles().is_shared(job.tile.expert);
+    if (!(is_shared ? protocol.await_own_inputs() : protocol.await_peers_ready(SoloTeam()))) return;
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
       const auto [codes, scale] = tables().routes().admit(rank, expert, first + i, inbox, inbox_row + i, true);
@@ -53,18 +54,19 @@ class Worker {
     }
   }
 
-  // A failed call leaves NaN.
-  void sum(const Routing& routing, Bf16* y, int worker) const {
+  // A failed call leaves NaN. `shared_rows` may be null, or y.
+  void sum(const Routing& routing, const Bf16* shared_rows, Bf16* y, int worker) const {
     const Shape& shape = rank.shape;
     const bool complete = protocol.await_peers_done(SoloTeam());
     std::vector<float> sums;
     for (int token = worker; token < routing.num_tokens; token += rank.num_workers) {
       sums.assign(shape.hidden, complete ? 0 : NAN);
-      for (int slot = token * shape.topk; complete && slot < (token + 1) * shape.topk; ++slot) {
-        if (!is_used(routing.id(slot), shape)) continue;
-        const Bf16* result = rank.result_row(Home::of(rank.index, slot));
-        for (int h = 0; h < shape.hidden; ++h) sums[h] += bf16_to_float(result[h]);
-      }
+      auto add = [&](const Bf16* row) {
+        for (int h = 0; h < shape.hidden; ++h) sums[h] += bf16_to_float(row[h]);
+      };
+      for (int slot = token * shape.topk; complete && slot < (token + 1) * shape.topk; ++slot)
+        if (is_used(routing.id(slot), shape)) add(rank.result_row(Home::of(rank.index, slot)));
+      if (complete && shared_rows) add(shared_rows + size_t(token) * shape.hidden);
       std::ranges::transform(sums, y + size_t(token) * shape.hidden, to_bf16);
     }
   }
@@ -89,6 +91,7 @@ class Worker {
     }
   }
 
+  bool with_shared_;
   std::vector<int> words_;
 };
 

@@ -8,10 +8,11 @@
 
 namespace megamoe {
 
-// Waits for every rank's results, then sums in slot order. A failed call leaves NaN.
+// Waits for every rank's results, then sums in slot order, and adds `shared_rows`, which may be null or y.
+// A failed call leaves NaN.
 // Nothing waits for a sum, so a fixed share for each warp is safe even when blocks start late.
 template <int kChunks, class Recorder = NoRecorder>
-MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, Bf16* y,
+MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, const Bf16* shared_rows, Bf16* y,
                                 int warp, int num_warps, Recorder record = {}) {
   constexpr int kSlotBatch = 8, kChunkValues = kChunkBytes / sizeof(Bf16);
   const Shape& shape = rank.shape;
@@ -36,6 +37,19 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
     auto in_row = [&](int c) { return pass > 0 && first_chunk + c * kWarpThreads < row_chunks; };
 
     float2 sums[kChunks][4] = {};
+    auto add = [&](int c, uint4 chunk) {
+      const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = ptx::from_bf16_pair(words[i]);
+        sums[c][i] = {sums[c][i].x + pair.x, sums[c][i].y + pair.y};
+      }
+    };
+    uint4 shared[kChunks] = {};
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c)
+      if (shared_rows && in_row(c))
+        shared[c] = ptx::load_global(reinterpret_cast<const uint4*>(shared_rows + size_t(token) * shape.hidden) + first_chunk + c * kWarpThreads, policy);
 #pragma unroll 1
     for (int first = 0; first < shape.topk; first += kSlotBatch) {
       uint4 loaded[kSlotBatch][kChunks] = {};
@@ -48,15 +62,11 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 #pragma unroll
       for (int s = 0; s < kSlotBatch; ++s)
 #pragma unroll
-        for (int c = 0; c < kChunks; ++c) {
-          const uint32_t words[] = {loaded[s][c].x, loaded[s][c].y, loaded[s][c].z, loaded[s][c].w};
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float2 pair = ptx::from_bf16_pair(words[i]);
-            sums[c][i] = {sums[c][i].x + pair.x, sums[c][i].y + pair.y};
-          }
-        }
+        for (int c = 0; c < kChunks; ++c) add(c, loaded[s][c]);
     }
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c)
+      if (shared_rows) add(c, shared[c]);
 
     auto* out = reinterpret_cast<uint4*>(y + size_t(token) * shape.hidden) + first_chunk;
 #pragma unroll

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <mutex>
 #include <set>
 
@@ -21,32 +22,45 @@ class DeviceGuard {
   int device_, previous_;
 };
 
-void preload_once(int device) {
-  static std::mutex mutex;
-  static std::set<int> loaded;
-  const std::lock_guard lock(mutex);
-  if (loaded.contains(device)) return;
-  const DeviceGuard guard(device);
-  preload_fused();
-  preload_fused_with_biases();
-  preload_fused_with_timeline();
-  preload_gemm();
-  preload_exchange();
-  preload_rows();
-  loaded.insert(device);
+// What the device offers, within `limit` and what the main loop can use.
+int choose_shared_bytes(int device, const KernelSet& kernels, int limit) {
+  int offered;
+  check(cudaDeviceGetAttribute(&offered, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "query the GPU");
+  const int bytes = std::min({offered, limit, kernels.most_shared_bytes});
+  if (bytes < kernels.least_shared_bytes)
+    throw std::invalid_argument("a block may have " + std::to_string(bytes) + " bytes of shared memory, and this back end needs " +
+                                std::to_string(kernels.least_shared_bytes) + "; use the portable one, or raise the limit");
+  return bytes;
 }
 
-class HopperBackend final : public Backend {
+void preload_once(int device, const KernelSet& kernels) {
+  static std::mutex mutex;
+  static std::set<std::pair<int, const KernelSet*>> loaded;
+  const std::lock_guard lock(mutex);
+  if (loaded.contains({device, &kernels})) return;
+  const DeviceGuard guard(device);
+  const int shared_bytes = choose_shared_bytes(device, kernels, INT32_MAX);
+  for (const FusedKernel& kernel : kernels.fused) preload(kernel.function, shared_bytes);
+  for (const GemmKernel& kernel : kernels.gemm) preload(kernel.function, shared_bytes);
+  preload_exchange();
+  preload_rows();
+  loaded.insert({device, &kernels});
+}
+
+class CudaBackend final : public Backend {
  public:
-  HopperBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) { preload_once(device); }
+  CudaBackend(int device, cudaStream_t stream, const KernelSet& kernels, int shared_bytes_limit)
+      : device_(device), stream_(stream), kernels_(kernels), shared_bytes_(choose_shared_bytes(device, kernels, shared_bytes_limit)) {
+    preload_once(device, kernels);
+  }
 
   void pack(const PackCall& call) const override { run(call); }
   void map_experts(const MapCall& call) const override { run(call); }
   void greet(const Rank& rank, const GreetCall& call) const override { run(rank, call); }
-  void fused(const Rank& rank, const FusedCall& call) const override { run(rank, call); }
+  void fused(const Rank& rank, const FusedCall& call) const override { run_build(kernels_.fused, features_of(call), rank.num_workers, rank, call); }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }
   void stage(const StageCall& call) const override { run(call); }
-  void gemm(const GemmCall& call) const override { run(call); }
+  void gemm(const GemmCall& call) const override { run_build(kernels_.gemm, features_of(call.weights), call.num_workers, call); }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
 
@@ -58,14 +72,26 @@ class HopperBackend final : public Backend {
     check(cudaGetLastError(), "launch a kernel");
   }
 
+  template <class... Arguments>
+  void run_build(const std::vector<BuiltKernel<Arguments...>>& builds, Features needed, int num_blocks,
+                 const Arguments&... arguments) const {
+    const auto& build = *std::ranges::find_if(builds, [&](const auto& b) { return (needed & ~b.features) == 0; });
+    const DeviceGuard guard(device_);
+    build.function<<<num_blocks, build.num_threads, shared_bytes_, stream_>>>(arguments...);
+    check(cudaGetLastError(), "launch a kernel");
+  }
+
   int device_;
   cudaStream_t stream_;
+  const KernelSet& kernels_;
+  int shared_bytes_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(int device, uintptr_t stream) {
-  return std::make_unique<HopperBackend>(device, reinterpret_cast<cudaStream_t>(stream));
+std::unique_ptr<Backend> make_backend(int device, uintptr_t stream, bool portable, int shared_bytes_limit) {
+  return std::make_unique<CudaBackend>(device, reinterpret_cast<cudaStream_t>(stream),
+                                       portable ? portable_kernels() : wgmma_kernels(), shared_bytes_limit);
 }
 
 }  // namespace megamoe::kernels

@@ -1,4 +1,4 @@
-// The Hopper back end. This header needs no CUDA, so the bindings compile without it.
+// The GPU back ends. This header needs no CUDA, so the bindings compile without it.
 #pragma once
 
 #include <memory>
@@ -8,6 +8,6 @@
 namespace megamoe::kernels {
 
 // Queues its operations on `stream`, a cudaStream_t of `device`. The first use of a device loads all kernels.
-std::unique_ptr<Backend> make_backend(int device, uintptr_t stream);
+std::unique_ptr<Backend> make_backend(int device, uintptr_t stream, bool portable, int shared_bytes_limit);
 
 }  // namespace megamoe::kernels

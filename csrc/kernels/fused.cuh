@@ -6,24 +6,22 @@
 
 namespace megamoe::kernels {
 
-static_assert(sizeof(FusedShared) + 4 * kMaxTableWords + sm90::kStageAlignment + sm90::kLeastRingBytes <=
-              sm90::kSharedBytes);
-
-template <bool kWithBiases, class Recorder>
-__global__ void __launch_bounds__(sm90::kBlockThreads, 1)
+template <class Build>
+__global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     mega_moe_kernel(const __grid_constant__ Rank rank, const __grid_constant__ FusedCall call) {
   extern __shared__ FusedShared fused_shared[];
-  const FusedBlock<kWithBiases, Recorder> block(rank, call, *fused_shared);
+  static_assert(round_up<size_t>(sizeof(FusedShared) + 4 * kMaxTableWords, gemm::kStageAlignment) + Build::MainLoop::kLeastRingBytes <= Build::MainLoop::kLeastSharedBytes);
+  const FusedBlock<Build> block(rank, call, *fused_shared);
 
   // Only a kernel's first 64 KB are fetched quickly from a cold L2. ptxas lays the steps out in this order, then
   // the helpers, the loader first, so that a small call reaches its first load within them.
   block.enter();
-  if (warp_index() < sm90::kMathWarps) {
+  if (warp_index() < gemm::kMathWarps) {
     block.publish_inputs();
     if (!call.inputs.jobs.rows_are_long) block.pull_head_rows();
   }
-  if (warp_index() < sm90::kMathWarps) {
-    ptx::grow_registers<sm90::kMathRegisters>();
+  if (warp_index() < gemm::kMathWarps) {
+    Build::MainLoop::take_math_registers();
     block.check_alone();
     if (call.inputs.jobs.rows_are_long) {
       block.publish_long_rows();
@@ -32,9 +30,9 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
     block.multiply();
     block.sum();
   } else {
-    ptx::shrink_registers<sm90::kHelperRegisters>();
-    if (warp_index() > sm90::kMathWarps) block.plan();
-    const int helper = warp_index() - sm90::kMathWarps;
+    Build::MainLoop::take_helper_registers();
+    if (warp_index() > gemm::kMathWarps) block.plan();
+    const int helper = warp_index() - gemm::kMathWarps;
     if (helper >= 2) {
       if (helper == 2) {
         block.account_for_call();
@@ -50,10 +48,9 @@ __global__ void __launch_bounds__(sm90::kBlockThreads, 1)
   }
 }
 
-template <bool kWithBiases, class Recorder>
-void launch_fused(const Rank& rank, const FusedCall& call, cudaStream_t stream) {
-  mega_moe_kernel<kWithBiases, Recorder>
-      <<<rank.num_workers, sm90::kBlockThreads, sm90::kSharedBytes, stream>>>(rank, call);
+template <class Build>
+FusedKernel fused_kernel() {
+  return {mega_moe_kernel<Build>, Build::kFeatures, gemm::kBlockThreads};
 }
 
 }  // namespace megamoe::kernels

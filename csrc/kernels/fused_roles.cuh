@@ -4,14 +4,14 @@
 #include "device/inputs.cuh"
 #include "device/sum.cuh"
 #include "device/transfer.cuh"
-#include "sm90/loader.cuh"
-#include "sm90/math.cuh"
+#include "gemm/loader.cuh"
+#include "gemm/math.cuh"
 
 namespace megamoe::kernels {
 
 // The start of a block's shared memory. The tables follow it, and then the ring of stages.
 struct FusedShared {
-  sm90::PipelineStorage pipeline;
+  gemm::PipelineStorage pipeline;
   Schedule schedule;
   InputState inputs;
   Stamp call;
@@ -20,14 +20,16 @@ struct FusedShared {
   bool routing_lost;
 };
 
-template <bool kWithBiases, class Recorder>
+template <class Build>
 class FusedBlock {
+  static constexpr bool kWithShared = Build::has(kSharedExpert);
+
  public:
   MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared)
       : rank_(rank),
         call_(call),
         shared_(shared),
-        pipeline_(shared.pipeline, tables().end()),
+        pipeline_(shared.pipeline, tables().end(), Build::MainLoop::shared_bytes()),
         record_(call.timeline, shared.marks_recorded) {}
 
   // All threads. The first ticket of the queues that every block uses is drawn here, so that the round trips overlap.
@@ -47,29 +49,29 @@ class FusedBlock {
   // Math warps.
 
   MEGAMOE_DEVICE void publish_inputs() const {
-    megamoe::publish_inputs<sm90::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
+    megamoe::publish_inputs<gemm::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, tables(), record_);
   }
 
   MEGAMOE_DEVICE void check_alone() const {
-    protocol().check_alone(Crew<sm90::kMathWarps>::read(ticket(Queue::kWorkers)));
+    protocol().check_alone(Crew<gemm::kMathWarps>::read(ticket(Queue::kWorkers)));
     __syncwarp();
   }
 
   MEGAMOE_DEVICE void publish_long_rows() const {
-    megamoe::publish_long_rows<sm90::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, record_);
+    megamoe::publish_long_rows<gemm::kMathWarps>(rank_, protocol(), call_.inputs, shared_.inputs, record_);
   }
 
   MEGAMOE_DEVICE void pull_head_rows() const {
-    using Team = Crew<sm90::kMathWarps>;
+    using Team = Crew<gemm::kMathWarps>;
     if (Team::read(ticket(Queue::kWorkers)) >= num_head_pullers()) return;
     record_(Activity::kAwaitRouting);
     const auto draw = [&] { return protocol().draw(Queue::kHeadPulls); };
     int job = Team::renew(ticket(Queue::kHeadPulls), draw);
     await_plan();
     // A warp takes several rows if that saves a round.
-    const int num_rows = WarpTeam().first(schedule().head_rows), per_round = num_head_pullers() * sm90::kMathWarps;
+    const int num_rows = WarpTeam().first(schedule().head_rows), per_round = num_head_pullers() * gemm::kMathWarps;
     const AnyRowLanes lanes{num_rows <= per_round ? 4 : num_rows <= 2 * per_round ? 2 : 1};
-    const int job_rows = lanes.rows() * sm90::kMathWarps;
+    const int job_rows = lanes.rows() * gemm::kMathWarps;
     while (job * job_rows < num_rows) {
       const uint32_t next = threadIdx.x == 0 ? draw() : 0;
       const int first_row = job * job_rows + warp_index() * lanes.rows();
@@ -77,7 +79,12 @@ class FusedBlock {
           RowJob::at(tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? lanes.rows() : 0);
       if (WarpTeam().first(rows.num_rows) > 0) {
         record_(Activity::kAwaitPeers);
-        protocol().await_peers_ready(WarpTeam());
+        if (is_shared(rows.tile)) {
+          protocol().await_own_inputs();
+          __syncwarp();
+        } else {
+          protocol().await_peers_ready(WarpTeam());
+        }
         record_(Activity::kPull, rows.tile.index);
         // Head rows lie in the ring's first lap.
         pull<8>(RowTurn::of(rows, tables().tiles(), rows.first_row), lanes);
@@ -88,18 +95,21 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void multiply() const {
-    sm90::run_tasks(pipeline_, ItemSource{*this}, record_, [&](const sm90::Task& task, const sm90::OutputSlab& slab) {
+    gemm::run_tasks<Build>(pipeline_, ItemSource{*this}, record_, [&](const gemm::Task& task, const gemm::OutputSlab& slab) {
       if (task.layer == Layer::kUp) {
         store_activations(slab, task.first_row);
       } else {
-        slab.store(call_.down, [&](int token) { return rank_.result_row(slab.tag<Home>(token)); });
+        slab.store(call_.down, [&](int token) {
+          const Home home = slab.tag<Home>(token);
+          return task.is_shared ? call_.shared_result_row(home) : rank_.result_row(home);
+        });
       }
     });
   }
 
   MEGAMOE_DEVICE void sum() const {
-    sum_results<2>(rank_, protocol(), call_.inputs.routing, call_.y, warp_index() * gridDim.x + blockIdx.x,
-                   gridDim.x * sm90::kMathWarps, record_);
+    sum_results<2>(rank_, protocol(), call_.inputs.routing, kWithShared && call_.has_shared() ? call_.y : nullptr, call_.y, warp_index() * gridDim.x + blockIdx.x,
+                   gridDim.x * gemm::kMathWarps, record_);
     record_(Activity::kNone);
   }
 
@@ -107,17 +117,17 @@ class FusedBlock {
 
   // All but the loader, which gets ready meanwhile.
   MEGAMOE_DEVICE void plan() const {
-    constexpr int kPlanners = sm90::kWarpgroupThreads - kWarpThreads;
-    const int thread = threadIdx.x - (sm90::kBlockThreads - kPlanners);
+    constexpr int kPlanners = gemm::kWarpgroupThreads - kWarpThreads;
+    const int thread = threadIdx.x - (gemm::kBlockThreads - kPlanners);
     if (thread >= kPlanners - kWarpThreads) prefetch_bookkeeping();
     record_(Activity::kAwaitRouting);
     if (!protocol().receive_route_offsets(tables().routes(), thread, kPlanners)) shared_.routing_lost = true;
-    ptx::barrier_sync(sm90::kPlannerBarrier, kPlanners);
-    if (warp_index() == sm90::kMathWarps + 1) {
+    ptx::barrier_sync(gemm::kPlannerBarrier, kPlanners);
+    if (warp_index() == gemm::kMathWarps + 1) {
       record_(Activity::kPlan);
-      tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles());
+      tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles(), Build::MainLoop::kTileRows, call_.shared_rows());
       if (thread == 0)
-        shared_.schedule = Schedule::of(rank_.shape, tables().tiles(), rank_.layout.ring_rows, rank_.num_workers);
+        shared_.schedule = Schedule::of(rank_.shape, tables().tiles(), rank_.layout.ring_rows, rank_.num_workers, call_.shared_down.k);
       __syncwarp();
       pipeline_.planned().arrive(0);
     }
@@ -129,7 +139,7 @@ class FusedBlock {
     if (WarpTeam().lane() != 0) return;
     pipeline_.post_rehearsal(rehearsal());
     ItemSource source{*this, ticket(Queue::kGemms)};
-    sm90::Loader loader(pipeline_);
+    gemm::Loader<Build> loader(pipeline_);
     record_(Activity::kAwaitRouting);
     await_plan();
     record_(Activity::kPlan);
@@ -147,7 +157,7 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void report_progress() const {
     if (WarpTeam().lane() != 0) return;
-    sm90::report_tasks(pipeline_, [&](const sm90::Task& task) {
+    gemm::report_tasks(pipeline_, [&](const gemm::Task& task) {
       record_(Activity::kSignal, task.tile);
       protocol().finish_gemm(schedule(), task.layer, task.tile, task.num_blocks);
       record_(Activity::kNone);
@@ -158,9 +168,21 @@ class FusedBlock {
     const int first_row = schedule().head_rows;
     if (first_row == schedule().num_rows) return;
     record_(Activity::kAwaitPeers);
-    protocol().await_peers_ready(WarpTeam());
+    // The shared expert's rows come first, and do not wait for the peers.
+    bool peers_ready = !kWithShared;
+    if constexpr (kWithShared) {
+      protocol().await_own_inputs();
+      __syncwarp();
+    } else {
+      protocol().await_peers_ready(WarpTeam());
+    }
     for_each_row_job(Queue::kTransfers, ticket(Queue::kTransfers), first_row, rank_.shape.hidden, rank_.num_workers,
                      [&](const RowJob& job, auto lanes) {
+                       if (!peers_ready && !is_shared(job.tile)) {
+                         record_(Activity::kAwaitPeers);
+                         afresh().protocol().await_peers_ready(WarpTeam());
+                         peers_ready = true;
+                       }
                        record_(Activity::kAwaitRing, job.tile.index);
                        afresh().protocol().await_ring_row(schedule(), afresh().tables().tiles(), job.first_row);
                        record_(Activity::kPull, job.tile.index);
@@ -186,7 +208,7 @@ class FusedBlock {
 #pragma unroll 1
                        for (bool arrived = false;; rehearsing = false) {
                          if (!rehearsing && !arrived) {
-                           afresh().protocol().await_activations(schedule(), job.tile);
+                           afresh().protocol().await_activations(schedule(), tables().tiles(), job.tile);
                            record_(Activity::kRestage, job.tile.index);
                            arrived = true;
                          }
@@ -201,39 +223,42 @@ class FusedBlock {
   MEGAMOE_DEVICE void leave() const {
     record_(Activity::kNone);
     __syncwarp();
-    ptx::barrier_sync(sm90::kHelperBarrier, sm90::kWarpgroupThreads);
-    if (warp_index() == sm90::kMathWarps) protocol().leave(WarpTeam(), schedule().num_tiles);
+    ptx::barrier_sync(gemm::kHelperBarrier, gemm::kWarpgroupThreads);
+    if (warp_index() != gemm::kMathWarps) return;
+    const bool is_last = protocol().leave(WarpTeam(), schedule().num_tiles);
+    if (kWithShared && is_last && protocol().has_failed()) call_.mark_failed(WarpTeam());
   }
 
  private:
   MEGAMOE_DEVICE FusedBlock(const Rank& rank, const FusedCall& call, FusedShared& shared,
-                            const sm90::Pipeline& pipeline)
+                            const gemm::Pipeline& pipeline)
       : rank_(rank), call_(call), shared_(shared), pipeline_(pipeline), record_(call.timeline, shared.marks_recorded) {}
 
   struct ItemSource {
-    static constexpr bool kBiases = kWithBiases;
     const FusedBlock& block;
     uint32_t ticket;
 
     MEGAMOE_DEVICE void draw() { ticket = block.protocol().draw(Queue::kGemms); }
 
-    MEGAMOE_DEVICE void post_next(sm90::Loader& loader) const {
+    MEGAMOE_DEVICE void post_next(gemm::Loader<Build>& loader) const {
       const Schedule& schedule = block.schedule();
       if (ticket >= schedule.num_items) return loader.finish();
       const auto [layer, item] = schedule.item(block.tables().tiles(), ticket);
-      loader.post(layer, item, schedule.ring_row(item.tile), operands(layer).weights.k_blocks(),
+      loader.post(layer, item, block.tables().tiles(), block.call_.weights(layer, block.is_shared(item.tile)), schedule.ring_row(item.tile),
                   schedule.memory_share(ticket, block.rank_.num_workers));
     }
 
-    MEGAMOE_DEVICE sm90::Operands operands(Layer layer) const {
+    MEGAMOE_DEVICE gemm::Operands operands(const gemm::Task& task) const {
       const Inbox inbox = block.rank_.ring_inbox(block.schedule().ring_capacity());
-      if (layer == Layer::kUp) return {block.call_.up, inbox.tokens, inbox.routing_weights, nullptr};
-      return {block.call_.down, block.rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes,
+      const bool is_shared = kWithShared && task.is_shared;
+      if (task.layer == Layer::kUp)
+        return {block.call_.weights(Layer::kUp, is_shared), inbox.tokens, inbox.routing_weights, nullptr};
+      return {block.call_.weights(Layer::kDown, is_shared), block.rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes,
               inbox.routing_weights};
     }
 
     template <class Meanwhile>
-    MEGAMOE_DEVICE void await_tokens(const sm90::Task& task, Meanwhile meanwhile) const {
+    MEGAMOE_DEVICE void await_tokens(const gemm::Task& task, Meanwhile meanwhile) const {
       block.record_(Activity::kAwaitTokens, task.tile);
       block.protocol().await_operand(task.layer, task.tile, task.num_rows, meanwhile);
       block.record_(Activity::kLoad, task.tile);
@@ -249,7 +274,8 @@ class FusedBlock {
   }
   MEGAMOE_DEVICE void await_plan() const { pipeline_.planned().await(0); }
 
-  MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape}; }
+  MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape, kWithShared}; }
+  MEGAMOE_DEVICE bool is_shared(const Tile& tile) const { return tables().tiles().is_shared(tile.expert); }
 
   // In a light call the first half of the blocks to enter pull, while the others rehearse.
   MEGAMOE_DEVICE int num_head_pullers() const {
@@ -257,16 +283,18 @@ class FusedBlock {
   }
 
   // Blocks rehearse different parts, because each can fetch only about 2 KB of cold code a microsecond.
-  MEGAMOE_DEVICE sm90::Task rehearsal() const {
+  MEGAMOE_DEVICE gemm::Task rehearsal() const {
     const uint32_t worker = ticket(Queue::kWorkers);
     const bool is_free = worker >= num_head_pullers();
-    // Half of the free blocks take a main loop, for either width and either GEMM.
-    if (is_free && worker & 2)
-      return sm90::Task::rehearsal(Layer::kDown, call_.forecast.tile_rows[worker & 1],
-                                   (worker & 4 ? call_.down : call_.up).k_blocks());
+    // Half of the free blocks take a main loop: for either width and either GEMM, its last stage or a whole one.
+    if (Build::MainLoop::kRehearses && is_free && worker & 2) {
+      const PackedWeights& weights = call_.weights(Layer(worker / 4 % 2), kWithShared && call_.has_shared() && worker & 16);
+      return gemm::Task::rehearsal(Layer::kDown, call_.forecast.tile_rows[worker & 1],
+                                   worker & 8 ? 0 : weights.k_blocks(), Build::known(weights.encoding));
+    }
     // SwiGLU is long, and in a light call would keep a puller from its first GEMM.
     const bool activates = worker % 4 == 0 && (is_free || !call_.forecast.is_light);
-    return sm90::Task::rehearsal(activates ? Layer::kUp : Layer::kDown);
+    return gemm::Task::rehearsal(activates ? Layer::kUp : Layer::kDown);
   }
 
   // Whichever block gets a job will find its first inputs in L2.
@@ -328,12 +356,13 @@ class FusedBlock {
     const int row = turn.row + lanes.row();
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
-    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), rank_.shape.intermediate, lanes,
+    const int k = call_.weights(Layer::kDown, tables().tiles().is_shared(turn.expert)).k;
+    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), k, lanes,
                                      RowTarget::staged(to, row), active);
     if (active && lanes.leads_row()) to.scales[row] = scale;
   }
 
-  MEGAMOE_DEVICE void store_activations(const sm90::OutputSlab& slab, int first_row) const {
+  MEGAMOE_DEVICE void store_activations(const gemm::OutputSlab& slab, int first_row) const {
     const auto store = [&](int token, int half, const Piece& piece, bool exists) {
       const size_t at = rank_.activation_group(first_row + token, slab.first_weight_row / kSlabRows);
       auto* codes = reinterpret_cast<uint4*>(rank_.own(rank_.layout.activations)) + 2 * at + half;
@@ -347,8 +376,8 @@ class FusedBlock {
   const Rank& rank_;
   const FusedCall& call_;
   FusedShared& shared_;
-  const sm90::Pipeline pipeline_;
-  const Recorder record_;
+  const gemm::Pipeline pipeline_;
+  const typename Build::Recorder record_;
 };
 
 }  // namespace megamoe::kernels

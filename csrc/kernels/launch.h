@@ -5,8 +5,9 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
-#include "core/calls.h"
+#include "core/features.h"
 
 namespace megamoe::kernels {
 
@@ -21,20 +22,33 @@ void preload(Kernel kernel, int shared_bytes = 0) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), "load its kernels");
 }
 
-void preload_fused();
-void preload_fused_with_biases();
-void preload_fused_with_timeline();
-void preload_gemm();
+// One build of a kernel that has a main loop.
+template <class... Arguments>
+struct BuiltKernel {
+  void (*function)(Arguments...);
+  Features features;
+  int num_threads;
+};
+
+using FusedKernel = BuiltKernel<Rank, FusedCall>;
+using GemmKernel = BuiltKernel<GemmCall>;
+
+// The builds on one main loop. A call runs the first that has all its features.
+struct KernelSet {
+  std::vector<FusedKernel> fused;
+  std::vector<GemmKernel> gemm;
+  int least_shared_bytes, most_shared_bytes;
+};
+
+const KernelSet& wgmma_kernels();
+const KernelSet& portable_kernels();
+
 void preload_exchange();
 void preload_rows();
 
 void launch(const Rank&, const GreetCall&, cudaStream_t);
-void launch(const Rank&, const FusedCall&, cudaStream_t);
-void launch_with_biases(const Rank&, const FusedCall&, cudaStream_t);
-void launch_with_timeline(const Rank&, const FusedCall&, cudaStream_t);
 void launch(const Rank&, const DispatchCall&, cudaStream_t);
 void launch(const Rank&, const CombineCall&, cudaStream_t);
-void launch(const GemmCall&, cudaStream_t);
 void launch(const PackCall&, cudaStream_t);
 void launch(const MapCall&, cudaStream_t);
 void launch(const StageCall&, cudaStream_t);

@@ -18,14 +18,14 @@ MEGAMOE_DEVICE uint64_t evict_normal_policy() {
 }
 
 MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes, uint32_t barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(num_bytes), "r"(barrier)
                : "memory");
 }
 
 MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes, uint32_t barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(to),
       "l"(from), "r"(num_bytes), "r"(barrier), "l"(policy)
       : "memory");
@@ -73,6 +73,20 @@ MEGAMOE_DEVICE T* shared_pointer(uint32_t address) {
 template <class T>
 MEGAMOE_DEVICE T load_shared(uint32_t address) {
   return *shared_pointer<const T>(address);
+}
+
+// Loads four 8 x 8 matrices of 16-bit values. Each eight lanes give the rows' addresses of one.
+MEGAMOE_DEVICE void load_matrices(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+MEGAMOE_DEVICE uint32_t dynamic_shared_bytes() {
+  uint32_t bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
 }
 
 // Stores two 8 x 8 matrices of 16-bit values, transposed. Lanes 0 to 15 give the rows' addresses.

@@ -1,190 +1,53 @@
-// MXFP4 weights times FP8 tokens. Weights are wgmma's A operand, expanded to E4M3 in registers;
-// tokens are its N dimension, so a tile pads an expert to 8 or 16 rows.
+// Hopper's main loop, on wgmma. gemm/build.cuh describes the members.
 #pragma once
 
-#include "ptx/convert.cuh"
-#include "ptx/wgmma.cuh"
-#include "sm90/pipeline.cuh"
+#include "sm90/block_fp8_loop.cuh"
+#include "sm90/mxfp4_loop.cuh"
 
 namespace megamoe::sm90 {
 
-struct MathThread {
-  int group;   // warpgroup
-  int thread;  // within it
+struct MainLoop {
+  static constexpr int kTileRows = kMaxTileRows;
+  static constexpr bool kRehearses = true;
+  // A K stage is released during the next, so two must fit wherever the first one lies.
+  static constexpr uint32_t kLeastRingBytes = 3 * KStage::kMostBytes;
+  static_assert(KStage{kTileRows, 1, Encoding::kBlockFp8}.size() <= KStage::kMostBytes);
+  static constexpr uint32_t kLeastSharedBytes = kMostSharedBytes;
 
-  MEGAMOE_DEVICE static MathThread self() { return {warp_index() / 4, int(threadIdx.x % kWarpgroupThreads)}; }
-  MEGAMOE_DEVICE MathThread afresh() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
-};
+  MEGAMOE_DEVICE static uint32_t shared_bytes() { return kMostSharedBytes; }
 
-// One thread's share of a slab: a scale group of each of two rows.
-struct SlabFragment {
-  uint4 words[2];
-  MagnitudeTable tables[2];
-
-  MEGAMOE_DEVICE static SlabFragment load(uint32_t slab, int thread) {
-    SlabFragment fragment;
-    const uint32_t offsets = ptx::load_shared<uint8_t>(slab + SlabPlace{thread}.offsets_at());
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const SlabPlace place{thread, half};
-      fragment.words[half] = ptx::load_shared<uint4>(slab + place.codes_at());
-      fragment.tables[half] = MagnitudeTable::at(place.offset_in(offsets));
-    }
-    return fragment;
+  // Block FP8 is bound by HBM at these widths, paired or not.
+  MEGAMOE_INLINE static constexpr bool can_pair(Encoding encoding, int width) {
+    return encoding == Encoding::kMxfp4 && width >= kMinPairedRows && width <= kMaxPairedRows;
   }
 
-  // The A operand of one of the K block's four wgmma steps.
-  MEGAMOE_DEVICE void expand(int step, uint32_t (&a)[4]) const {
-    static_assert(sign_bit(0) == 3 && sign_bit(4) == 7);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t steps[] = {words[half].x, words[half].y, words[half].z, words[half].w};
-      const uint32_t word = steps[step], magnitudes = word & kMagnitudeBits;
-      const MagnitudeTable& table = tables[half];
-      a[half] = ptx::prmt(table.low, table.high, magnitudes) | (word << 4 & 0x80808080);
-      a[2 + half] = ptx::prmt(table.low, table.high, magnitudes >> 16) | (word & 0x80808080);
-    }
-  }
-};
+  static constexpr int kMathRegisters = 224, kHelperRegisters = 56;
+  static_assert(kMathThreads * kMathRegisters + kWarpgroupThreads * kHelperRegisters <= 168 * kBlockThreads,
+                "the roles share the 168 registers a thread that the block starts with");
+  MEGAMOE_DEVICE static void take_math_registers() { ptx::grow_registers<kMathRegisters>(); }
+  MEGAMOE_DEVICE static void take_helper_registers() { ptx::shrink_registers<kHelperRegisters>(); }
 
-// FP8 wgmma truncates each product against the running sum, which shrinks large sums. So the upper
-// bits of the sum are moved aside now and then, as BF16, and only the exact remainder stays.
-template <int kWidth>
-struct Sums {
-  float running[kWidth / 2] = {};
-  uint32_t carried[kWidth / 4] = {};
-
-  MEGAMOE_DEVICE float2 total(int pair) const {
-    // The halves belong to two tokens: each is masked, or one token's bits would depend on the other.
-    const float2 upper = ptx::from_bf16_pair(carried[pair]);
-    return {running[2 * pair] + upper.x, running[2 * pair + 1] + upper.y};
-  }
-
-  MEGAMOE_DEVICE void carry() {
-#pragma unroll
-    for (int pair = 0; pair < kWidth / 4; ++pair) {
-      const float2 sum = total(pair);
-      carried[pair] = ptx::prmt(__float_as_uint(sum.x), __float_as_uint(sum.y), 0x7632);
-      const float2 upper = ptx::from_bf16_pair(carried[pair]);
-      running[2 * pair] = sum.x - upper.x;
-      running[2 * pair + 1] = sum.y - upper.y;
-    }
-  }
-
-  MEGAMOE_DEVICE void pin() {
-#pragma unroll
-    for (float& sum : running) ptx::pin(sum);
-#pragma unroll
-    for (uint32_t& pair : carried) ptx::pin(pair);
+  template <Encoding kEncoding, class Started, class Finish>
+  MEGAMOE_DEVICE static void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
+                                      Started started, Finish finish) {
+    with_width<kTileRows>(task.width(), [&](auto width) MEGAMOE_INLINED {
+      constexpr int kWidth = width.value;
+      if constexpr (kEncoding == Encoding::kBlockFp8) {
+        PlainSums<kWidth> sums[1];
+        multiply_block_fp8(pipeline, cursor, self.afresh(), task.k_blocks, sums[0], started);
+        finish(width, sums);
+      } else {
+        const auto run = [&](auto slabs) MEGAMOE_INLINED {
+          Sums<kWidth> sums[slabs.value];
+          multiply_mxfp4(pipeline, cursor, self, task.k_blocks, sums, started);
+          finish(width, sums);
+        };
+        if constexpr (can_pair(kEncoding, kWidth))
+          if (task.num_blocks == 2) return run(Constant<2>());
+        run(Constant<1>());
+      }
+    });
   }
 };
-
-// A warpgroup's work on kLevels K blocks of one stage: in each, kSlabs neighbouring slabs of four wgmma
-// steps. The steps are issued in bursts, and each burst's weights are expanded while the one before runs.
-template <int kWidth, int kSlabs, int kLevels>
-class Multiplier {
- public:
-  MEGAMOE_DEVICE explicit Multiplier(MathThread self) : self_(self) {}
-
-  // Waits for the stage, and prepares the first burst of its K block number `level`.
-  MEGAMOE_DEVICE void begin(const Pipeline& pipeline, const StageCursor& cursor, uint32_t level) {
-    if (level == 0) pipeline.loaded().await(cursor.count);
-    tokens_ = cursor.address + level * stage().token_bytes();
-    const uint32_t own = kSlabs == 1 ? stage().block_at(0) + self_.group * kSlabBytes : stage().block_at(self_.group);
-    slabs_ = cursor.address + own + level * kBlockBytes;
-    prepare(0);
-  }
-
-  // Leaves the last burst running.
-  MEGAMOE_DEVICE void issue(Sums<kWidth> (&sums)[kSlabs]) {
-#pragma unroll
-    for (int first = 0; first < kLevels * kSlabs * kSteps; first += kBurst) {
-      if (first > 0) prepare(first);
-      const int level = first / (kSlabs * kSteps), slab = first / kSteps % kSlabs;
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int j = 0; j < kBurst; ++j)
-        ptx::wgmma<kWidth>(
-            sums[slab].running, a_[j],
-            ptx::swizzled_descriptor(tokens_, level * stage().token_bytes() + (first + j) % kSteps * kStepK));
-      ptx::wgmma_commit();
-      if (first > 0) ptx::wgmma_wait<1>();
-    }
-  }
-
- private:
-  static_assert(kLevels == 1 || kSlabs == 1);
-  static constexpr int kSteps = 4, kStepK = kBlockK / kSteps;
-  // As long as the registers allow: two bursts of A operands are live at once.
-  static constexpr int kBurst = kWidth * kSlabs > 224 ? 1 : kLevels > 1 || (kSlabs == 2 && kWidth <= 96) ? 4 : 2;
-
-  MEGAMOE_DEVICE static constexpr KStage stage() { return {kWidth, kSlabs}; }
-
-  MEGAMOE_DEVICE void prepare(int first) {
-    const int level = first / (kSlabs * kSteps), slab = first / kSteps % kSlabs;
-    if (first % kSteps == 0 && level == 0) {
-#pragma unroll
-      for (int i = 0; i < kLevels; ++i)
-        fragments_[i] = SlabFragment::load(slabs_ + slab * kSlabBytes + i * kBlockBytes, self_.thread);
-    }
-#pragma unroll
-    for (int j = 0; j < kBurst; ++j) {
-      fragments_[level].expand((first + j) % kSteps, a_[j]);
-#pragma unroll
-      for (uint32_t& word : a_[j]) ptx::pin(word);
-    }
-  }
-
-  MathThread self_;
-  uint32_t tokens_, slabs_;
-  SlabFragment fragments_[kLevels];
-  uint32_t a_[kBurst][4];
-};
-
-// Adds up all of a task's K stages, kLevels K blocks at a time, which must divide K and a stage's depth.
-// Calls started() when the first has arrived.
-template <int kLevels, int kWidth, int kSlabs, class Started>
-MEGAMOE_DEVICE void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
-                             Sums<kWidth> (&sums)[kSlabs], Started started) {
-  constexpr uint32_t kStageBytes = KStage{kWidth, kSlabs}.size(), kDepth = KStage{kWidth, kSlabs}.depth();
-  static_assert(kCarryPeriod % kLevels == 0);
-  Multiplier<kWidth, kSlabs, kLevels> multiplier(self);
-  auto pin_sums = [&] {
-#pragma unroll
-    for (auto& slab_sums : sums) slab_sums.pin();
-  };
-
-  cursor.fit(pipeline, kStageBytes);
-  multiplier.begin(pipeline, cursor, 0);
-  started();
-  // No wgmma may be in flight at the top of a loop: ptxas would hold its A registers through the
-  // whole kernel, for every width, and then spill or serialize. The last K block is begun twice, so
-  // that there is no early exit for the compiler to rotate the loop around.
-  int remaining = k_blocks / kLevels;
-  uint32_t level = 0;
-  while (true) {
-    int in_period = lesser(remaining, kCarryPeriod / kLevels);
-    pin_sums();
-#pragma unroll 1
-    do {
-      multiplier.issue(sums);
-      const uint32_t running = cursor.count;
-      StageCursor next = cursor;
-      next.step(kStageBytes);
-      next.fit(pipeline, kStageBytes);
-      const bool is_last = --remaining == 0, ends_stage = kDepth == kLevels || level == kDepth - kLevels || is_last;
-      level = ends_stage ? 0 : level + kLevels;
-      if (ends_stage && !is_last) cursor = next;
-      multiplier.begin(pipeline, cursor, level);
-      ptx::wgmma_wait<0>();
-      ptx::mbarrier_arrive_if(ends_stage, pipeline.consumed().at(running));
-    } while (--in_period > 0);
-    pin_sums();
-    if (remaining == 0) break;
-#pragma unroll
-    for (auto& slab_sums : sums) slab_sums.carry();
-  }
-  cursor.step(kStageBytes);
-}
 
 }  // namespace megamoe::sm90

@@ -1,6 +1,7 @@
-"""An expert-parallel FP8 x MXFP4 mixture-of-experts layer as one kernel."""
+"""An expert-parallel mixture-of-experts layer, with MXFP4 or block-FP8 weights, as one kernel."""
 
 from megamoe import reference, unfused
+from megamoe._devices import use_backend
 from megamoe._version import __version__
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.failures import CallFailedError
@@ -8,9 +9,9 @@ from megamoe.fused import fp8_fp4_mega_moe, moe
 from megamoe.local import LocalRanks
 from megamoe.module import MegaMoE
 from megamoe.placement import map_experts, propose_placement, replica_table
-from megamoe.quantize import quantize_fp8, quantize_mxfp4
+from megamoe.quantize import quantize_block_fp8, quantize_fp8, quantize_mxfp4
 from megamoe.timeline import record_timeline
-from megamoe.weights import pack_weights, replace_expert, transform_weights_for_mega_moe, validate_mxfp4
+from megamoe.weights import pack_weights, replace_expert, transform_weights_for_mega_moe, validate_block_fp8, validate_mxfp4
 
 __all__ = [
     "CallFailedError",
@@ -24,6 +25,7 @@ __all__ = [
     "moe",
     "pack_weights",
     "propose_placement",
+    "quantize_block_fp8",
     "quantize_fp8",
     "quantize_mxfp4",
     "record_timeline",
@@ -32,5 +34,7 @@ __all__ = [
     "replica_table",
     "transform_weights_for_mega_moe",
     "unfused",
+    "use_backend",
+    "validate_block_fp8",
     "validate_mxfp4",
 ]

@@ -9,6 +9,7 @@ from megamoe import _native
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Tokens = torch.Tensor | Pair
+Inputs = tuple[Tokens, torch.Tensor, torch.Tensor]  # x, topk_idx and topk_weights
 
 ALIGNMENT_BYTES = 16
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -22,6 +22,11 @@ class BufferConfig:
     intermediate_hidden: int
     x_sf_format: str
     ring_rows: int | None
+    num_shared_experts: int = 1
+
+    @property
+    def widest_intermediate(self) -> int:
+        return self.intermediate_hidden * max(self.num_shared_experts, 1)
 
     def validate(self) -> None:
         check_range("the number of ranks", self.num_ranks, 1, _native.MAX_RANKS)
@@ -31,15 +36,15 @@ class BufferConfig:
         check_range("num_max_tokens_per_rank", self.num_max_tokens_per_rank, 1, _native.MAX_SLOTS // self.num_topk)
         check_features("hidden", self.hidden)
         check_features("intermediate_hidden", self.intermediate_hidden)
+        check_range("num_shared_experts", self.num_shared_experts, 0, _native.MAX_FEATURES // self.intermediate_hidden)
         check_choice("x_sf_format", self.x_sf_format, list(SCALE_FORMATS))
         if self.ring_rows is not None:
             check_range("ring_rows", self.ring_rows, _native.MAX_TILE_ROWS, _MAX_RING_ROWS, _native.MAX_TILE_ROWS)
 
     def shape(self, max_tokens: int | None = None) -> _native.Shape:
         tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
-        return _native.Shape(
-            self.num_ranks, self.num_experts, tokens, self.num_topk, self.hidden, self.intermediate_hidden
-        )
+        widths = self.hidden, self.intermediate_hidden, self.widest_intermediate
+        return _native.Shape(self.num_ranks, self.num_experts, tokens, self.num_topk, *widths)
 
     def layout(self) -> _native.Layout:
         shape = self.shape()

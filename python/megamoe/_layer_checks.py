@@ -1,10 +1,12 @@
 """Checks of a call's arguments against its buffer, shared by the fused and unfused paths."""
 
+from typing import NamedTuple
+
 import torch
 
 from megamoe._checks import FLOATS, Pair, Tokens, check_dense, check_tensor, check_tokens, k_blocks_in
 from megamoe.buffer import SymmBuffer
-from megamoe.weights import check_packed
+from megamoe.weights import WeightShape, check_packed, layer_shapes
 
 
 def check_buffer(buffer: SymmBuffer) -> None:
@@ -86,3 +88,47 @@ def check_biases(l1_bias: torch.Tensor | None, l2_bias: torch.Tensor | None, buf
         check_tensor("l1_bias", l1_bias, FLOATS, buffer.weight_shapes[0][:2], buffer.device)
     if l2_bias is not None:
         check_tensor("l2_bias", l2_bias, FLOATS, buffer.weight_shapes[1][:2], buffer.device)
+
+
+def check_shared_weights(l1: Pair | None, l2: Pair | None, buffer: SymmBuffer) -> tuple[WeightShape, WeightShape]:
+    """Returns their shapes."""
+    if l1 is None or l2 is None:
+        raise TypeError("one of shared_l1_weights and shared_l2_weights is None; pass both, or neither")
+    up = check_packed("shared_l1_weights", l1, buffer.device)
+    down = check_packed("shared_l2_weights", l2, buffer.device)
+    if up.experts > 1:
+        raise ValueError(
+            f"shared_l1_weights holds {up}, and only one shared expert is built; join them into a wider one, "
+            "with all the gates and then all the ups in l1, and side by side along K in l2"
+        )
+    intermediate = up.rows // 2
+    shapes = layer_shapes(1, buffer.hidden, intermediate)
+    if (up, down) != shapes and (up, down) != (shapes[0].padded(), shapes[1].padded()):
+        raise ValueError(
+            f"shared_l1_weights holds {up} and shared_l2_weights {down}; "
+            f"pass l1 before l2, both of one expert whose H is {buffer.hidden}"
+        )
+    if intermediate > buffer.config.widest_intermediate:
+        raise ValueError(
+            f"shared_l1_weights has I = {intermediate} but the buffer has room for {buffer.config.widest_intermediate}; "
+            f"create it on every rank with num_shared_experts={-(-intermediate // buffer.intermediate_hidden)}"
+        )
+    return shapes
+
+
+class LayerWeights(NamedTuple):
+    """All that a call takes of a layer."""
+
+    l1: Pair
+    l2: Pair
+    l1_bias: torch.Tensor | None = None
+    l2_bias: torch.Tensor | None = None
+    shared_l1: Pair | None = None
+    shared_l2: Pair | None = None
+
+    def check(self, buffer: SymmBuffer) -> tuple[WeightShape, WeightShape] | None:
+        """Returns the shared expert's shapes, if there is one."""
+        l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = self
+        check_layer_weights(l1, l2, buffer)
+        check_biases(l1_bias, l2_bias, buffer)
+        return None if shared_l1 is None and shared_l2 is None else check_shared_weights(shared_l1, shared_l2, buffer)

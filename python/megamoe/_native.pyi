@@ -12,6 +12,7 @@ BLOCK_K: int
 FEATURE_STEP: int
 BLOCK_ROWS: int
 BLOCK_BYTES: int
+FP8_BLOCK_BYTES: int
 ROW_ALIGNMENT: int
 MAX_EXPONENT_OFFSET: int
 WEIGHT_FORMAT_VERSION: int
@@ -24,7 +25,7 @@ def staged_position(row: int, k: int) -> int: ...
 
 class Shape:
     def __init__(
-        self, num_ranks: int, num_experts: int, max_tokens: int, topk: int, hidden: int, intermediate: int
+        self, num_ranks: int, num_experts: int, max_tokens: int, topk: int, hidden: int, intermediate: int, widest_intermediate: int
     ) -> None: ...
     def max_rows(self) -> int: ...
     def default_ring_rows(self) -> int: ...
@@ -38,6 +39,7 @@ class Layout:
     scratch_data: int
     calls_ended: int
     outbox: int
+    results: int
     x: int
     x_sf: int
     topk_idx: int
@@ -88,7 +90,7 @@ class Routing:
 
 class PackedWeights:
     def __init__(
-        self, blocks: int, row_scales: int, num_rows: int, k: int, gated: bool, bias: int, bias_is_bf16: bool
+        self, blocks: int, row_scales: int, num_rows: int, k: int, gated: bool, is_block_fp8: bool, bias: int, bias_is_bf16: bool
     ) -> None: ...
 
 class StagedRows:
@@ -110,7 +112,7 @@ class Activation:
 
 class Backend:
     def pack(
-        self, codes: int, exponents: int, num_experts: int, first_row: int, num_rows: int, packed: PackedWeights
+        self, codes: int, scales: int, num_experts: int, first_row: int, num_rows: int, packed: PackedWeights
     ) -> None: ...
     def map_experts(
         self, logical: Routing, topk: int, table: int, num_logical: int, num_physical: int, rank: int, physical: int
@@ -127,6 +129,7 @@ class Backend:
         y: int,
         statistics: int,
         timeline: Timeline,
+        shared: tuple[PackedWeights, PackedWeights] | None,
     ) -> None: ...
     def dispatch(
         self,
@@ -158,9 +161,11 @@ class Backend:
         activation: Activation,
         out: StagedRows,
     ) -> None: ...
-    def combine(self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int) -> None: ...
+    def combine(self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int, shared_rows: int) -> None: ...
 
 def cpu_backend() -> Backend: ...
 
 # Only in a build with nvcc.
-def cuda_backend(device: int, stream: int) -> Backend: ...
+PORTABLE_ARCHITECTURES: list[int]
+
+def cuda_backend(device: int, stream: int, portable: bool, shared_bytes_limit: int) -> Backend: ...

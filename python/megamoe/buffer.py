@@ -174,6 +174,7 @@ def get_symm_buffer_for_mega_moe(
     *,
     x_sf_format: str = "ue8m0",
     ring_rows: int | None = None,
+    num_shared_experts: int = 1,
 ) -> SymmBuffer:
     """Creates this rank's buffer. Every rank of `group` calls it together; None is a single rank.
 
@@ -184,7 +185,7 @@ def get_symm_buffer_for_mega_moe(
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     num_ranks = 1 if group is None else group.size()
     config = BufferConfig(
-        num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, x_sf_format, ring_rows
+        num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, x_sf_format, ring_rows, num_shared_experts
     )
 
     # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.

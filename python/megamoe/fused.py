@@ -4,14 +4,13 @@ import torch
 
 from megamoe import _native
 from megamoe._activation import make_activation
-from megamoe._checks import Pair, Tokens, check_choice, check_pair, check_tensor
+from megamoe._checks import Inputs, Pair, Tokens, check_choice, check_pair, check_tensor
 from megamoe._gradients import refuse_gradient
 from megamoe._layer_checks import (
-    check_biases,
+    LayerWeights,
     check_buffer,
     check_capacity,
     check_inputs,
-    check_layer_weights,
     check_output,
     check_staged_inputs,
     check_statistics,
@@ -20,8 +19,6 @@ from megamoe._layer_checks import (
 from megamoe._operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer, buffer_numbered
 from megamoe.weights import native_weights
-
-Biases = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
 def moe(
@@ -40,6 +37,8 @@ def moe(
     fast_math: bool = True,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
+    shared_l1_weights: Pair | None = None,
+    shared_l2_weights: Pair | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Runs the layer on this rank's tokens, and returns BF16 [tokens, H].
@@ -48,20 +47,22 @@ def moe(
     `quantize_fp8`. An id outside [0, num_experts) marks an unused slot.
     """
     statistics = cumulative_local_expert_recv_stats
-    layer = (x, topk_idx, topk_weights, l1_weights, l2_weights, buffer)
     if not torch.compiler.is_compiling():
         y = _run(
-            *layer,
+            (x, topk_idx, topk_weights),
+            LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
+            buffer,
             statistics,
-            (l1_bias, l2_bias),
             make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
             out,
         )
         return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
     y = torch.ops.megamoe.moe(
-        *operator_arguments(*layer),
+        *operator_arguments(x, topk_idx, topk_weights, l1_weights, l2_weights, buffer),
         statistics,
         *(None if bias is None else bias.detach() for bias in (l1_bias, l2_bias)),
+        *(shared_l1_weights or (None, None)),
+        *(shared_l2_weights or (None, None)),
         activation=activation,
         activation_clamp=activation_clamp,
         activation_alpha=activation_alpha,
@@ -103,6 +104,10 @@ def _operator(
     cumulative_local_expert_recv_stats: torch.Tensor | None,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
+    shared_l1_blocks: torch.Tensor | None = None,
+    shared_l1_row_scales: torch.Tensor | None = None,
+    shared_l2_blocks: torch.Tensor | None = None,
+    shared_l2_row_scales: torch.Tensor | None = None,
     *,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
@@ -110,15 +115,14 @@ def _operator(
     activation_beta: float = 0.0,
     fast_math: bool = True,
 ) -> torch.Tensor:
+    tokens = x if x_sf is None else (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x, x_sf)
+    shared_l1 = _optional_pair("shared_l1", shared_l1_blocks, shared_l1_row_scales)
+    shared_l2 = _optional_pair("shared_l2", shared_l2_blocks, shared_l2_row_scales)
     return _run(
-        x if x_sf is None else (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x, x_sf),
-        topk_idx,
-        topk_weights,
-        (l1_blocks, l1_row_scales),
-        (l2_blocks, l2_row_scales),
+        (tokens, topk_idx, topk_weights),
+        LayerWeights((l1_blocks, l1_row_scales), (l2_blocks, l2_row_scales), l1_bias, l2_bias, shared_l1, shared_l2),
         buffer_numbered(buffer_number),
         cumulative_local_expert_recv_stats,
-        (l1_bias, l2_bias),
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
         None,
     )
@@ -129,21 +133,23 @@ def _(x: torch.Tensor, *arguments: object, **options: object) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=torch.bfloat16)
 
 
+def _optional_pair(name: str, blocks: torch.Tensor | None, row_scales: torch.Tensor | None) -> Pair | None:
+    if blocks is None and row_scales is None:
+        return None
+    return check_pair(name, (blocks, row_scales), f"pass both {name}_blocks and {name}_row_scales")
+
+
 def _run(
-    x: Tokens,
-    topk_idx: torch.Tensor,
-    topk_weights: torch.Tensor,
-    l1_weights: Pair,
-    l2_weights: Pair,
+    inputs: Inputs,
+    weights: LayerWeights,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
-    biases: Biases,
     activation: _native.Activation,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     check_buffer(buffer)
-    y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
-    _launch(y, (x, topk_idx, topk_weights), (l1_weights, l2_weights), buffer, statistics, biases, activation)
+    y = make_output(out, check_inputs(*inputs, buffer), buffer)
+    _launch(y, inputs, weights, buffer, statistics, activation)
     return y
 
 
@@ -162,6 +168,8 @@ def fp8_fp4_mega_moe(
     fast_math: bool = True,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
+    shared_l1_weights: Pair | None = None,
+    shared_l2_weights: Pair | None = None,
 ) -> None:
     """Runs the layer on the first len(y) rows of the buffer's x, x_sf, topk_idx and topk_weights, into y."""
     check_buffer(buffer)
@@ -173,32 +181,31 @@ def fp8_fp4_mega_moe(
     _launch(
         y,
         inputs,
-        (l1_weights, l2_weights),
+        LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
         buffer,
         statistics,
-        (l1_bias, l2_bias),
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
     )
 
 
 def _launch(
     y: torch.Tensor,
-    inputs: tuple[Tokens, torch.Tensor, torch.Tensor],
-    weights: tuple[Pair, Pair],
+    inputs: Inputs,
+    weights: LayerWeights,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
-    biases: Biases,
     activation: _native.Activation,
 ) -> None:
-    check_layer_weights(*weights, buffer)
-    check_biases(*biases, buffer)
+    shared_shapes = weights.check(buffer)
     check_statistics(statistics, buffer)
     x, topk_idx, topk_weights = inputs
+    l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
     operands = Operands()
-    up = native_weights(weights[0], buffer.weight_shapes[0], operands.bias(biases[0]))
-    down = native_weights(weights[1], buffer.weight_shapes[1], operands.bias(biases[1]))
+    up = native_weights(l1, buffer.weight_shapes[0], operands.bias(l1_bias))
+    down = native_weights(l2, buffer.weight_shapes[1], operands.bias(l2_bias))
+    shared = None
+    if shared_shapes and shared_l1 and shared_l2:
+        shared = native_weights(shared_l1, shared_shapes[0]), native_weights(shared_l2, shared_shapes[1])
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
-    outputs = y.data_ptr(), optional_address(statistics)
-    buffer.run(
-        lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *outputs, buffer.timeline)
-    )
+    rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared
+    buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))

@@ -40,6 +40,7 @@ class LocalRanks:
         *,
         x_sf_format: str = "ue8m0",
         ring_rows: int | None = None,
+        num_shared_experts: int = 1,
     ) -> None:
         config = BufferConfig(
             num_ranks,
@@ -50,6 +51,7 @@ class LocalRanks:
             intermediate_hidden,
             x_sf_format,
             ring_rows,
+            num_shared_experts,
         )
         self.device = check_set_up(config, device, timeout_s)
         workers = resolve_num_sms(num_sms, self.device, ranks_sharing=num_ranks)

@@ -8,19 +8,21 @@ import torch
 from megamoe import _collectives, _moves, symmetric
 from megamoe._activation import make_activation
 from megamoe._checks import FLOATS, Pair, Tokens, check_choice, check_range, check_tensor, check_tokens, is_dense
-from megamoe._layer_checks import check_biases, check_buffer, check_layer_weights, check_routing
+from megamoe._layer_checks import LayerWeights, check_buffer, check_routing
 from megamoe.buffer import SymmBuffer
 from megamoe.fused import moe
 from megamoe.placement import Placement, check_placement, map_experts, propose_placement, replica_table
-from megamoe.weights import PROJECTIONS, packed_shape, replace_expert
+from megamoe.weights import ENCODINGS, PROJECTIONS, encoding_of, packed_shape, replace_expert
+
+_PACKED = ("l1", "l2", "shared_l1", "shared_l2")
 
 
 class MegaMoE(torch.nn.Module):
     """Holds this rank's packed experts, without copying them. Any number of layers may share `buffer`.
 
-    With no weights, the experts are zero until `load_state_dict` or `replace_expert` fills them. `placement` gives
-    the logical expert in each of the buffer's slots, on all ranks: a layer that has one takes logical ids, and its
-    experts can move.
+    With no weights, the experts are zero, in `encoding`, until `load_state_dict` or `replace_expert` fills them.
+    `placement` gives the logical expert in each of the buffer's slots, on all ranks: a layer that has one takes
+    logical ids, and its experts can move.
     """
 
     # The state. Users store these names and formats, so a change needs a migration.
@@ -30,6 +32,10 @@ class MegaMoE(torch.nn.Module):
     l2_row_scales: torch.Tensor
     l1_bias: torch.Tensor | None
     l2_bias: torch.Tensor | None
+    shared_l1_blocks: torch.Tensor | None
+    shared_l1_row_scales: torch.Tensor | None
+    shared_l2_blocks: torch.Tensor | None
+    shared_l2_row_scales: torch.Tensor | None
     slots: torch.Tensor  # int64: this rank's first slot, and the number of slots on all ranks
     placement: torch.Tensor | None
 
@@ -49,12 +55,15 @@ class MegaMoE(torch.nn.Module):
         fast_math: bool = True,
         l1_bias: torch.Tensor | None = None,
         l2_bias: torch.Tensor | None = None,
+        shared_l1_weights: Pair | None = None,
+        shared_l2_weights: Pair | None = None,
         placement: Placement | None = None,
+        encoding: str = "mxfp4",
     ) -> None:
         super().__init__()
         check_buffer(buffer)
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
-        check_biases(l1_bias, l2_bias, buffer)
+        check_choice("encoding", encoding, ENCODINGS)
         experts = None if placement is None else check_placement(placement, buffer.num_experts)
         self.buffer = buffer
         self.activation, self.activation_clamp, self.fast_math = activation, activation_clamp, fast_math
@@ -65,13 +74,13 @@ class MegaMoE(torch.nn.Module):
         device = buffer.device
         with torch.inference_mode(False):  # These are written later, perhaps outside that mode.
             if l1_weights is None and l2_weights is None:
-                l1_weights, l2_weights = (shape.zeros(device) for shape in buffer.weight_shapes)
+                l1_weights, l2_weights = (shape.zeros(device, encoding) for shape in buffer.weight_shapes)
             if l1_weights is None or l2_weights is None:
                 raise TypeError("one of l1_weights and l2_weights is None; pass both, or neither")
-            check_layer_weights(l1_weights, l2_weights, buffer)
-            for name, (blocks, row_scales) in (("l1", l1_weights), ("l2", l2_weights)):
-                self.register_buffer(f"{name}_blocks", blocks.detach())
-                self.register_buffer(f"{name}_row_scales", row_scales.detach())
+            LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights).check(buffer)
+            for name, pair in zip(_PACKED, (l1_weights, l2_weights, shared_l1_weights, shared_l2_weights), strict=True):
+                self.register_buffer(f"{name}_blocks", None if pair is None else pair[0].detach())
+                self.register_buffer(f"{name}_row_scales", None if pair is None else pair[1].detach())
             for name, bias in (("l1_bias", l1_bias), ("l2_bias", l2_bias)):
                 self.register_buffer(name, None if bias is None else _as_the_kernel_reads(bias))
             self.register_buffer("slots", torch.tensor([self._first_slot, buffer.num_experts], device=device))
@@ -88,6 +97,18 @@ class MegaMoE(torch.nn.Module):
     @property
     def l2_weights(self) -> Pair:
         return self.l2_blocks, self.l2_row_scales
+
+    @property
+    def shared_l1_weights(self) -> Pair | None:
+        return self._pair("shared_l1")
+
+    @property
+    def shared_l2_weights(self) -> Pair | None:
+        return self._pair("shared_l2")
+
+    def _pair(self, name: str) -> Pair | None:
+        blocks = getattr(self, f"{name}_blocks")
+        return None if blocks is None else (blocks, getattr(self, f"{name}_row_scales"))
 
     def local_experts(self) -> list[int]:
         """The logical expert in each of this rank's slots."""
@@ -115,6 +136,8 @@ class MegaMoE(torch.nn.Module):
             fast_math=self.fast_math,
             l1_bias=self.l1_bias,
             l2_bias=self.l2_bias,
+            shared_l1_weights=self.shared_l1_weights,
+            shared_l2_weights=self.shared_l2_weights,
             out=out,
         )
 
@@ -237,25 +260,37 @@ class MegaMoE(torch.nn.Module):
                 f"{prefix}slots says that the state starts at slot {saved[0]} of {saved[1]}, but this rank starts at "
                 f"{self._first_slot} of {self.buffer.num_experts}; load each rank's own state"
             )
-        has_weights = False
-        for name, wanted in zip(("l1", "l2"), self.buffer.weight_shapes, strict=True):
-            keys = f"{prefix}{name}_blocks", f"{prefix}{name}_row_scales"
-            if keys[0] in state and keys[1] in state:
-                has_weights = True
-                found = packed_shape(" with ".join(keys), (state[keys[0]], state[keys[1]]))
-                if found != wanted.padded():
-                    raise ValueError(f"{keys[0]} holds {found} but the layer needs {wanted}; load a state that fits")
-        for name in ("l1_bias", "l2_bias", "placement") if has_weights else ():
-            if (prefix + name in state) != (getattr(self, name) is not None):
-                remedy = f'state["{prefix}{name}"]' if prefix + name in state else "None"
-                raise ValueError(
-                    f"only one of the state and the layer has {prefix}{name}; make it with {name}={remedy}"
-                )
+        if any([self._check_saved_weights(state, prefix, name) for name in _PACKED]):
+            for name in ("l1_bias", "l2_bias", "placement", "shared_l1_blocks"):
+                self._check_both_have(state, prefix, name)
         saved_placement = state.get(prefix + "placement")
         experts = None if saved_placement is None or self.placement is None else self._check_new(saved_placement)
         super()._load_from_state_dict(state, prefix, *arguments)
         if experts is not None:
             self._set_placement(experts)
+
+    def _check_saved_weights(self, state: dict[str, Any], prefix: str, name: str) -> bool:
+        """Returns whether the state and the layer both have them."""
+        keys, own = (f"{prefix}{name}_blocks", f"{prefix}{name}_row_scales"), self._pair(name)
+        if own is None or keys[0] not in state or keys[1] not in state:
+            return False
+        saved = state[keys[0]], state[keys[1]]
+        found, wanted = packed_shape(" with ".join(keys), saved), packed_shape(name, own)
+        if found != wanted:
+            raise ValueError(f"{keys[0]} holds {found} but the layer needs {wanted}; load a state that fits")
+        if encoding_of(saved) != encoding_of(own):
+            raise ValueError(
+                f"{keys[0]} is {encoding_of(saved)} but the layer's is {encoding_of(own)}; "
+                f"make the layer from the state's own tensors, or an empty one with encoding={encoding_of(saved)!r}"
+            )
+        return True
+
+    def _check_both_have(self, state: dict[str, Any], prefix: str, name: str) -> None:
+        if (prefix + name in state) != (getattr(self, name) is not None):
+            remedy = f'{name}=state["{prefix}{name}"]' if prefix + name in state else f"{name}=None"
+            if name.startswith("shared"):
+                remedy = f"{'the' if prefix + name in state else 'no'} shared_l1_weights and shared_l2_weights"
+            raise ValueError(f"only one of the state and the layer has {prefix}{name}; make it with {remedy}")
 
     def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Keeps `model.half()` and the like from rounding the row scales and biases, by showing them as integers."""
@@ -272,7 +307,8 @@ class MegaMoE(torch.nn.Module):
         return (
             f"{buffer.num_local_experts} of {buffer.num_experts} experts, hidden={buffer.hidden}, "
             f"intermediate={buffer.intermediate_hidden}, topk={buffer.num_topk}, activation={self.activation}, "
-            f"activation_clamp={self.activation_clamp}, bias={self.l1_bias is not None or self.l2_bias is not None}"
+            f"activation_clamp={self.activation_clamp}, bias={self.l1_bias is not None or self.l2_bias is not None}, "
+            f"encoding={encoding_of(self.l1_weights)}, shared_expert={self.shared_l1_blocks is not None}"
         )
 
 

@@ -1,9 +1,11 @@
 """Quantizers for weights and tokens, in plain PyTorch."""
 
+from collections.abc import Iterator
+
 import torch
 
-from megamoe._checks import FLOATS, Pair, check_choice, check_tensor
-from megamoe._native import BLOCK_K, FEATURE_STEP, GROUP_K
+from megamoe._checks import FLOATS, Pair, check_choice, check_tensor, k_blocks_in
+from megamoe._native import BLOCK_K, BLOCK_ROWS, FEATURE_STEP, GROUP_K
 
 SCALE_FORMATS = {"ue8m0": torch.int32, "fp32": torch.float32}
 
@@ -62,6 +64,19 @@ def round_to_fp8(values: torch.Tensor, group_size: int, powers_of_two: bool) -> 
     return scaled.to(torch.float8_e4m3fn), scales
 
 
+def _finite_chunks(weights: torch.Tensor, encoding: str) -> Iterator[tuple[slice, torch.Tensor]]:
+    """A few experts at a time, in FP32."""
+    experts, rows, k = weights.shape
+    step = max(1, (_CPU_CHUNK_VALUES if weights.is_cpu else _CHUNK_VALUES) // max(1, rows * k))
+    for first in range(0, experts, step):
+        chunk = slice(first, first + step)
+        part = weights[chunk].float()
+        if not part.isfinite().all():
+            expert, row = (~part.isfinite()).any(2).nonzero()[0].tolist()
+            raise ValueError(f"weights[{first + expert}, {row}] holds NaN or infinity; {encoding} needs finite weights")
+        yield chunk, part
+
+
 @torch.no_grad()
 def quantize_mxfp4(weights: torch.Tensor) -> Pair:
     """Rounds [experts, N, K] weights to uint8 codes [experts, N, K / 2] and exponents [experts, N, K / 32].
@@ -74,16 +89,34 @@ def quantize_mxfp4(weights: torch.Tensor) -> Pair:
         raise ValueError(f"weights has K = {k}; pad it to a positive multiple of {GROUP_K}")
     codes = weights.new_empty((experts, rows, k // 2), dtype=torch.uint8)
     exponents = weights.new_empty((experts, rows, k // GROUP_K), dtype=torch.uint8)
-    step = max(1, (_CPU_CHUNK_VALUES if weights.is_cpu else _CHUNK_VALUES) // max(1, rows * k))
-    for first in range(0, experts, step):
-        chunk = slice(first, first + step)
-        part = weights[chunk].float()
-        if not part.isfinite().all():
-            expert, row = (~part.isfinite()).any(2).nonzero()[0].tolist()
-            raise ValueError(f"weights[{first + expert}, {row}] holds NaN or infinity; MXFP4 needs finite weights")
+    for chunk, part in _finite_chunks(weights, "MXFP4"):
         codes[chunk], scales = round_to_fp4(part, GROUP_K, powers_of_two=True)
         exponents[chunk] = exponent_bytes(scales)
     return codes, exponents
+
+
+@torch.no_grad()
+def quantize_block_fp8(weights: torch.Tensor) -> Pair:
+    """Rounds [experts, N, K] weights to E4M3, with an FP32 scale for each block of 128 x 128, or what is left of one.
+
+    Each block's largest value becomes 448.
+    """
+    experts, rows, k = check_tensor("weights", weights, FLOATS, ("experts", "N", "K")).shape
+    if rows == 0 or k == 0:
+        raise ValueError(f"weights has shape {list(weights.shape)}; pass matrices that are not empty")
+    grid = k_blocks_in(rows), k_blocks_in(k)
+    codes = weights.new_empty(weights.shape, dtype=torch.float8_e4m3fn)
+    scales = weights.new_empty((experts, *grid), dtype=torch.float32)
+    for chunk, part in _finite_chunks(weights, "block FP8"):
+        whole = torch.nn.functional.pad(part, (0, -k % BLOCK_K, 0, -rows % BLOCK_ROWS))
+        blocks = whole.reshape(-1, grid[0], BLOCK_ROWS, grid[1], BLOCK_K).transpose(2, 3)
+        rounded, block_scales = round_to_fp8(blocks.flatten(3), BLOCK_ROWS * BLOCK_K, powers_of_two=False)
+        codes[chunk] = rounded.view(blocks.shape).transpose(2, 3).reshape(whole.shape)[:, :rows, :k]
+        scales[chunk] = block_scales[..., 0]
+    return codes, scales
+
+
+QUANTIZERS = {"mxfp4": quantize_mxfp4, "block_fp8": quantize_block_fp8}
 
 
 @torch.no_grad()

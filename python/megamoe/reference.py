@@ -32,6 +32,17 @@ def dequantize_mxfp4(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return _scaled(torch.tensor(_FP4_VALUES, dtype=torch.float64, device=codes.device)[nibbles], scales)
 
 
+def dequantize_block_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """[..., N, K] E4M3 values, with a scale for each 128 x 128, as float64."""
+    factors = scales.float().double().repeat_interleave(128, -2).repeat_interleave(128, -1)
+    return values.double() * factors[..., : values.shape[-2], : values.shape[-1]]
+
+
+def dequantize_weights(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """MXFP4 or block FP8, by the dtype of the codes."""
+    return (dequantize_block_fp8 if codes.dtype == torch.float8_e4m3fn else dequantize_mxfp4)(codes, scales)
+
+
 def dequantize_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """E4M3 rows as float64, with packed UE8M0 scales or FP32 ones for each 128 or each equal part of the row."""
     return _scaled(values.double(), scales)
@@ -61,7 +72,7 @@ def activate(
 
 
 def _project(rows: torch.Tensor, weights: _Pair, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
-    product = rows @ dequantize_mxfp4(weights[0][expert], weights[1][expert]).T
+    product = rows @ dequantize_weights(weights[0][expert], weights[1][expert]).T
     return product if bias is None else product + bias[expert].double()
 
 
@@ -79,14 +90,23 @@ def moe(
     activation_beta: float = 0.0,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
+    shared_l1_weights: _Pair | None = None,
+    shared_l2_weights: _Pair | None = None,
     first_expert: int = 0,
 ) -> torch.Tensor:
-    """What the experts in unpacked MXFP4 `w1` and `w2` add to each token, as float64 [tokens, H].
+    """What the experts in unpacked `w1` and `w2` add to each token, as float64 [tokens, H].
 
-    They have ids from `first_expert` on, and other ids add nothing. The layer is the sum over ranks.
+    They have ids from `first_expert` on, and other ids add nothing. The layer is the sum over ranks, one of
+    which is given the shared expert, also unpacked.
     """
     tokens = x.double() if isinstance(x, torch.Tensor) else dequantize_fp8(*x)
     y = torch.zeros_like(tokens)
+    function = activation, activation_clamp, activation_alpha, activation_beta
+    if (shared_l1_weights is None) != (shared_l2_weights is None):
+        raise TypeError("one of shared_l1_weights and shared_l2_weights is None; pass both, or neither")
+    if shared_l1_weights is not None and shared_l2_weights is not None:
+        up, down = (dequantize_weights(*pair).squeeze(0) for pair in (shared_l1_weights, shared_l2_weights))
+        y += activate(tokens @ up.T, *function) @ down.T
     for expert in range(len(w1[0])):
         chosen = topk_idx == first_expert + expert
         rows = chosen.any(1)
@@ -94,6 +114,6 @@ def moe(
             continue
         weights = torch.where(chosen, topk_weights.double(), 0).sum(1, keepdim=True)
         gate_up = _project(tokens[rows], w1, l1_bias, expert)
-        hidden = activate(gate_up, activation, activation_clamp, activation_alpha, activation_beta)
+        hidden = activate(gate_up, *function)
         y[rows] += weights[rows] * _project(hidden, w2, l2_bias, expert)
     return y

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair
+from megamoe._checks import Pair, k_blocks_in
 from megamoe.buffer import SymmBuffer
 
 # Against the float64 reference. Rounding the activations costs about 3e-2, and the tokens too about 4.6e-2.
 REFERENCE_LIMIT = 6e-2
 
 _FP4_RMS = 2.93  # of uniformly random codes
+_FP8_RMS = 90  # of normal weights whose largest in a block is near 448
 _FLUSH_BYTES = 256 << 20
 
 
@@ -34,10 +35,21 @@ def random_mxfp4(experts: int, rows: int, k: int, generator: torch.Generator) ->
     return codes, torch.randint(top - 2, top + 1, shape, dtype=torch.uint8, device=device, generator=generator)
 
 
-def random_experts(experts: int, hidden: int, intermediate: int, generator: torch.Generator) -> tuple[Pair, Pair]:
-    return random_mxfp4(experts, 2 * intermediate, hidden, generator), random_mxfp4(
-        experts, hidden, intermediate, generator
-    )
+def random_block_fp8(experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
+    """Like `random_mxfp4`. The scales span a factor of four, and are no powers of two."""
+    device = generator.device
+    codes = torch.empty((experts, rows, k), dtype=torch.float8_e4m3fn, device=device)
+    for expert in codes:
+        expert.copy_((_FP8_RMS * torch.randn(rows, k, device=device, generator=generator)).clamp_(-448, 448))
+    spread = 4 ** -torch.rand(experts, k_blocks_in(rows), k_blocks_in(k), device=device, generator=generator)
+    return codes, spread * (4 / (_FP8_RMS * math.sqrt(k)))
+
+
+def random_experts(
+    experts: int, hidden: int, intermediate: int, generator: torch.Generator, encoding: str = "mxfp4"
+) -> tuple[Pair, Pair]:
+    make = {"mxfp4": random_mxfp4, "block_fp8": random_block_fp8}[encoding]
+    return make(experts, 2 * intermediate, hidden, generator), make(experts, hidden, intermediate, generator)
 
 
 def random_inputs(

@@ -6,6 +6,7 @@ other rows hold is unspecified. Nothing here waits for the device, so all of it 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -25,11 +26,10 @@ from megamoe._checks import (
 from megamoe._devices import backend_for, require_supported, resolve_num_sms
 from megamoe._gradients import refuse_gradient
 from megamoe._layer_checks import (
-    check_biases,
+    LayerWeights,
     check_buffer,
     check_capacity,
     check_inputs,
-    check_layer_weights,
     check_statistics,
     make_output,
 )
@@ -47,6 +47,7 @@ __all__ = [
     "dispatch",
     "grouped_gemm",
     "moe",
+    "shared_expert",
     "stage_tokens",
     "swiglu",
 ]
@@ -200,10 +201,30 @@ def swiglu(
     return staged
 
 
-def combine(
-    rows: torch.Tensor, dispatched: Dispatched, buffer: SymmBuffer, *, out: torch.Tensor | None = None
+def shared_expert(
+    x: Tokens, l1_weights: Pair, l2_weights: Pair, *, num_sms: int | None = None, **activation: Any
 ) -> torch.Tensor:
-    """Sends BF16 [rows, H] home and sums each token's rows, applying no weights. Every rank must call."""
+    """One expert on every token, as BF16 [tokens, H]. `activation` is the keywords of `swiglu`."""
+    tokens = stage_tokens(x)
+    num_rows, device = tokens.num_rows, tokens.codes.device
+    counts = torch.full((1,), num_rows, dtype=torch.int32, device=device)
+    ones = torch.ones(num_rows + 1, dtype=torch.float32, device=device)[1:]  # A rank with no tokens loads the fill too.
+    hidden = swiglu(grouped_gemm(tokens, l1_weights, counts, num_sms=num_sms), ones, counts, **activation)
+    return grouped_gemm(hidden, l2_weights, counts, num_sms=num_sms)
+
+
+def combine(
+    rows: torch.Tensor,
+    dispatched: Dispatched,
+    buffer: SymmBuffer,
+    *,
+    shared_rows: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Sends BF16 [rows, H] home and sums each token's rows, applying no weights. Every rank must call.
+
+    `shared_rows`, from `shared_expert`, is added last.
+    """
     check_buffer(buffer)
     if not isinstance(dispatched, Dispatched):
         raise TypeError(f"dispatched is a {type(dispatched).__name__}; pass the result of megamoe.unfused.dispatch")
@@ -216,6 +237,8 @@ def combine(
     check_tensor("dispatched.topk_idx", topk_idx, [torch.int64, torch.int32], ("tokens", buffer.num_topk), device)
     check_capacity("dispatched.topk_idx", len(topk_idx), buffer)
     check_tensor("rows", rows, [torch.bfloat16], (num_rows, buffer.hidden), device)
+    if shared_rows is not None:
+        check_tensor("shared_rows", shared_rows, [torch.bfloat16], (len(topk_idx), buffer.hidden), device)
     y = make_output(out, len(topk_idx), buffer)
     operands = Operands()
     buffer.run(
@@ -226,6 +249,7 @@ def combine(
             grouping=operands.grouping(dispatched.rows_per_expert, num_rows),
             routing=operands.routing(topk_idx, None, len(topk_idx)),
             y=y.data_ptr(),
+            shared_rows=0 if shared_rows is None else operands.address(shared_rows),
         )
     )
     return y
@@ -247,32 +271,36 @@ def moe(
     fast_math: bool = True,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
+    shared_l1_weights: Pair | None = None,
+    shared_l2_weights: Pair | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`megamoe.moe` as five launches."""
+    """`megamoe.moe` as five launches, after those of `shared_expert`."""
     # The later steps' arguments are checked first: peers cannot take back a dispatch.
     check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
-    check_layer_weights(l1_weights, l2_weights, buffer)
-    check_biases(l1_bias, l2_bias, buffer)
+    LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights).check(buffer)
     make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+    function: dict[str, Any] = {
+        "activation": activation,
+        "activation_clamp": activation_clamp,
+        "activation_alpha": activation_alpha,
+        "activation_beta": activation_beta,
+        "fast_math": fast_math,
+    }
 
+    shared_rows = None
+    if shared_l1_weights and shared_l2_weights:
+        shared_rows = shared_expert(x, shared_l1_weights, shared_l2_weights, num_sms=buffer.num_sms, **function)
     received = dispatch(
         x, topk_idx, topk_weights, buffer, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats
     )
     counts = received.rows_per_expert
-    hidden = swiglu(
-        grouped_gemm(received.tokens, l1_weights, counts, num_sms=buffer.num_sms, bias=l1_bias),
-        received.routing_weights,
-        counts,
-        activation=activation,
-        activation_clamp=activation_clamp,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        fast_math=fast_math,
-    )
+    gate_up = grouped_gemm(received.tokens, l1_weights, counts, num_sms=buffer.num_sms, bias=l1_bias)
+    hidden = swiglu(gate_up, received.routing_weights, counts, **function)
+    del gate_up
     rows = grouped_gemm(
         hidden, l2_weights, counts, num_sms=buffer.num_sms, bias=l2_bias, bias_factors=received.routing_weights
     )
-    combine(rows, received, buffer, out=y)
+    combine(rows, received, buffer, shared_rows=shared_rows, out=y)
     return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)

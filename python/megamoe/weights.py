@@ -1,8 +1,6 @@
-"""From MXFP4 checkpoints to packed weights. csrc/core/weight_layout.h defines the bytes."""
+"""From stored weights to packed ones. csrc/core/weight_layout.h defines the bytes."""
 
 import functools
-import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,7 +12,6 @@ from megamoe._checks import (
     check_choice,
     check_dense,
     check_device,
-    check_features,
     check_pair,
     check_range,
     check_tensor,
@@ -22,22 +19,24 @@ from megamoe._checks import (
     k_blocks_in,
 )
 from megamoe._devices import backend_for, require_supported
-from megamoe._native import (
-    BLOCK_BYTES,
-    BLOCK_K,
-    BLOCK_ROWS,
-    FEATURE_STEP,
-    GROUP_K,
-    MAX_EXPONENT_OFFSET,
-    WEIGHT_FORMAT_VERSION,
-)
+from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS, FEATURE_STEP, FP8_BLOCK_BYTES, WEIGHT_FORMAT_VERSION
 from megamoe._operands import Operands
-from megamoe.quantize import exponent_bytes, is_ue8m0, quantize_mxfp4
+from megamoe._stored_weights import (
+    check_matrices,
+    check_stored,
+    expert_chunks,
+    is_block_fp8,
+    plain_scales,
+    validate_stored,
+    with_expert_dimension,
+)
+from megamoe._stored_weights import validate_block_fp8 as validate_block_fp8
+from megamoe._stored_weights import validate_mxfp4 as validate_mxfp4
+from megamoe.quantize import QUANTIZERS
 
-_CODE_DTYPES = (torch.uint8, torch.int8)
-_SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu, torch.float32, torch.int32)
-_CHUNK_BYTES = 32 << 20  # of codes, which bounds the temporary memory
 PROJECTIONS = ("gate", "up", "gate_up", "down")
+BYTES_PER_BLOCK = {"mxfp4": BLOCK_BYTES, "block_fp8": FP8_BLOCK_BYTES}
+ENCODINGS = tuple(BYTES_PER_BLOCK)
 _PACK_IT = "pass the result of megamoe.transform_weights_for_mega_moe"
 
 
@@ -47,19 +46,19 @@ class WeightShape(NamedTuple):
     k: int
     gated: bool
 
-    def packed_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """They state the format version and the gating, where a call can check them without reading the device."""
+    def packed_sizes(self, encoding: str = "mxfp4") -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """They state the format version, encoding and gating, which a call can so check without reading the device."""
         halves = 2 if self.gated else 1
-        blocks = (self.experts, -(-self.rows // BLOCK_ROWS), k_blocks_in(self.k), BLOCK_BYTES)
+        blocks = (self.experts, -(-self.rows // BLOCK_ROWS), k_blocks_in(self.k), BYTES_PER_BLOCK[encoding])
         return blocks, (self.experts, WEIGHT_FORMAT_VERSION, halves, self.rows // halves)
 
     def padded(self) -> "WeightShape":
         """What packed weights say of themselves. A layer's true K is the other projection's N."""
         return self._replace(k=k_blocks_in(self.k) * BLOCK_K)
 
-    def zeros(self, device: torch.device) -> Pair:
+    def zeros(self, device: torch.device, encoding: str = "mxfp4") -> Pair:
         """Packed weights that are all zero."""
-        blocks, row_scales = self.packed_sizes()
+        blocks, row_scales = self.packed_sizes(encoding)
         return (
             torch.zeros(blocks, dtype=torch.uint8, device=device),
             torch.zeros(row_scales, dtype=torch.float32, device=device),
@@ -74,92 +73,40 @@ def layer_shapes(experts: int, hidden: int, intermediate: int) -> tuple[WeightSh
     return WeightShape(experts, 2 * intermediate, hidden, gated=True), WeightShape(experts, hidden, intermediate, False)
 
 
-def _scale_columns(scales: torch.Tensor, k: int) -> int:
-    return k_blocks_in(k) if scales.dtype == torch.int32 else k // GROUP_K
+def encoding_of(packed: Pair) -> str:
+    return _encoding_with(packed[0].shape[3])
 
 
-def _check_mxfp4(name: str, weights: Pair, gated: bool) -> WeightShape:
-    codes, scales = check_pair(name, weights, "pass (codes, scales), as megamoe.quantize_mxfp4 returns them")
-    check_tensor(f"{name} codes", codes, _CODE_DTYPES, ("experts", "N", "K / 2"))
-    shape = WeightShape(len(codes), codes.shape[1], 2 * codes.shape[2], gated)
-    check_range(f"the number of experts in {name}", shape.experts, 1, _native.MAX_EXPERTS)
-    check_features(f"K of {name}", shape.k)
-    step = FEATURE_STEP * (2 if gated else 1)
-    check_range(f"N of {name}", shape.rows, step, 2 * _native.MAX_FEATURES, step)
-    sizes = (*codes.shape[:2], _scale_columns(scales, shape.k))
-    check_tensor(f"{name} scales", scales, _SCALE_DTYPES, sizes, codes.device)
-    return shape
+def _encoding_with(block_bytes: int) -> str:
+    return "block_fp8" if block_bytes == FP8_BLOCK_BYTES else "mxfp4"
 
 
-def _expert_chunks(codes: torch.Tensor) -> Iterator[slice]:
-    step = max(1, _CHUNK_BYTES // codes[0].numel())
-    return (slice(first, first + step) for first in range(0, len(codes), step))
-
-
-def _exponent_bytes(scales: torch.Tensor, k: int) -> torch.Tensor:
-    if scales.dtype == torch.float32:
-        return exponent_bytes(scales)
-    # Flat, because a dimension of size 1 may keep a stride that a change of dtype refuses.
-    flat = scales.clone(memory_format=torch.contiguous_format).view(-1)
-    return flat.view(torch.uint8).view(*scales.shape[:2], -1)[..., : k // GROUP_K]
-
-
-@torch.no_grad()
-def validate_mxfp4(weights: Pair, name: str = "weights") -> int:
-    """Raises on a scale that MXFP4 cannot hold. Warns of groups that packing re-rounds, and counts them.
-
-    It reads the values, so it waits for the device.
-    """
-    _check_mxfp4(name, weights, gated=False)
-    codes, scales = weights
-    rerounded = 0
-    for chunk in _expert_chunks(codes):
-        part = scales[chunk]
-        exponents = _exponent_bytes(part, 2 * codes.shape[2])
-        invalid = exponents == 255
-        if part.dtype == torch.float32:
-            invalid |= ~is_ue8m0(part)
-        if invalid.any():
-            expert, row, group = invalid.nonzero()[0].tolist()
-            value = part[expert, row, group].item() if part.dtype == torch.float32 else "byte 255, which is NaN"
-            raise ValueError(
-                f"{name} has the scale {value} at expert {chunk.start + expert}, row {row}, group {group}; "
-                "every scale must be a power of two from 2^-127 to 2^127"
-            )
-        in_use = (codes[chunk].view(torch.uint8) & 0x77).unflatten(2, (-1, GROUP_K // 2)).amax(3) > 0
-        largest = (exponents * in_use).amax(2, keepdim=True)
-        rerounded += int((in_use & (largest - exponents > MAX_EXPONENT_OFFSET)).sum())
-    if rerounded:
-        warnings.warn(
-            f"{name} has {rerounded} groups of {GROUP_K} whose scale is more than 2^{MAX_EXPONENT_OFFSET} times "
-            "below the largest in their row; packing rounds them to that limit's grid",
-            stacklevel=2,
-        )
-    return rerounded
+def _stored_encoding(weights: Pair) -> str:
+    return "block_fp8" if is_block_fp8(weights) else "mxfp4"
 
 
 @torch.no_grad()
 def pack_weights(weights: Pair, *, gated: bool = False) -> Pair:
-    """Packs one MXFP4 projection without validating its scales, so it can be captured in a CUDA graph.
+    """Packs one MXFP4 or block-FP8 projection without validating it, so it can be captured in a CUDA graph.
 
     `gated` is for a first projection, whose rows are the gates and then the ups.
     """
-    shape = _check_mxfp4("weights", weights, gated)
+    weights = with_expert_dimension("weights", weights)
+    shape = WeightShape(*check_stored("weights", weights, gated), gated)
     require_supported("the device of weights", weights[0].device)
-    packed = shape.zeros(weights[0].device)
+    packed = shape.zeros(weights[0].device, _stored_encoding(weights))
     _pack_rows(weights, packed, shape, first_row=0)
     return packed
 
 
 def _pack_rows(weights: Pair, packed: Pair, shape: WeightShape, first_row: int) -> None:
-    codes, scales = weights
-    for chunk in _expert_chunks(codes):
-        operands = Operands()
-        exponents = _exponent_bytes(scales[chunk], shape.k)
+    for chunk, part in expert_chunks(weights):
+        operands, codes = Operands(), part[0].view(torch.uint8)
+        scales = plain_scales(part)
         backend_for(codes.device).pack(
-            codes=operands.address(codes[chunk]),
-            exponents=operands.words(exponents),
-            num_experts=len(exponents),
+            codes=operands.address(codes),
+            scales=operands.words(scales),
+            num_experts=len(codes),
             first_row=first_row,
             num_rows=codes.shape[1],
             packed=native_weights((packed[0][chunk], packed[1][chunk]), shape),
@@ -178,8 +125,9 @@ def replace_expert(
 ) -> None:
     """Overwrites one projection of one packed expert in place, on the current stream. Captured graphs see it.
 
-    `projection` is "gate" or "up" [I, H], "gate_up" [2 * I, H] or "down" [H, I]. `weights` is an MXFP4 pair, or
-    floating weights to round to one, on any device. With `validate=False`, a pair on the GPU can be captured.
+    `projection` is "gate" or "up" [I, H], "gate_up" [2 * I, H] or "down" [H, I]. `weights` is a pair in the projection's
+    encoding, or floating weights to round to one, on any device. With `validate=False`, a pair on the GPU can be
+    captured.
     """
     check_choice("projection", projection, PROJECTIONS)
     up, down = check_packed("l1_weights", l1_weights, None), check_packed("l2_weights", l2_weights, None)
@@ -192,34 +140,42 @@ def replace_expert(
     check_range("local_expert", local_expert, 0, shape.experts - 1)
     rows = shape.rows // 2 if projection in ("gate", "up") else shape.rows
 
+    encoding = encoding_of(packed)
     if isinstance(weights, torch.Tensor):
-        source = quantize_mxfp4(check_tensor("weights", weights, FLOATS, (rows, shape.k)).to(device)[None])
+        source = QUANTIZERS[encoding](check_tensor("weights", weights, FLOATS, (rows, shape.k)).to(device)[None])
     else:
-        codes, scales = check_pair("weights", weights, "pass a floating tensor, or MXFP4 as (codes, scales)")
-        check_tensor("weights codes", codes, _CODE_DTYPES, (rows, shape.k // 2))
-        check_tensor("weights scales", scales, _SCALE_DTYPES, (rows, _scale_columns(scales, shape.k)))
-        source = codes.to(device)[None], scales.to(device)[None]
+        pair = check_pair("weights", weights, "pass a floating tensor, or (codes, scales)")
+        if _stored_encoding(pair) != encoding:
+            raise TypeError(
+                f"weights has codes of dtype {pair[0].dtype}, but the packed {projection!r} is {encoding}; "
+                f"pass {encoding} or floating weights, or transform the layer again"
+            )
+        check_matrices("weights", pair, (rows, shape.k))
+        source = pair[0].to(device)[None], pair[1].to(device)[None]
     if validate:
-        validate_mxfp4(source)
+        validate_stored(source)
     own = slice(local_expert, local_expert + 1)
     _pack_rows(source, (packed[0][own], packed[1][own]), shape, first_row=rows if projection == "up" else 0)
 
 
 def transform_weights_for_mega_moe(l1_weights: Pair, l2_weights: Pair, *, validate: bool = True) -> tuple[Pair, Pair]:
-    """Packs a layer's MXFP4 experts: l1 is [experts, 2 * I, H], gate rows first, and l2 is [experts, H, I].
+    """Packs a layer's MXFP4 or block-FP8 experts: l1 is [experts, 2 * I, H], gate rows first, and l2 [experts, H, I].
 
-    With `validate=False` nothing waits for the device, and the call can be captured in a CUDA graph.
+    A shared expert may leave out the first dimension. With `validate=False` nothing waits for the device, and the
+    call can be captured in a CUDA graph.
     """
-    up, down = _check_mxfp4("l1_weights", l1_weights, False), _check_mxfp4("l2_weights", l2_weights, False)
-    if (up.experts, up.rows, up.k) != (down.experts, 2 * down.k, down.rows):
+    l1_weights = with_expert_dimension("l1_weights", l1_weights)
+    l2_weights = with_expert_dimension("l2_weights", l2_weights)
+    up, down = check_stored("l1_weights", l1_weights, False), check_stored("l2_weights", l2_weights, False)
+    if up != (down[0], 2 * down[2], down[1]):
         raise ValueError(
-            f"l1_weights is {list(up[:3])} and l2_weights is {list(down[:3])}; "
+            f"l1_weights is {list(up)} and l2_weights is {list(down)}; "
             "pass [experts, 2 * I, H] and then [experts, H, I]"
         )
     for name, weights in (("l1_weights", l1_weights), ("l2_weights", l2_weights)):
         require_supported(f"the device of {name}", weights[0].device)
         if validate:
-            validate_mxfp4(weights, name)
+            validate_stored(weights, name)
     return pack_weights(l1_weights, gated=True), pack_weights(l2_weights)
 
 
@@ -254,7 +210,7 @@ def _read_format(
             f"{name} has dtypes {blocks_dtype} and {scales_dtype}; keep them torch.uint8 and torch.float32, as packed"
         )
     shape = WeightShape(blocks[0], scales[2] * scales[3], blocks[2] * BLOCK_K, gated=scales[2] == 2)
-    if (blocks, scales) != shape.packed_sizes() or scales[3] % FEATURE_STEP:
+    if (blocks, scales) != shape.packed_sizes(_encoding_with(blocks[3])) or scales[3] % FEATURE_STEP:
         raise ValueError(
             f"{name} has shapes {list(blocks)} and {list(scales)}, which do not belong together; {_PACK_IT}"
         )
@@ -263,9 +219,13 @@ def _read_format(
 
 def native_weights(weights: Pair, shape: WeightShape, bias: tuple[int, bool] = (0, False)) -> _native.PackedWeights:
     """`bias` is from `Operands.bias`."""
-    return _describe(weights[0].data_ptr(), weights[1].data_ptr(), shape, bias)
+    blocks, row_scales = weights
+    return _describe(blocks.data_ptr(), row_scales.data_ptr(), shape, blocks.shape[3], bias)
 
 
 @functools.lru_cache(maxsize=1024)  # The result holds only these numbers, so it cannot go stale.
-def _describe(blocks: int, row_scales: int, shape: WeightShape, bias: tuple[int, bool]) -> _native.PackedWeights:
-    return _native.PackedWeights(blocks, row_scales, shape.rows, shape.k, shape.gated, *bias)
+def _describe(
+    blocks: int, row_scales: int, shape: WeightShape, block_bytes: int, bias: tuple[int, bool]
+) -> _native.PackedWeights:
+    is_fp8 = block_bytes == FP8_BLOCK_BYTES
+    return _native.PackedWeights(blocks, row_scales, shape.rows, shape.k, shape.gated, is_fp8, *bias)

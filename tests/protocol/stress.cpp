@@ -29,13 +29,14 @@ struct Experts {
   int num_rows;
 
   Experts(int rows, std::mt19937& chance)
-      : blocks(kExperts * rows / kBlockRows * kBlockBytes), scales(kExperts * rows, 1.0f / 64), num_rows(rows) {
+      : blocks(kExperts * rows / kBlockRows * kMxfp4BlockBytes), scales(kExperts * rows, 1.0f / 64), num_rows(rows) {
     for (uint8_t& byte : blocks) byte = chance() & 0xBB;  // No exponent offset exceeds 11.
   }
 
-  PackedWeights of(const Rank& rank) {
+  PackedWeights of(const Rank& rank) { return from(rank.index * rank.shape.local_experts); }
+
+  PackedWeights from(int first) {
     PackedWeights all{blocks.data(), scales.data(), num_rows, kWidth, num_rows > kWidth};
-    const int first = rank.index * rank.shape.local_experts;
     return {all.block(first, 0, 0), all.row_scale(first, 0), num_rows, kWidth, all.gated};
   }
 };
@@ -91,12 +92,13 @@ class Pool {
         weights_.push_back(0.5f);
       }
     }
-    expected = fused(Cluster(1, kRoutings * kCapacity).ranks[0], 0, kRoutings * kCapacity);
+    for (const bool with_shared : {false, true})
+      expected[with_shared] = fused(Cluster(1, kRoutings * kCapacity).ranks[0], 0, kRoutings * kCapacity, with_shared);
   }
 
-  std::vector<Bf16> expected;
+  std::vector<Bf16> expected[2];  // without a shared expert, and with one
 
-  std::vector<Bf16> fused(const Rank& rank, int first, int count) {
+  std::vector<Bf16> fused(const Rank& rank, int first, int count, bool with_shared) {
     std::vector<Bf16> y(count * kWidth);
     std::vector<int> statistics(rank.shape.local_experts);
     const Inputs in = inputs(rank, first, count);
@@ -108,7 +110,8 @@ class Pool {
                          kActivation,
                          y.data(),
                          statistics.data(),
-                         {}});
+                         {},
+ with_shared ? up_.from(1) : PackedWeights{}, with_shared ? down_.from(1) : PackedWeights{}});
     return y;
   }
 
@@ -151,8 +154,9 @@ void run_rank(Pool& pool, const Rank& rank, int num_calls, unsigned seed) {
     const int routing = is_large ? kFirstRankOnly : shared() % 2 ? kUniform : shared() % kRoutings;
     const int count = is_large ? kCapacity : own() % 4 * (own() % 4);
     const int first = routing * kCapacity + own() % (kCapacity - count + 1);
-    const auto y = is_fused ? pool.fused(rank, first, count) : pool.unfused(rank, first, count);
-    if (rank.status->cause != 0 || !std::equal(y.begin(), y.end(), pool.expected.begin() + first * kWidth)) {
+    const bool with_shared = is_fused && own() % 3 == 0;
+    const auto y = is_fused ? pool.fused(rank, first, count, with_shared) : pool.unfused(rank, first, count);
+    if (rank.status->cause != 0 || !std::equal(y.begin(), y.end(), pool.expected[with_shared].begin() + first * kWidth)) {
       std::fprintf(stderr, "%s: rank %d, call %d\n", rank.status->cause ? "Failed" : "Wrong result", rank.index, call);
       std::_Exit(1);
     }

@@ -1,8 +1,11 @@
-"""The routed experts of published models."""
+"""The experts of published models."""
 
 from typing import Any, NamedTuple
 
 import torch
+
+from megamoe import testing
+from megamoe.weights import transform_weights_for_mega_moe
 
 
 class Model(NamedTuple):
@@ -44,6 +47,34 @@ class Variant(NamedTuple):
 VARIANTS = {
     "kimi-k3": Variant("situ", None, activation_alpha=4.0, activation_beta=25.0),
     "gpt-oss-120b": Variant("swiglu", 7.0, activation_alpha=1.702, activation_beta=1.0, biases=True),
+}
+
+
+class Storage(NamedTuple):
+    """The encodings of the routed experts and of the shared one, which has their size."""
+
+    routed: str = "mxfp4"
+    shared: str | None = None
+
+    def shared_keywords(
+        self, hidden: int, intermediate: int, generator: torch.Generator
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A random shared expert, if there is one: unpacked for the reference, and packed for `moe`."""
+        if self.shared is None:
+            return {}, {}
+        names = "shared_l1_weights", "shared_l2_weights"
+        stored = testing.random_experts(1, hidden, intermediate, generator, self.shared)
+        packed = transform_weights_for_mega_moe(*stored)
+        return dict(zip(names, stored, strict=True)), dict(zip(names, packed, strict=True))
+
+
+# Other models take the defaults. Granite is published in BF16, which the loader rounds.
+STORAGE = {
+    "v4-pro": Storage("mxfp4", "block_fp8"),
+    "v4-flash": Storage("mxfp4", "block_fp8"),
+    "v4.1-flash": Storage("mxfp4", "block_fp8"),
+    "v3": Storage("block_fp8", "block_fp8"),
+    "qwen3-30b": Storage("block_fp8"),
 }
 
 

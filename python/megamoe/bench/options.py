@@ -13,7 +13,8 @@ from megamoe._activation import ACTIVATIONS, make_activation
 from megamoe._checks import check_range
 from megamoe._config import BufferConfig, check_timeout
 from megamoe._devices import require_supported, why_unsupported
-from megamoe.bench.models import MODELS, VARIANTS, Model, Variant, model_name
+from megamoe.bench.models import MODELS, STORAGE, VARIANTS, Model, Storage, Variant, model_name
+from megamoe.weights import ENCODINGS
 
 _DEPLOYED_RANKS = 8
 _CPU_MODEL = Model(hidden=512, intermediate_hidden=256, num_experts=32, num_topk=2)
@@ -37,6 +38,8 @@ class Options:
     activation_alpha: float
     activation_beta: float
     biases: bool
+    weights: str
+    shared_expert: str
     fast_math: bool
     num_correctness_tests: int
     seed: int
@@ -53,6 +56,10 @@ class Options:
         return Variant(*(getattr(self, name) for name in Variant._fields))
 
     @property
+    def storage(self) -> Storage:
+        return Storage(self.weights, None if self.shared_expert == "none" else self.shared_expert)
+
+    @property
     def shares_device(self) -> bool:
         return self.num_processes > (self.num_gpus if self.device == "cuda" else 1)
 
@@ -64,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         type=model_name,
         choices=list(MODELS),
-        help="take the shape and activation from a model; other flags override it",
+        help="take the shape, activation, weights and shared expert from a model; other flags override it",
     )
     add("--num-processes", type=int, help="ranks (default: one a GPU, or 2 on the CPU)")
     add("--num-experts", type=int, help="on all ranks together")
@@ -80,6 +87,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--activation-alpha", type=float, help="default: the model's, or 1")
     add("--activation-beta", type=float, help="default: the model's, or 0")
     add("--biases", type=int, choices=[0, 1], help="on both GEMMs (default: as the model has them, or 0)")
+    add("--weights", choices=ENCODINGS, help="of the routed experts (default: the model's, or mxfp4)")
+    add("--shared-expert", choices=["none", *ENCODINGS], help="its weights (default: the model's, or none)")
     add("--fast-math", type=int, choices=[0, 1], default=1, help="approximate exp and division (default: 1)")
     add("--num-correctness-tests", type=int, default=2, help="rounds of new inputs and weights to check (default: 2)")
     add("--seed", type=int, default=0, help="of the random inputs")
@@ -108,6 +117,9 @@ def resolve(arguments: argparse.Namespace) -> Options:
 
     given = {name: value for name, value in vars(arguments).items() if name in Options.__dataclass_fields__}
     picked = {"device": device, "num_processes": ranks, "num_max_tokens_per_rank": capacity, **model._asdict()}
+    storage = STORAGE.get(arguments.model, Storage())
+    picked["weights"] = arguments.weights or storage.routed
+    picked["shared_expert"] = arguments.shared_expert or storage.shared or "none"
     options = Options(
         **given | picked | _pick_variant(arguments)._asdict(),
         num_gpus=num_gpus,

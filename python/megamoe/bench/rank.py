@@ -127,6 +127,9 @@ class RankRun:
         samples = self.gather(
             (x.cpu(), workload.inputs.topk_idx[sample].cpu(), workload.inputs.topk_weights[sample].cpu())
         )
+        shared = megamoe.reference.moe(
+            x, *[x[:, :0]] * 2, workload.w1, workload.w2, **workload.variant, **workload.stored_shared
+        ).cpu()  # With no slots, which leaves this rank's shared expert.
         x, topk_idx, topk_weights = (torch.cat(parts).to(self.device) for parts in zip(*samples, strict=True))
         expected = megamoe.reference.moe(
             x,
@@ -140,7 +143,7 @@ class RankRun:
         if self.group:
             dist.all_reduce(expected, group=self.group)
         first = sum(len(parts[0]) for parts in samples[: self.rank])
-        return testing.relative_error(workload.y[sample].cpu(), expected[first : first + count]), count
+        return testing.relative_error(workload.y[sample].cpu(), expected[first : first + count] + shared), count
 
     def count_rows(self, workload: Workload) -> torch.Tensor:
         """[source rank, destination rank, local expert]"""

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 import megamoe
-from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS
+from megamoe._native import BLOCK_K, BLOCK_ROWS
 from megamoe.bench.options import Options
+from megamoe.weights import BYTES_PER_BLOCK
 
 
 @dataclass
@@ -41,11 +42,15 @@ class Timing:
         hidden, inner = options.hidden, options.intermediate_hidden
         received, sent = int(counts[:, rank].sum()), int(counts[rank].sum())
         from_peers = received - int(counts[rank, rank].sum())
-        weights = int(counts[:, rank].sum(0).count_nonzero()) * 3 * hidden * inner
+        routed, shared = options.storage
+        block_bytes = int(counts[:, rank].sum(0).count_nonzero()) * BYTES_PER_BLOCK[routed]
+        shared_rows = tokens if shared else 0
+        if shared and tokens:
+            block_bytes += BYTES_PER_BLOCK[shared]
         memory = (
-            weights * BLOCK_BYTES / (BLOCK_ROWS * BLOCK_K)
-            + received * (hidden + 2 * inner)
-            + (4 * sent + 3 * tokens) * hidden
+            3 * hidden * inner * block_bytes / (BLOCK_ROWS * BLOCK_K)
+            + (received + shared_rows) * (hidden + 2 * inner)
+            + (4 * (sent + shared_rows) + 3 * tokens) * hidden
         )
         return Timing(
             rank=rank,
@@ -54,7 +59,7 @@ class Timing:
             fused_us=fused_us,
             unfused_us=unfused_us,
             speedup=unfused_us / fused_us,
-            tflops=6 * received * hidden * inner / fused_us / 1e6,
+            tflops=6 * (received + shared_rows) * hidden * inner / fused_us / 1e6,
             memory_gb_s=memory / fused_us / 1e3,
             link_gb_s=3 * from_peers * hidden / fused_us / 1e3,
         )
@@ -84,6 +89,9 @@ def describe_run(options: Options, device: torch.device) -> str:
             f"{options.activation} with alpha {options.activation_alpha:g}, beta {options.activation_beta:g} and clamp "
             f"{options.activation_clamp:g}, {'with' if options.biases else 'without'} biases"
         )
+    if options.storage != ("mxfp4", None):
+        shared = options.storage.shared
+        lines.append(f"{options.weights} experts" + (f", and a shared one in {shared}" if shared else ""))
     if options.notes:
         lines.append(f"Picked for this machine: {'; '.join(options.notes)}.")
     return "\n".join(lines)

@@ -22,12 +22,11 @@ class Workload:
         self.inputs = testing.random_inputs(
             self.num_tokens, options.hidden, options.num_experts, options.num_topk, generator, options.masked_ratio
         )
-        self.w1, self.w2 = testing.random_experts(
-            buffer.num_local_experts, options.hidden, options.intermediate_hidden, generator
-        )
-        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
         sizes = buffer.num_local_experts, options.hidden, options.intermediate_hidden
+        self.w1, self.w2 = testing.random_experts(*sizes, generator, options.weights)
+        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
         self.variant = options.variant.keywords(*sizes, generator)
+        self.stored_shared, self.shared = options.storage.shared_keywords(*sizes[1:], generator)
         self.x_fp8 = megamoe.quantize_fp8(self.inputs.x)
         self.y = torch.full_like(self.inputs.x, torch.nan)
         testing.fill_buffer(buffer, self.x_fp8, self.inputs.topk_idx, self.inputs.topk_weights)
@@ -50,4 +49,5 @@ class Workload:
             "cumulative_local_expert_recv_stats": statistics,
             "fast_math": self.options.fast_math,
             **self.variant,
+            **self.shared,
         }

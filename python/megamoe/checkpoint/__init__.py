@@ -1,4 +1,4 @@
-"""Loads a rank's routed experts from safetensors files. It needs the `checkpoint` extra."""
+"""Loads a rank's experts from safetensors files. It needs the `checkpoint` extra."""
 
 from megamoe.checkpoint.layouts import Sizes
 from megamoe.checkpoint.loader import Checkpoint, Experts

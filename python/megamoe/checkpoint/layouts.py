@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 import torch
 
-from megamoe._native import GROUP_K
+from megamoe._checks import k_blocks_in
+from megamoe._native import BLOCK_ROWS, GROUP_K
 from megamoe.checkpoint.shards import CheckpointError, Shards
 
 _SEPARATE = re.compile(r"(?P<layer>.+)\.experts\.(?P<expert>\d+)\.(?P<part>.+)")
+_SHARED = re.compile(r"(?P<layer>.+)\.shared_experts\.(?P<part>.+)")
 _STACKED = re.compile(r"(?P<layer>.+)\.(?P<part>experts\.\D.*|(?<=block_sparse_moe\.)(?:in|out)put_linear\.weight)")
 
 _CODE_DTYPES = ("I8", "U8")
 _SCALE_DTYPES = ("F8_E8M0", "U8", "F32")
 _FLOAT_DTYPES = ("BF16", "F16", "F32")
-_BLOCK_FP8 = "block FP8, which megamoe does not run"
+_FP8 = "F8_E4M3"
 
 
 class Sizes(NamedTuple):
@@ -39,11 +41,6 @@ class Layout:
     projections: tuple[Projection, ...]  # The down projection is last.
     stacked: bool = False  # Whether a tensor has all experts, and not one.
     is_gpt_oss: bool = False  # Its codes come in rows of 16 bytes, and its gates and ups alternate.
-    why_refused: str | None = None
-
-    @property
-    def is_mxfp4(self) -> bool:
-        return self.projections[0].scales is not None
 
     def parts(self) -> set[str]:
         return {part for each in self.projections for part in each[1:] if part}
@@ -51,17 +48,17 @@ class Layout:
 
 def _layouts() -> Iterable[Layout]:
     suffixes = [
-        ("weight", "scale", None),  # DeepSeek V4
-        ("weight_packed", "weight_scale", None),  # Kimi K3
-        ("weight", "weight_scale", None),
-        ("weight", None, None),
-        ("weight", "weight_scale_inv", _BLOCK_FP8),
+        ("weight", "scale"),  # DeepSeek V4
+        ("weight_packed", "weight_scale"),  # Kimi K3
+        ("weight", "weight_scale"),
+        ("weight", None),
+        ("weight", "weight_scale_inv"),  # DeepSeek V3 and Qwen3
     ]
     stems = [("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj")]
-    for (values, scales, why_refused), names in product(suffixes, stems):
+    for (values, scales), names in product(suffixes, stems):
         pairs = zip(("gate", "up", "down"), names, strict=True)
         projections = (Projection(ours, f"{name}.{values}", scales and f"{name}.{scales}") for ours, name in pairs)
-        yield Layout(tuple(projections), why_refused=why_refused)
+        yield Layout(tuple(projections))
 
     gate_up, down = "experts.gate_up_proj", "experts.down_proj"
     for first, second in ((gate_up, down), ("input_linear.weight", "output_linear.weight")):
@@ -76,12 +73,13 @@ _LAYOUTS = tuple(_layouts())
 
 @dataclass
 class StoredLayer:
-    """One layer's routed experts, as the names of the tensors show them."""
+    """One layer's routed experts or its shared one, as the names of the tensors show them."""
 
     name: str
     shards: Shards
     examples: dict[str, str]  # a tensor for each part of a name after the expert
     num_numbered: int  # experts, if the names number them
+    is_shared: bool = False
 
     def layout(self) -> Layout:
         found = set(self.examples)
@@ -91,12 +89,11 @@ class StoredLayer:
                 f"{self.shards.where(self.examples[unknown[0]])} is in no layout that megamoe knows; convert the "
                 f"experts to MXFP4 as {self.name}.experts.E.w1.weight and .scale, with w3 and w2 alike"
             )
-        if nearest.why_refused:
-            tensor = self.examples[min(found)]
-            raise CheckpointError(f"{self.shards.where(tensor)} is in {nearest.why_refused}; use MXFP4 or BF16 experts")
         return nearest
 
     def tensor(self, layout: Layout, expert: int, part: str) -> str:
+        if self.is_shared:
+            return f"{self.name}.shared_experts.{part}"
         return f"{self.name}.{part}" if layout.stacked else f"{self.name}.experts.{expert}.{part}"
 
     def read(self, expert: int, projection: Projection, part: str, device: torch.device) -> torch.Tensor:
@@ -107,12 +104,20 @@ class StoredLayer:
             tensor = torch.cat([tensor[0::2], tensor[1::2]])
         return tensor.flatten(1) if tensor.dim() > 2 else tensor
 
-    def sizes(self, expert: int) -> Sizes:
-        """From one expert's down projection, so that a rank opens no file but its own."""
+    def _down_projection(self, expert: int) -> str:
+        """One expert's tells of the layer, so that a rank opens no file but its own."""
         layout = self.layout()
         # For an expert that the names lack, any will do: the caller then finds that it asked for too many.
-        numbered = expert if expert in range(self.num_numbered) else 0
-        tensor = self.tensor(layout, numbered, layout.projections[-1].values)
+        return self.tensor(layout, expert if expert in range(self.num_numbered) else 0, layout.projections[-1].values)
+
+    def encoding(self, expert: int) -> str | None:
+        """None for floating weights."""
+        if self.layout().projections[-1].scales is None:
+            return None
+        return "block_fp8" if self.shards.describe(self._down_projection(expert))[0] == _FP8 else "mxfp4"
+
+    def sizes(self, expert: int) -> Sizes:
+        layout, tensor = self.layout(), self._down_projection(expert)
         _, shape = self.shards.describe(tensor)
         if layout.is_gpt_oss:
             shape = [*shape[:2], shape[2] * shape[3]] if len(shape) == 4 else []
@@ -121,9 +126,10 @@ class StoredLayer:
                 f"{self.shards.where(tensor)} has shape {self.shards.describe(tensor)[1]}, which no down projection "
                 "has in this layout; check the download"
             )
-        return Sizes(shape[0] if layout.stacked else self.num_numbered, shape[-2], shape[-1] * (1 + layout.is_mxfp4))
+        values_per_byte = 2 if self.encoding(expert) == "mxfp4" else 1
+        return Sizes(shape[0] if layout.stacked else self.num_numbered, shape[-2], shape[-1] * values_per_byte)
 
-    def check(self, experts: Iterable[int], sizes: Sizes) -> None:
+    def check(self, experts: Iterable[int], sizes: Sizes, encoding: str | None) -> None:
         """That each tensor of these experts is there, with its dtype and shape. It reads only headers."""
         layout, (num_experts, hidden, intermediate) = self.layout(), sizes
         leading = [num_experts] if layout.stacked else []
@@ -133,6 +139,10 @@ class StoredLayer:
             values = self.tensor(layout, expert, projection.values)
             if projection.scales is None:
                 self._check_tensor(values, _FLOAT_DTYPES, [*leading, rows, k])
+            elif encoding == "block_fp8":
+                self._check_tensor(values, (_FP8,), [*leading, rows, k])
+                grid = [*leading, -(-rows // BLOCK_ROWS), k_blocks_in(k)]
+                self._check_tensor(self.tensor(layout, expert, projection.scales), ("F8_E8M0", *_FLOAT_DTYPES), grid)
             else:
                 row = [k // GROUP_K, GROUP_K // 2] if layout.is_gpt_oss else [k // 2]
                 self._check_tensor(values, _CODE_DTYPES, [*leading, rows, *row])
@@ -143,13 +153,20 @@ class StoredLayer:
 
     def _check_tensor(self, tensor: str, dtypes: tuple[str, ...], wanted: list[int]) -> None:
         dtype, shape = self.shards.describe(tensor)
-        if dtype == "F8_E4M3" and dtypes == _CODE_DTYPES:
-            raise CheckpointError(f"{self.shards.where(tensor)} is in {_BLOCK_FP8}; use MXFP4 or BF16 experts")
         if dtype not in dtypes or shape != wanted:
             raise CheckpointError(
                 f"{self.shards.where(tensor)} is {dtype} {shape}, but the layer's other tensors call for "
                 f"{' or '.join(dtypes)} {wanted}; check the download, or convert it to that"
             )
+
+
+def find_shared_experts(shards: Shards) -> dict[str, StoredLayer]:
+    """By the names of their layers."""
+    found: dict[str, StoredLayer] = {}
+    for match in filter(None, map(_SHARED.fullmatch, shards.files)):
+        layer = found.setdefault(match["layer"], StoredLayer(match["layer"], shards, {}, 1, is_shared=True))
+        layer.examples[match["part"]] = match[0]
+    return found
 
 
 def find_layers(shards: Shards) -> dict[str, StoredLayer]:

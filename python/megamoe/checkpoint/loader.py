@@ -12,12 +12,13 @@ from megamoe._checks import Pair, check_features, check_range
 from megamoe._devices import DeviceLike, resolve_device
 from megamoe._extras import needing_extra
 from megamoe._layer_checks import check_buffer
+from megamoe._stored_weights import validate_stored
 from megamoe.buffer import SymmBuffer
-from megamoe.checkpoint.layouts import Projection, Sizes, StoredLayer, find_layers
+from megamoe.checkpoint.layouts import Projection, Sizes, StoredLayer, find_layers, find_shared_experts
 from megamoe.checkpoint.shards import CheckpointError, Shards, read_json
 from megamoe.module import MegaMoE
 from megamoe.placement import Placement, check_placement
-from megamoe.weights import layer_shapes, replace_expert, validate_mxfp4
+from megamoe.weights import layer_shapes, replace_expert
 
 with needing_extra("checkpoint"):
     from tqdm.auto import tqdm
@@ -53,6 +54,7 @@ class Checkpoint:
                 f"{self._shards.source} has no routed experts in a layout that megamoe knows: its tensors have names "
                 f"such as {example}; name a checkpoint with tensors such as layers.0.ffn.experts.0.w1.weight"
             )
+        self._shared = find_shared_experts(self._shards)
         self.layers = list(self._layers)
         self._config_file = self._shards.folder / "config.json"
         config = read_json(self._config_file) if self._config_file.is_file() else {}
@@ -70,13 +72,15 @@ class Checkpoint:
         *,
         placement: Placement | None = None,
         quantize: bool = False,
+        shared_experts: bool = False,
         progress: bool | None = None,
         **options: Any,
     ) -> dict[str, MegaMoE]:
         """This rank's experts of each layer, or of those named. It involves no other rank.
 
-        Floating experts are rounded to MXFP4 only with `quantize=True`. The progress bar shows on rank 0, unless
-        `progress` says otherwise. `options` go to MegaMoE; the activation's default to `activation_options`.
+        Floating experts are rounded only with `quantize=True`. With `shared_experts=True` each layer also runs its
+        shared expert. The progress bar shows on rank 0, unless `progress` says otherwise. `options` go to MegaMoE;
+        the activation's default to `activation_options`.
         """
         check_buffer(buffer)
         if isinstance(layers, str):
@@ -88,6 +92,8 @@ class Checkpoint:
         wanted = Sizes(max(slots) + 1, buffer.hidden, buffer.intermediate_hidden)
         for layer in stored:  # A damaged last file is found in seconds, not after reading all the others.
             self._check(layer, own, quantize, wanted)
+            if shared_experts:
+                self._check_shared(layer.name, quantize, buffer)
         chosen = {layer.name: self.activation_options(layer.name, **options) for layer in stored}
         loaded = {}
         hidden = buffer.rank != 0 if progress is None else not progress
@@ -95,7 +101,11 @@ class Checkpoint:
             for layer in stored:
                 bar.set_postfix_str(layer.name)
                 weights = self._read(layer, own, wanted, buffer.device, bar.update)
-                loaded[layer.name] = MegaMoE(buffer, **weights._asdict(), placement=placement, **chosen[layer.name])
+                keywords = weights._asdict() | chosen[layer.name]
+                if shared_experts:
+                    shared = self.read_shared_expert(layer.name, buffer.device, quantize=quantize)
+                    keywords["shared_l1_weights"], keywords["shared_l2_weights"] = shared
+                loaded[layer.name] = MegaMoE(buffer, placement=placement, **keywords)
         return loaded
 
     def read_experts(
@@ -106,6 +116,29 @@ class Checkpoint:
         if not len(experts):
             raise ValueError("experts is empty; name at least one")
         return self._read(stored, experts, self._check(stored, experts, quantize), resolved, lambda: None)
+
+    def read_shared_expert(self, layer: str, device: DeviceLike = None, *, quantize: bool = False) -> tuple[Pair, Pair]:
+        """A layer's `shared_l1_weights` and `shared_l2_weights`. `quantize` rounds a floating one to block FP8."""
+        resolved, sizes = resolve_device(device), self._check_shared(layer, quantize)
+        return self._read(self._shared[layer], [0], sizes, resolved, lambda: None)[:2]
+
+    def _check_shared(self, layer: str, quantize: bool, buffer: SymmBuffer | None = None) -> Sizes:
+        if self._stored(layer).name not in self._shared:
+            raise CheckpointError(
+                f"{self._shards.source} has no tensor named {layer}.shared_experts.*; load the routed experts alone"
+            )
+        sizes = self._check(self._shared[layer], [0], quantize)
+        if buffer is not None and sizes.hidden != buffer.hidden:
+            raise CheckpointError(
+                f"{layer}.shared_experts has H = {sizes.hidden} and the routed experts {buffer.hidden}, so they take "
+                "different tokens; leave shared_experts off, and run it outside the layer"
+            )
+        if buffer is not None and sizes.intermediate_hidden > buffer.config.widest_intermediate:
+            raise CheckpointError(
+                f"{layer}.shared_experts has I = {sizes.intermediate_hidden}; create the buffer with "
+                f"num_shared_experts={-(-sizes.intermediate_hidden // buffer.intermediate_hidden)}"
+            )
+        return sizes
 
     def _stored(self, layer: str) -> StoredLayer:
         if layer not in self._layers:
@@ -141,9 +174,9 @@ class Checkpoint:
     def _check(self, layer: StoredLayer, experts: Sequence[int], quantize: bool, wanted: Sizes | None = None) -> Sizes:
         with closing(self._shards):
             layout = layer.layout()
-            sizes = layer.sizes(experts[0])
+            sizes, encoding = layer.sizes(experts[0]), layer.encoding(experts[0])
             example = self._shards.where(layer.examples[layout.projections[-1].values])
-            layer.check([expert for expert in experts if expert in range(sizes.num_experts)], sizes)
+            layer.check([expert for expert in experts if expert in range(sizes.num_experts)], sizes, encoding)
             if wanted not in (None, sizes):
                 raise CheckpointError(
                     f"{example} belongs to a layer of {sizes}, but the buffer and placement have {wanted}; check that "
@@ -153,9 +186,10 @@ class Checkpoint:
             check_range(f"an expert of {layer.name}", expert, 0, sizes.num_experts - 1)
         check_features(f"H of {example}", sizes.hidden)
         check_features(f"I of {example}", sizes.intermediate_hidden)
-        if not (layout.is_mxfp4 or quantize):
+        if encoding is None and not quantize:
             raise CheckpointError(
-                f"{example} holds floating weights; pass quantize=True to round them to MXFP4, which costs accuracy"
+                f"{example} holds floating weights; pass quantize=True to round them to "
+                f"{'block FP8' if layer.is_shared else 'MXFP4'}, which costs accuracy"
             )
         return sizes
 
@@ -163,10 +197,11 @@ class Checkpoint:
         self, layer: StoredLayer, experts: Sequence[int], sizes: Sizes, device: torch.device, tick: Callable[[], object]
     ) -> Experts:
         """A projection at a time goes straight into its packed place, so nothing larger is ever held."""
-        l1, l2 = (shape.zeros(device) for shape in layer_shapes(len(experts), *sizes[1:]))
         projections = layer.layout().projections
         biases: dict[str, list[torch.Tensor]] = {each.name: [] for each in projections if each.bias}
         with closing(self._shards):
+            encoding = layer.encoding(experts[0]) or ("block_fp8" if layer.is_shared else "mxfp4")
+            l1, l2 = (shape.zeros(device, encoding) for shape in layer_shapes(len(experts), *sizes[1:]))
             for slot, expert in enumerate(experts):
                 for projection in projections:
                     weights = self._read_projection(layer, expert, projection, device)
@@ -189,7 +224,7 @@ class Checkpoint:
         name = layer.tensor(layout, expert, projection.scales)
         scales = layer.read(expert, projection, projection.scales, device)
         try:
-            validate_mxfp4((values[None], scales[None]), self._shards.where(name))
+            validate_stored((values[None], scales[None]), self._shards.where(name))
         except ValueError as error:
             raise CheckpointError(str(error)) from None
         return values, scales

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from megamoe import reference
 from megamoe._checks import FLOATS, Pair, check_features
+from megamoe._native import BLOCK_K, BLOCK_ROWS
 from megamoe.quantize import quantize_mxfp4
 
 WEIGHT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_scale_inv", "down_proj_scale_inv")
@@ -32,8 +33,11 @@ class ExpertsModule:
         down = self._weights("down_proj")
         self.is_sharded = isinstance(module.down_proj, DTensor)
         self.is_mxfp4 = down.dtype in (torch.int8, torch.uint8) and hasattr(module, "down_proj_scale_inv")
-        if not self.is_mxfp4 and down.dtype not in FLOATS:
+        self.is_block_fp8 = down.dtype == torch.float8_e4m3fn and hasattr(module, "down_proj_scale_inv")
+        if not (self.is_mxfp4 or self.is_block_fp8 or down.dtype in FLOATS):
             raise self._refusal(f"has {down.dtype} weights")
+        if self.is_block_fp8:
+            self._check_blocks()
         if self.is_sharded and "forward" not in vars(module):
             raise ValueError(f"{self._title} is sharded to be gathered for each call; load the model without FSDP")
         if down.is_meta:
@@ -48,14 +52,23 @@ class ExpertsModule:
         check_features(f"I of {self._title}", self.intermediate)
         self.topk = self._find_topk(parent) if topk is None else topk
 
-    def mxfp4(self, experts: slice, device: torch.device) -> tuple[Pair, Pair]:
-        """Both projections, with the gate rows first. Those stored as MXFP4 are used as they are."""
+    def _check_blocks(self) -> None:
+        block_size = getattr(self.module, "block_size", None)
+        if tuple(block_size or ()) != (BLOCK_ROWS, BLOCK_K):
+            raise self._refusal(f"has FP8 weights with the block size {block_size}, and not 128 x 128")
+        if not self.module.is_concatenated:
+            raise self._refusal("has FP8 blocks in which gates and ups alternate")
+
+    def quantized(self, experts: slice, device: torch.device) -> tuple[Pair, Pair]:
+        """Both projections, with the gate rows first. Those stored as MXFP4 or block FP8 are used as they are."""
 
         def read(name: str) -> torch.Tensor:
             return self._read(name, experts, device)
 
         def projection(name: str) -> Pair:
-            return (read(name), read(f"{name}_scale_inv")) if self.is_mxfp4 else quantize_mxfp4(read(name))
+            if self.is_mxfp4 or self.is_block_fp8:
+                return read(name), read(f"{name}_scale_inv")
+            return quantize_mxfp4(read(name))
 
         return projection("gate_up_proj"), projection("down_proj")
 
@@ -104,7 +117,7 @@ class ExpertsModule:
 
     def _refusal(self, reason: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{self._title} {reason}, and megamoe runs floating or MXFP4 experts with a form of SwiGLU; "
+            f"{self._title} {reason}, and megamoe runs floating, MXFP4 or block-FP8 experts with a form of SwiGLU; "
             "keep this model on another experts implementation"
         )
 

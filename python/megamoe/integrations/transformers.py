@@ -102,7 +102,7 @@ def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike)
     own = slice(rank * share, (rank + 1) * share)
     resolved = resolve_device(experts.device if device is None else device)
     try:
-        l1, l2 = transform_weights_for_mega_moe(*experts.mxfp4(own, resolved))
+        l1, l2 = transform_weights_for_mega_moe(*experts.quantized(own, resolved))
     except ValueError as error:
         raise ValueError(f"{experts.name}: {error}") from error
     return {"l1_weights": l1, "l2_weights": l2, **experts.biases(own, resolved)}

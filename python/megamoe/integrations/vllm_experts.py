@@ -188,7 +188,7 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
 
 def _check_supported(vllm_config: Any, prefix: str, activation: Any, weight_format: Any) -> None:
     if weight_format.routed != MEGA_MOE_MXFP4.routed:
-        raise NotImplementedError(f"{prefix} has {weight_format.name} experts, and megamoe runs MXFP4; {_REMEDY}")
+        raise NotImplementedError(f"{prefix} has {weight_format.name} experts, and this plug-in loads MXFP4; {_REMEDY}")
     make_activation(activation.name, activation.clamp, True, activation.alpha, activation.beta)
     if vllm_config.parallel_config.use_ubatching:
         raise NotImplementedError(

@@ -23,6 +23,7 @@ def get_symm_buffer_for_mega_moe(
     use_fp8_dispatch: bool | None = None,
     mma_type: str = "fp8xfp4",
     activation: str = "swiglu",
+    num_shared_experts: int = 0,
     x_sf_format: str = "ue8m0",
     device: DeviceLike = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
@@ -30,12 +31,12 @@ def get_symm_buffer_for_mega_moe(
     **options: object,
 ) -> megamoe.SymmBuffer:
     """A caller that writes FP32 scales into `x_sf`, as engines do on Hopper, must pass `x_sf_format="fp32"`."""
-    require_neutral("get_symm_buffer_for_mega_moe", options, num_shared_experts=0)
+    require_neutral("get_symm_buffer_for_mega_moe", options)
     require("use_fp8_dispatch", use_fp8_dispatch, None, True)
-    require("mma_type", mma_type, "fp8xfp4")
+    require("mma_type", mma_type, "fp8xfp4", "fp8xfp8")
     require("activation", activation, *ACTIVATIONS)
     sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
-    return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, timeout_s, num_sms, x_sf_format=x_sf_format)
+    return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, timeout_s, num_sms, x_sf_format=x_sf_format, num_shared_experts=num_shared_experts)
 
 
 def transform_weights_for_mega_moe(
@@ -59,13 +60,15 @@ def fp8_fp4_mega_moe(
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
     fast_math: bool = True,
+    shared_l1_weights: Pair | None = None,
+    shared_l2_weights: Pair | None = None,
     num_tokens_for_block_m: int | None = None,
     global_num_tokens: int | None = None,
     **options: object,
 ) -> None:
     """The last two are tile hints, which change nothing: tiles follow each expert's count."""
-    require_neutral("fp8_fp4_mega_moe", options, shared_l1_weights=None, shared_l2_weights=None)
-    require("recipe", recipe, None, (1, 1, 32), (1, 1, 128))
+    require_neutral("fp8_fp4_mega_moe", options)
+    require("recipe", recipe, None, (1, 1, 32), (1, 1, 128), (1, 128, 128), (128, 128, 128))
     check_buffer(sym_buffer)
     if recipe is not None and recipe[2] == 128 and sym_buffer.x_sf_format != "fp32":
         raise ValueError(
@@ -83,4 +86,6 @@ def fp8_fp4_mega_moe(
         activation_alpha=activation_alpha,
         activation_beta=activation_beta,
         fast_math=fast_math,
+        shared_l1_weights=shared_l1_weights,
+        shared_l2_weights=shared_l2_weights,
     )

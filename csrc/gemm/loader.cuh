@@ -1,25 +1,28 @@
 // The one thread that posts tasks and feeds their stages with bulk copies.
 #pragma once
 
+#include "gemm/build.cuh"
 #include "ptx/hints.cuh"
-#include "sm90/bias.cuh"
+#include "gemm/bias.cuh"
 
-namespace megamoe::sm90 {
+namespace megamoe::gemm {
 
 // The copies that fill one task's K stages. A stage gets its weights, and then or later its tokens.
+template <class Build>
 class KStream {
  public:
   KStream() = default;
   MEGAMOE_DEVICE KStream(const Task& task, const Operands& operands)
-      : weights_(operands.weights.block(task.expert, task.first_block, 0)),
+      : encoding_(task.encoding),
+        weights_(operands.weights.blocks + operands.weights.block_index(task.expert, task.first_block, 0) * block_bytes()),
         tokens_(operands.tokens.line(0, task.first_row)),
         policy_(task.weights_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
         token_capacity_(operands.tokens.capacity),
         token_bytes_(task.num_rows * kBlockK),
-        token_pitch_(task.k_stage().token_bytes()),
-        second_block_(task.num_blocks == 2 ? task.k_blocks * kBlockBytes : 0),
-        stage_size_(task.k_stage().size()),
-        depth_(task.k_stage().depth()),
+        token_pitch_(task.k_stage<Build>().token_bytes()),
+        second_block_(Build::kMayPair && task.num_blocks == 2 ? task.k_blocks * block_bytes() : 0),
+        stage_size_(task.k_stage<Build>().size()),
+        depth_(task.k_stage<Build>().depth()),
         k_blocks_(task.k_blocks) {
     // Or the compiler would work these out again for every stage.
     ptx::pin(weights_);
@@ -34,10 +37,10 @@ class KStream {
   template <bool kDeep = true>
   MEGAMOE_DEVICE void load_weights(int first, uint32_t stage, uint32_t barrier) {
     const uint32_t depth = kDeep ? depth_ : 1, count = kDeep ? lesser(depth_, k_blocks_ - first) : 1;
-    const uint32_t bytes = count * kBlockBytes, to = stage + depth * token_pitch_;
-    ptx::mbarrier_arrive_expecting(barrier, count * (token_bytes_ + (second_block_ ? 2 : 1) * kBlockBytes));
+    const uint32_t bytes = count * block_bytes(), to = stage + depth * token_pitch_;
+    ptx::mbarrier_arrive_expecting(barrier, count * (token_bytes_ + (second_block_ ? 2 : 1) * block_bytes()));
     ptx::bulk_load(to, weights_, bytes, barrier, policy_);
-    if (second_block_) ptx::bulk_load(to + depth * kBlockBytes, weights_ + second_block_, bytes, barrier, policy_);
+    if (second_block_) ptx::bulk_load(to + depth * block_bytes(), weights_ + second_block_, bytes, barrier, policy_);
     weights_ += bytes;
   }
 
@@ -53,6 +56,9 @@ class KStream {
   }
 
  private:
+  MEGAMOE_DEVICE uint32_t block_bytes() const { return megamoe::block_bytes(Build::known(encoding_)); }
+
+  Encoding encoding_;
   const uint8_t* weights_;
   const Fp8* tokens_;
   uint64_t policy_;
@@ -61,12 +67,13 @@ class KStream {
 };
 
 // Hands out stages as the math warps give them back.
+template <class Build>
 class StageAllocator {
  public:
   MEGAMOE_DEVICE explicit StageAllocator(const Pipeline& pipeline)
       : cursor(StageCursor::start(pipeline)), free_until_(pipeline.ring_end()) {
     const Task& rehearsal = pipeline.task(0);
-    if (rehearsal.k_blocks > 0) cursor.step(rehearsal.k_stage().size());
+    if (rehearsal.k_blocks > 0) cursor.step(rehearsal.k_stage<Build>().size());
     pipeline.reused_at(cursor.count) = cursor.address + pipeline.ring_end() - pipeline.ring_begin();
     cursor.step(rehearsal.output_stage().size());
   }
@@ -104,15 +111,17 @@ class StageAllocator {
 };
 
 // One thread's instructions are slow beside the math warps', so its loop over stages is kept short.
+template <class Build>
 class Loader {
+  using Stream = KStream<Build>;
+
  public:
   MEGAMOE_DEVICE explicit Loader(const Pipeline& pipeline) : pipeline_(pipeline), stages_(pipeline) {}
 
   // Lane 0 runs this alone. `source` has:
-  //   kBiases                         whether any weights may have one
   //   draw()                          starts to fetch the next item
   //   post_next(loader)               posts that item, or finishes
-  //   operands(layer)
+  //   operands(task)
   //   await_tokens(task, meanwhile)   returns once the tile's rows are staged
   template <class Source>
   MEGAMOE_DEVICE void run(Source& source) {
@@ -123,10 +132,10 @@ class Loader {
       if (task.num_rows == 0) return;
       // The rehearsal has nothing to load, and only passes through to share the code that posts.
       const bool is_real = count > 0;
-      KStream stream{};
+      Stream stream{};
       int first = 0;
       if (is_real) {
-        stream = KStream(task, source.operands(task.layer));
+        stream = Stream(task, source.operands(task));
         first = load_weights_ahead(stream, task, source);
       }
 
@@ -137,7 +146,7 @@ class Loader {
 #pragma unroll 1
       for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
         first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(), task.memory_share);
-        if (stages_left == 0 && is_real) load_output_stage<Source::kBiases>(task, source.operands(task.layer));
+        if (stages_left == 0 && is_real) load_output_stage(task, source.operands(task));
         if (num_posted_ > count + 1) continue;
         if (stages_left == draw_at) {
           source.draw();
@@ -148,13 +157,16 @@ class Loader {
     }
   }
 
-  MEGAMOE_DEVICE void post(Layer layer, const GemmItem& item, int first_row, int k_blocks, int memory_share) {
+  MEGAMOE_DEVICE void post(Layer layer, const GemmItem& item, const TileTable& table, const PackedWeights& weights,
+                           int first_row, int memory_share) {
     const Tile& tile = item.tile;
-    const int blocks_per_task = can_pair(tile_width(tile.num_rows)) ? item.num_blocks : 1;
+    const Encoding encoding = Build::known(weights.encoding);
+    const int blocks_per_task = Build::MainLoop::can_pair(encoding, tile_width(tile.num_rows)) ? item.num_blocks : 1;
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
-      post({layer, tile.index, tile.expert, first_row, tile.num_rows, item.first_block + done, blocks_per_task,
-            k_blocks, tile.tiles_in_expert == 1, uint8_t(memory_share)});
+      post({layer, tile.index, table.expert_in_weights(tile.expert), first_row, tile.num_rows, item.first_block + done,
+            blocks_per_task, weights.k_blocks(), tile.tiles_in_expert == 1, uint8_t(memory_share), encoding,
+            table.is_shared(tile.expert)});
   }
 
   MEGAMOE_DEVICE void finish() { post(Task{}); }
@@ -174,14 +186,14 @@ class Loader {
 
   // Loads weights for as long as the tokens are not there. Returns the first K block not yet loaded.
   template <class Source>
-  MEGAMOE_DEVICE int load_weights_ahead(KStream& stream, const Task& task, Source& source) {
+  MEGAMOE_DEVICE int load_weights_ahead(Stream& stream, const Task& task, Source& source) {
     StageCursor behind = stages_.cursor;
     int ahead = 0;
     const uint32_t period = stream.stage_size() / kAheadBytesPerCycle;
     uint32_t due = clock();
     source.await_tokens(task, [&] {
       if (ahead >= stream.k_blocks() || int32_t(uint32_t(clock()) - due) < 0) return;
-      if (!stages_.claim<false>(pipeline_, stream.stage_size())) return;
+      if (!stages_.template claim<false>(pipeline_, stream.stage_size())) return;
       if (ptx::elect_lane_zero()) stream.load_weights(ahead, stages_.cursor.address, barrier(stages_.cursor));
       stages_.cursor.step(stream.stage_size());
       ahead += stream.depth();
@@ -200,30 +212,29 @@ class Loader {
   }
 
   template <bool kDeep>
-  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end, uint32_t share) {
+  MEGAMOE_DEVICE int load_stages(Stream& stream, int first, int end, uint32_t share) {
 #pragma unroll 1
     for (; first < end; first += kDeep ? stream.depth() : 1, stages_.cursor.step(stream.stage_size())) {
       // Deep stages are bound by HBM, where more requests only lengthen every other access's wait.
       if (kDeep && stages_.cursor.count >= share) pipeline_.loaded().await(stages_.cursor.count - share);
-      stages_.claim<true>(pipeline_, stream.stage_size());
-      stream.load_weights<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
-      stream.load_tokens<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
+      stages_.template claim<true>(pipeline_, stream.stage_size());
+      stream.template load_weights<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
+      stream.template load_tokens<kDeep>(first, stages_.cursor.address, barrier(stages_.cursor));
     }
     return first;
   }
 
-  MEGAMOE_DEVICE int load_stages(KStream& stream, int first, int end, uint32_t share) {
+  MEGAMOE_DEVICE int load_stages(Stream& stream, int first, int end, uint32_t share) {
     if (!ptx::elect_lane_zero()) return first;
     return stream.depth() == 1 ? load_stages<false>(stream, first, end, share)
                                : load_stages<true>(stream, first, end, share);
   }
 
-  template <bool kBiases>
   MEGAMOE_DEVICE void load_output_stage(const Task& task, const Operands& operands) {
     const OutputStage stage = task.output_stage();
-    stages_.claim<true>(pipeline_, stage.size());
+    stages_.template claim<true>(pipeline_, stage.size());
     const uint32_t loaded = barrier(stages_.cursor), base = stages_.cursor.address;
-    if (kBiases && ptx::elect_lane_zero()) load_biases(task, operands, base, loaded);
+    if (Build::has(kBiases) && ptx::elect_lane_zero()) load_biases(task, operands, base, loaded);
     const uint32_t per_token = task.word_bytes(), per_row = task.weight_rows(operands.weights) * 4;
     const float* row_scales = operands.weights.row_scale(task.expert, task.first_block * kBlockRows);
     const int row = task.first_row;
@@ -238,8 +249,8 @@ class Loader {
   }
 
   const Pipeline pipeline_;
-  StageAllocator stages_;
+  StageAllocator<Build> stages_;
   uint32_t num_posted_ = 1;
 };
 
-}  // namespace megamoe::sm90
+}  // namespace megamoe::gemm

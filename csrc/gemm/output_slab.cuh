@@ -2,9 +2,9 @@
 #pragma once
 
 #include "device/quantize.cuh"
-#include "sm90/pipeline.cuh"
+#include "gemm/pipeline.cuh"
 
-namespace megamoe::sm90 {
+namespace megamoe::gemm {
 
 // A line of 64 outputs for each token. With no tokens, an epilogue runs through its code once and stores nothing.
 struct OutputSlab {
@@ -69,4 +69,4 @@ struct OutputSlab {
   }
 };
 
-}  // namespace megamoe::sm90
+}  // namespace megamoe::gemm

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "ptx/convert.cuh"
-#include "sm90/pipeline.cuh"
+#include "gemm/pipeline.cuh"
 
-namespace megamoe::sm90 {
+namespace megamoe::gemm {
 
 struct alignas(16) NeutralBiases {
   float biases[2 * kBlockRows] = {};
@@ -56,4 +56,4 @@ struct BiasForm {
   }
 };
 
-}  // namespace megamoe::sm90
+}  // namespace megamoe::gemm

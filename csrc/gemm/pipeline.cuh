@@ -4,9 +4,9 @@
 
 #include "ptx/barrier.cuh"
 #include "ptx/copy.cuh"
-#include "sm90/config.cuh"
+#include "gemm/block.cuh"
 
-namespace megamoe::sm90 {
+namespace megamoe::gemm {
 
 constexpr uint32_t kStageAlignment = 1024;  // the period of the swizzle
 constexpr uint32_t kMaxStages = 32;
@@ -17,15 +17,17 @@ constexpr uint32_t kTaskSlots = 4;
 struct KStage {
   static constexpr uint32_t kMostBytes = 49 * 1024;
   int width, num_blocks;
+  Encoding encoding;
 
+  MEGAMOE_INLINE constexpr uint32_t block_bytes() const { return megamoe::block_bytes(encoding); }
   MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * kBlockK; }
-  MEGAMOE_INLINE constexpr uint32_t bytes_per_k_block() const { return token_bytes() + num_blocks * kBlockBytes; }
+  MEGAMOE_INLINE constexpr uint32_t bytes_per_k_block() const { return token_bytes() + num_blocks * block_bytes(); }
   MEGAMOE_INLINE constexpr uint32_t depth() const {
     const uint32_t bytes = bytes_per_k_block();
     return 4 * bytes <= kMostBytes ? 4 : 2 * bytes <= kMostBytes ? 2 : 1;
   }
   MEGAMOE_INLINE constexpr uint32_t block_at(int block) const {
-    return depth() * (token_bytes() + block * kBlockBytes);
+    return depth() * (token_bytes() + block * block_bytes());
   }
   MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(depth() * bytes_per_k_block(), kStageAlignment); }
 };
@@ -45,11 +47,9 @@ struct OutputStage {
   MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(bias_factors_at() + width * 4, kStageAlignment); }
 };
 
-// A K stage is released during the next, so two must fit wherever the first one lies.
-constexpr uint32_t kLeastRingBytes = 3 * greater(KStage::kMostBytes, KStage{kMaxTileRows, 1}.size());
-
 // K stages take over half of kMostBytes and each task has one, so the ring runs out before the barriers do.
-static_assert(2 * (kSharedBytes / (KStage::kMostBytes / 2) + 1) < kMaxStages);
+constexpr uint32_t kMostSharedBytes = 227 * 1024;
+static_assert(2 * (kMostSharedBytes / (KStage::kMostBytes / 2) + 1) < kMaxStages);
 
 // What one GEMM reads.
 struct Operands {
@@ -71,6 +71,8 @@ struct alignas(16) Task {
   int k_blocks;
   bool weights_read_once;
   uint8_t memory_share;  // deep stages in flight
+  Encoding encoding;
+  bool is_shared;
 
   MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
   // Of a word for each row, with the padding.
@@ -78,16 +80,17 @@ struct alignas(16) Task {
   MEGAMOE_DEVICE uint32_t weight_rows(const PackedWeights& weights) const {
     return lesser(num_blocks * kBlockRows, weights.num_rows - first_block * kBlockRows);
   }
-  MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks}; }
+  template <class Build>
+  MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks, Build::known(encoding)}; }
   MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
 
   // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
   // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are
   // rows.
-  MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0, int k_blocks = 0) {
-    const uint32_t depth = KStage{tile_width(num_rows), 1}.depth();
+  MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = {}) {
+    const uint32_t depth = KStage{tile_width(num_rows), 1, encoding}.depth();
     k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;
-    return {.layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks};
+    return {.layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks, .encoding = encoding};
   }
 };
 
@@ -132,9 +135,9 @@ class Pipeline {
  public:
   // The ring takes the shared memory from `free` on. Whole warps construct this: the shuffles put
   // the addresses in uniform registers, which the compiler would otherwise refill in the main loop.
-  MEGAMOE_DEVICE Pipeline(PipelineStorage& storage, const void* free)
+  MEGAMOE_DEVICE Pipeline(PipelineStorage& storage, const void* free, uint32_t shared_bytes)
       : base_(WarpTeam().first(ptx::shared_address(&storage))),
-        ring_begin_(WarpTeam().first(round_up(ptx::shared_address(free), kStageAlignment))) {}
+        ring_begin_(WarpTeam().first(round_up(ptx::shared_address(free), kStageAlignment))), shared_bytes_(shared_bytes) {}
 
   // All threads call this, then synchronize. Every lane arrives for itself: that costs nothing, and racecheck
   // does not follow one lane arriving for its warp.
@@ -182,13 +185,13 @@ class Pipeline {
   MEGAMOE_DEVICE Task& task(uint32_t count) const { return storage().tasks[count % kTaskSlots]; }
   MEGAMOE_DEVICE uint32_t& reused_at(uint32_t count) const { return storage().reused_at[count % kMaxStages]; }
   MEGAMOE_DEVICE uint32_t ring_begin() const { return ring_begin_; }
-  MEGAMOE_DEVICE uint32_t ring_end() const { return base_ + kSharedBytes; }
+  MEGAMOE_DEVICE uint32_t ring_end() const { return base_ + shared_bytes_; }
 
  private:
   MEGAMOE_DEVICE PipelineStorage& storage() const { return *ptx::shared_pointer<PipelineStorage>(base_); }
   MEGAMOE_DEVICE uint32_t patience() const { return base_ + offsetof(PipelineStorage, patience); }
 
-  uint32_t base_, ring_begin_;
+  uint32_t base_, ring_begin_, shared_bytes_;
 };
 
 // The loader and the math warps each step a cursor through the same sizes, and so agree on addresses.
@@ -223,4 +226,4 @@ MEGAMOE_DEVICE void report_tasks(const Pipeline& pipeline, Report report) {
   }
 }
 
-}  // namespace megamoe::sm90
+}  // namespace megamoe::gemm

@@ -3,14 +3,14 @@
 #pragma once
 
 #include "device/recorder.cuh"
-#include "sm90/bias.cuh"
-#include "sm90/main_loop.cuh"
-#include "sm90/output_slab.cuh"
+#include "gemm/bias.cuh"
+#include "gemm/build.cuh"
+#include "gemm/output_slab.cuh"
 
-namespace megamoe::sm90 {
+namespace megamoe::gemm {
 
-template <bool kBiases, int kWidth>
-MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, BiasForm form, uint32_t base, OutputStage stage, int slab,
+template <bool kWithBiases, int kWidth, class Sums>
+MEGAMOE_DEVICE void write_slab(const Sums& sums, BiasForm form, uint32_t base, OutputStage stage, int slab,
                                int thread) {
   const int warp = thread / kWarpThreads, lane = thread % kWarpThreads, row = slab * kSlabRows + warp * 16 + lane / 4;
   const uint32_t row_scales = base + stage.row_scales_at() + row * 4;
@@ -19,14 +19,14 @@ MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, BiasForm form, uint32_t
   const uint32_t to = base + stage.slab_at(slab) + OutputSlab::chunk_at(lane % 8, 2 * warp + lane / 8 % 2);
 
   float bias[2] = {};
-  if constexpr (kBiases) form.read(base, stage, row, bias);
+  if constexpr (kWithBiases) form.read(base, stage, row, bias);
   const uint32_t factors = token_scales + (stage.bias_factors_at() - stage.token_scales_at());
 
   // Scales are read one step ahead: the compiler will not move a load past the store.
   float2 next_scale, next_factor{};
   auto read_ahead = [&](int j) {
     next_scale = ptx::load_shared<float2>(token_scales + j * 8 * 4);
-    if constexpr (kBiases) next_factor = ptx::load_shared<float2>(factors + j * 8 * 4);
+    if constexpr (kWithBiases) next_factor = ptx::load_shared<float2>(factors + j * 8 * 4);
   };
   read_ahead(0);
 #pragma unroll
@@ -37,7 +37,7 @@ MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, BiasForm form, uint32_t
       const float2 sum = sums.total(2 * j + half);
       float2 output{apply_scales(sum.x, row_scale[half], token_scale.x),
                     apply_scales(sum.y, row_scale[half], token_scale.y)};
-      if constexpr (kBiases)
+      if constexpr (kWithBiases)
         output = {add_bias(output.x, bias[half], factor.x), add_bias(output.y, bias[half], factor.y)};
       return ptx::to_bf16_pair(output.x, output.y);
     };
@@ -46,25 +46,20 @@ MEGAMOE_DEVICE void write_slab(const Sums<kWidth>& sums, BiasForm form, uint32_t
 }
 
 // Leaves the task's outputs in its output stage, at the cursor.
-template <bool kBiases, class Started>
+template <class Build, class Started>
 MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
                                   BiasForm form, Started started) {
-  with_tile_shape(task.width(), task.num_blocks, [&](auto width, auto slabs) {
-    constexpr OutputStage kStage{width.value, slabs.value};
-    constexpr int kLevels = width.value <= kMaxUnrolledWidth ? KStage{width.value, slabs.value}.depth() : 1;
-    Sums<width.value> sums[slabs.value];
-    if (task.k_blocks % kLevels == 0) {
-      multiply<kLevels>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
-    } else if (kLevels > 2 && task.k_blocks % 2 == 0) {
-      multiply<lesser(kLevels, 2)>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
-    } else {
-      multiply<1>(pipeline, cursor, self.afresh(), task.k_blocks, sums, started);
-    }
+  const auto finish = [&]<class Sums, int kSlabs>(auto width, const Sums(&sums)[kSlabs]) MEGAMOE_INLINED {
+    constexpr OutputStage kStage{width.value, kSlabs};
     cursor.fit(pipeline, kStage.size());
     pipeline.loaded().await(cursor.count);
 #pragma unroll
-    for (int s = 0; s < slabs.value; ++s)
-      write_slab<kBiases>(sums[s], form, cursor.address, kStage, self.group * slabs.value + s, self.afresh().thread);
+    for (int s = 0; s < kSlabs; ++s)
+      write_slab<Build::has(kBiases), width.value>(sums[s], form, cursor.address, kStage, self.group * kSlabs + s,
+                                                   self.afresh().thread);
+  };
+  Build::with_encoding(task.encoding, [&](auto encoding) MEGAMOE_INLINED {
+    Build::MainLoop::template multiply<encoding.value>(pipeline, cursor, self, task, started, finish);
   });
   // A bulk copy will overwrite what was just stored.
   ptx::fence_proxy_shared();
@@ -72,6 +67,7 @@ MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor,
 }
 
 // The shuffles tell the compiler that the fields are the same in every lane.
+template <class Build>
 MEGAMOE_DEVICE Task read_task(const Pipeline& pipeline, uint32_t count) {
   const WarpTeam warp;
   const Task& task = pipeline.task(count);
@@ -82,25 +78,29 @@ MEGAMOE_DEVICE Task read_task(const Pipeline& pipeline, uint32_t count) {
           warp.first(task.num_rows),
           warp.first(task.first_block),
           warp.first(task.num_blocks),
-          warp.first(task.k_blocks)};
+          warp.first(task.k_blocks),
+          false,
+          0,
+          Build::kMixesEncodings ? Encoding(warp.first(int(task.encoding))) : Encoding{},
+          Build::has(kSharedExpert) && warp.first(task.is_shared)};
 }
 
 // Runs the loader's tasks until it finishes, calling epilogue(task, slab) for each slab. `source` is the loader's.
-template <class Source, class Recorder, class Epilogue>
+template <class Build, class Source, class Recorder, class Epilogue>
 MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, const Source& source, Recorder record, Epilogue epilogue) {
   const auto self = MathThread::self();
   auto cursor = StageCursor::start(pipeline);
   for (uint32_t count = 0;; ++count) {
     record(Activity::kAwaitOperands);
     pipeline.posted().await(count);
-    Task task = read_task(pipeline, count);
+    Task task = read_task<Build>(pipeline, count);
     if (task.num_rows == 0) return pipeline.stored().arrive(count);
     if (task.k_blocks > 0) {
-      const auto form = BiasForm::of(source.operands(task.layer).weights);
-      multiply_task<Source::kBiases>(pipeline, cursor, self, task, form, [&] {
+      const auto form = BiasForm::of(source.operands(task).weights);
+      multiply_task<Build>(pipeline, cursor, self, task, form, [&] {
         if (count > 0) record(task.layer == Layer::kUp ? Activity::kGemm1 : Activity::kGemm2, task.tile);
       });
-      task = read_task(pipeline, count);  // again, which keeps it out of the main loop's registers
+      task = read_task<Build>(pipeline, count);  // again, which keeps it out of the main loop's registers
     } else {
       pipeline.loaded().await(cursor.count);  // Every phase needs a wait before its barrier is used again.
     }
@@ -119,4 +119,4 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, const Source& source, Re
   }
 }
 
-}  // namespace megamoe::sm90
+}  // namespace megamoe::gemm

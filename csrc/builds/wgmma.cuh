@@ -1,0 +1,24 @@
+// The fused kernel's builds on wgmma. Each has a file of its own, so that they compile side by side.
+#pragma once
+
+#include "kernels/fused.cuh"
+#include "sm90/main_loop.cuh"
+
+namespace megamoe::kernels {
+
+template <Features kFeatures>
+using WgmmaBuild = gemm::Build<sm90::MainLoop, kFeatures>;
+
+using Mxfp4Build = WgmmaBuild<kMxfp4>;
+using BiasesBuild = WgmmaBuild<kMxfp4 | kBiases>;
+using BlockFp8Build = WgmmaBuild<kBlockFp8>;
+using SharedBuild = WgmmaBuild<kMxfp4 | kBlockFp8 | kSharedExpert>;
+using GeneralBuild = WgmmaBuild<kAllFeatures>;
+
+extern template FusedKernel fused_kernel<Mxfp4Build>();
+extern template FusedKernel fused_kernel<BiasesBuild>();
+extern template FusedKernel fused_kernel<BlockFp8Build>();
+extern template FusedKernel fused_kernel<SharedBuild>();
+extern template FusedKernel fused_kernel<GeneralBuild>();
+
+}  // namespace megamoe::kernels

@@ -1,0 +1,3 @@
+#include "builds/wgmma.cuh"
+
+template megamoe::kernels::FusedKernel megamoe::kernels::fused_kernel<megamoe::kernels::GeneralBuild>();

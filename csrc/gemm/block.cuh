@@ -1,0 +1,50 @@
+// The block's shape, and the tile shapes that a main loop is built for.
+#pragma once
+
+#include "core/schedule.h"
+#include "device/memory_model.cuh"
+
+namespace megamoe::gemm {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kMathGroups = 2;
+constexpr int kMathThreads = kMathGroups * kWarpgroupThreads;
+constexpr int kMathWarps = kMathThreads / kWarpThreads;
+constexpr int kBlockThreads = kMathThreads + kWarpgroupThreads;  // and one warpgroup of helpers
+static_assert(kSlabThreads == kWarpgroupThreads && kSlabsPerBlock == kMathGroups);
+
+// Barrier 0 is __syncthreads() and 1 is the Crew's.
+constexpr int kHelperBarrier = 2;
+constexpr int kPlannerBarrier = 3;
+constexpr int kFirstGroupBarrier = 4;
+
+// The tokens that a tile is padded to.
+MEGAMOE_INLINE constexpr int tile_width(int num_rows) {
+  return num_rows <= 8 ? 8 : round_up<uint32_t>(num_rows, kTileStep);
+}
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+// Calls run(Constant<width>), by a binary search over steps of width.
+template <int kHighest, int kLow = 0, int kHigh = kHighest / kTileStep, class Run>
+MEGAMOE_DEVICE void with_width(int width, const Run& run) {
+  if constexpr (kLow < kHigh) {
+    constexpr int kMiddle = (kLow + kHigh) / 2;
+    // Written this way round, the narrowest tile is reached without a jump to cold code.
+    if (width > kMiddle * kTileStep + 8) return with_width<kHighest, kMiddle + 1, kHigh>(width, run);
+    with_width<kHighest, kLow, kMiddle>(width, run);
+  } else {
+    run(Constant<tile_width(kLow * kTileStep)>());
+  }
+}
+
+struct MathThread {
+  int group;   // warpgroup
+  int thread;  // within it
+
+  MEGAMOE_DEVICE static MathThread self() { return {warp_index() / 4, int(threadIdx.x % kWarpgroupThreads)}; }
+  MEGAMOE_DEVICE MathThread afresh() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
+};
+
+}  // namespace megamoe::gemm
