@@ -144,7 +144,9 @@ def shared(experts: Experts) -> None:
                 torch._scaled_mm(rows, weights, one, one, out_dtype=torch.bfloat16)
 
         alone, fused, apart = in_turns(batch, [routed, partial(routed, **packed), then_pytorch])
-        print(f"{tokens:5} tokens: routed {alone:.1f} us, fused {fused:.1f} us, apart {apart:.1f} us ({apart / fused:.2f}x)")
+        print(
+            f"{tokens:5} tokens: routed {alone:.1f} us, fused {fused:.1f} us, apart {apart:.1f} us ({apart / fused:.2f}x)"
+        )
 
 
 def portable(experts: Experts) -> None:
@@ -220,7 +222,8 @@ def transform(experts: Experts) -> None:
 
 
 MEASUREMENTS = {
-    function.__name__: function for function in (stages, capacity, bf16, variants, padding, block_fp8, shared, portable, host, overlap, transform)
+    function.__name__: function
+    for function in (stages, capacity, bf16, variants, padding, block_fp8, shared, portable, host, overlap, transform)
 }
 
 

@@ -83,7 +83,9 @@ def test_the_quantizer_scales_each_block_by_itself(device, generator):
     weights[1, :128, :128] = 0
     codes, scales = megamoe.quantize_block_fp8(weights)
     assert scales.shape == (2, 2, 3) and codes[0, 128:, 256:].float().abs().max() == 448
-    torch.testing.assert_close(reference.dequantize_block_fp8(codes, scales).float()[..., :256], weights[..., :256], rtol=2**-4, atol=2e-5)
+    torch.testing.assert_close(
+        reference.dequantize_block_fp8(codes, scales).float()[..., :256], weights[..., :256], rtol=2**-4, atol=2e-5
+    )
     assert testing.relative_error(reference.dequantize_block_fp8(codes, scales), weights) < 3e-2
     weights[1, 5, 0] = math.inf
     with pytest.raises(ValueError, match=r"weights\[1, 5\] holds NaN or infinity"):
@@ -104,7 +106,9 @@ def test_an_expert_is_replaced_a_projection_at_a_time(device):
     megamoe.replace_expert(layer.l1, layer.l2, 0, "down", floats)
     assert torch.equal(layer.l2[0][:1], megamoe.pack_weights(megamoe.quantize_block_fp8(floats[None]))[0])
     with pytest.raises(TypeError, match="the packed 'down' is block_fp8"):
-        megamoe.replace_expert(layer.l1, layer.l2, 0, "down", [part[0] for part in megamoe.quantize_mxfp4(floats[None])])
+        megamoe.replace_expert(
+            layer.l1, layer.l2, 0, "down", [part[0] for part in megamoe.quantize_mxfp4(floats[None])]
+        )
 
 
 def test_bad_weights_are_refused(device, generator):

@@ -1,7 +1,6 @@
 """The checkpoint loader."""
 
 import megamoe
-import megamoe
 import pytest
 import torch
 from checkpoints import INDEX, NUMBERS, block_fp8, deepseek, deepseek_shared, floating, kimi, tensors_of, write

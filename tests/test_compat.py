@@ -12,8 +12,7 @@ import pytest
 import torch
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import reference, testing
-from megamoe.bench.models import Variant
-from megamoe.bench.models import Storage
+from megamoe.bench.models import Storage, Variant
 from megamoe.compat import deep_ep, deep_gemm, do_bench, tilelang_ops
 from megamoe.compat.deep_gemm.utils import per_token_cast_to_fp4, per_token_cast_to_fp8
 from processes import free_port

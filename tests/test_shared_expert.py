@@ -57,7 +57,10 @@ def test_it_has_the_bits_of_one_more_slot_with_weight_one(device):
     layer, wider = Layer(device, topk=2), Layer(device, topk=3)
     inputs = layer.inputs(300)
     ids, weights = (torch.nn.functional.pad(part, (0, 1), value=1) for part in inputs[1:])
-    layer.options |= {"shared_l1_weights": [part[1:2] for part in layer.l1], "shared_l2_weights": [part[1:2] for part in layer.l2]}
+    layer.options |= {
+        "shared_l1_weights": [part[1:2] for part in layer.l1],
+        "shared_l2_weights": [part[1:2] for part in layer.l2],
+    }
     assert_same_bits(layer.expected(inputs), wider.expected(testing.Inputs(inputs.x, ids, weights)))
 
 
@@ -79,7 +82,9 @@ def test_the_call_on_staged_inputs_and_a_pair_of_matrices(device):
         testing.fill_buffer(buffer, megamoe.quantize_fp8(inputs.x), *inputs[1:])
         megamoe.fp8_fp4_mega_moe(y, layer.l1, layer.l2, buffer, **layer.options | shared)
     assert_same_bits(y, layer.expected(inputs))
-    expected = reference.moe(*inputs, layer.w1, layer.w2, activation_clamp=CLAMP, **dict(zip(shared, matrices, strict=True)))
+    expected = reference.moe(
+        *inputs, layer.w1, layer.w2, activation_clamp=CLAMP, **dict(zip(shared, matrices, strict=True))
+    )
     assert torch.equal(expected, layer.reference(inputs))
 
 

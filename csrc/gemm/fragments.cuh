@@ -41,17 +41,24 @@ struct Mxfp4Fragment {
 
 struct BlockFp8Fragment {
   uint32_t steps[kSteps][4];
-  float scale;
 
   MEGAMOE_DEVICE static BlockFp8Fragment load(uint32_t block, MathThread self) {
-    static_assert(Fp8Block::kRowsPerScale == 16 && Fp8Block::kBytes % kBlockK == 0);
-    const uint32_t first_row = self.group * kSlabRows + self.thread / kWarpThreads * 16;
-    const uint32_t first = block + Fp8Block::chunk_at(first_row + self.thread % 16, self.thread / 16 % 2);
+    static_assert(Fp8Block::kBytes % kBlockK == 0, "a step changes an address by an exclusive or");
+    const uint32_t first = block + Fp8Block::chunk_at(warp_row(self) + self.thread % 16, self.thread / 16 % 2);
     BlockFp8Fragment fragment;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) ptx::load_matrices(first ^ step * kStepK, fragment.steps[step]);
-    fragment.scale = ptx::load_shared<float>(block + Fp8Block::scale_at(first_row));
     return fragment;
+  }
+
+  MEGAMOE_DEVICE static float load_scale(uint32_t block, MathThread self) {
+    static_assert(Fp8Block::kRowsPerScale == 16, "a warp's rows share a scale");
+    return ptx::load_shared<float>(block + Fp8Block::scale_at(warp_row(self)));
+  }
+
+ private:
+  MEGAMOE_DEVICE static uint32_t warp_row(MathThread self) {
+    return self.group * kSlabRows + self.thread / kWarpThreads * 16;
   }
 };
 

@@ -28,7 +28,7 @@ class WarpWeights {
       }
     } else {
       const auto fragment = BlockFp8Fragment::load(block, self);
-      scale_ = fragment.scale;
+      scale_ = BlockFp8Fragment::load_scale(block, self);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) convert(step, fragment.steps[step]);
     }

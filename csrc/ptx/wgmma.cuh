@@ -29,31 +29,32 @@ MEGAMOE_DEVICE uint64_t swizzled_descriptor(uint32_t tile, uint32_t offset) {
   return uint64_t(1 << 30 | 1024 >> 4) << 32 | (((tile & 0x3FFFF) >> 4) + (offset >> 4));
 }
 
-// sums[64 x kWidth] += a[64 x 32] * b[kWidth x 32], all E4M3, with a in registers.
+// sums[64 x kWidth] += a[64 x 32] * b[kWidth x 32], all E4M3, with a in registers. Unless `adds`, it is = for +=.
 template <int kWidth>
-MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], const uint32_t (&a)[4], uint64_t b);
+MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], const uint32_t (&a)[4], uint64_t b, bool adds = true);
 
-// The same with = for +=.
+// The same with a in shared memory, for half of a wide tile.
 template <int kWidth>
-MEGAMOE_DEVICE void wgmma_afresh(float (&sums)[kWidth / 2], const uint32_t (&a)[4], uint64_t b);
+MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], uint64_t a, uint64_t b, bool adds);
 
-template <int kWidth>
-MEGAMOE_DEVICE void wgmma_ss(float (&sums)[kWidth / 2], uint64_t a, uint64_t b);
-template <int kWidth>
-MEGAMOE_DEVICE void wgmma_ss_afresh(float (&sums)[kWidth / 2], uint64_t a, uint64_t b);
 // Inline PTX must spell out each operand, so every width extends the lists of the one before.
 // clang-format off
-#define MEGAMOE_FOUR(use, i) use(sums[i]), use(sums[i + 1]), use(sums[i + 2]), use(sums[i + 3])
-#define MEGAMOE_EIGHT(use, i) MEGAMOE_FOUR(use, i), MEGAMOE_FOUR(use, i + 4)
-#define MEGAMOE_DEFINE(name, use, adds, width, inputs)                                                      \
-  template <>                                                                                               \
-  MEGAMOE_DEVICE void name<width>(float (&sums)[width / 2], const uint32_t (&a)[4], uint64_t b) {           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" MEGAMOE_NAMES_##width "}," \
-                 inputs ", " adds ", 1, 1;"                                                                 \
-                 : MEGAMOE_SUMS_##width(use) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));         \
+#define MEGAMOE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MEGAMOE_EIGHT(i) MEGAMOE_FOUR(i), MEGAMOE_FOUR(i + 4)
+#define MEGAMOE_TEXT(width, inputs, adds)                                                                     \
+  "{.reg .pred p; setp.ne.b32 p, " adds ", 0;"                                                                \
+  "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" MEGAMOE_NAMES_##width "}," inputs ", p, 1, 1;}"
+#define MEGAMOE_WGMMA(width, inputs, flag)                                                                    \
+  template <>                                                                                                 \
+  MEGAMOE_DEVICE void wgmma<width>(float (&sums)[width / 2], const uint32_t (&a)[4], uint64_t b, bool adds) { \
+    asm volatile(MEGAMOE_TEXT(width, inputs, flag) : MEGAMOE_SUMS_##width                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)));                       \
   }
-#define MEGAMOE_WGMMA(width, inputs) \
-  MEGAMOE_DEFINE(wgmma, "+f", "1", width, inputs) MEGAMOE_DEFINE(wgmma_afresh, "=f", "0", width, inputs)
+#define MEGAMOE_SHARED_WGMMA(width, inputs, flag)                                                             \
+  template <>                                                                                                 \
+  MEGAMOE_DEVICE void wgmma<width>(float (&sums)[width / 2], uint64_t a, uint64_t b, bool adds) {             \
+    asm volatile(MEGAMOE_TEXT(width, inputs, flag) : MEGAMOE_SUMS_##width : "l"(a), "l"(b), "r"(int(adds)));  \
+  }
 
 #define MEGAMOE_NAMES_8 "%0,%1,%2,%3"
 #define MEGAMOE_NAMES_16 MEGAMOE_NAMES_8 ",%4,%5,%6,%7"
@@ -73,50 +74,63 @@ MEGAMOE_DEVICE void wgmma_ss_afresh(float (&sums)[kWidth / 2], uint64_t a, uint6
 #define MEGAMOE_NAMES_240 MEGAMOE_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define MEGAMOE_NAMES_256 MEGAMOE_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define MEGAMOE_SUMS_8(use) MEGAMOE_FOUR(use, 0)
-#define MEGAMOE_SUMS_16(use) MEGAMOE_SUMS_8(use), MEGAMOE_FOUR(use, 4)
-#define MEGAMOE_SUMS_32(use) MEGAMOE_SUMS_16(use), MEGAMOE_EIGHT(use, 8)
-#define MEGAMOE_SUMS_48(use) MEGAMOE_SUMS_32(use), MEGAMOE_EIGHT(use, 16)
-#define MEGAMOE_SUMS_64(use) MEGAMOE_SUMS_48(use), MEGAMOE_EIGHT(use, 24)
-#define MEGAMOE_SUMS_80(use) MEGAMOE_SUMS_64(use), MEGAMOE_EIGHT(use, 32)
-#define MEGAMOE_SUMS_96(use) MEGAMOE_SUMS_80(use), MEGAMOE_EIGHT(use, 40)
-#define MEGAMOE_SUMS_112(use) MEGAMOE_SUMS_96(use), MEGAMOE_EIGHT(use, 48)
-#define MEGAMOE_SUMS_128(use) MEGAMOE_SUMS_112(use), MEGAMOE_EIGHT(use, 56)
-#define MEGAMOE_SUMS_144(use) MEGAMOE_SUMS_128(use), MEGAMOE_EIGHT(use, 64)
-#define MEGAMOE_SUMS_160(use) MEGAMOE_SUMS_144(use), MEGAMOE_EIGHT(use, 72)
-#define MEGAMOE_SUMS_176(use) MEGAMOE_SUMS_160(use), MEGAMOE_EIGHT(use, 80)
-#define MEGAMOE_SUMS_192(use) MEGAMOE_SUMS_176(use), MEGAMOE_EIGHT(use, 88)
-#define MEGAMOE_SUMS_208(use) MEGAMOE_SUMS_192(use), MEGAMOE_EIGHT(use, 96)
-#define MEGAMOE_SUMS_224(use) MEGAMOE_SUMS_208(use), MEGAMOE_EIGHT(use, 104)
-#define MEGAMOE_SUMS_240(use) MEGAMOE_SUMS_224(use), MEGAMOE_EIGHT(use, 112)
-#define MEGAMOE_SUMS_256(use) MEGAMOE_SUMS_240(use), MEGAMOE_EIGHT(use, 120)
+#define MEGAMOE_SUMS_8 MEGAMOE_FOUR(0)
+#define MEGAMOE_SUMS_16 MEGAMOE_SUMS_8, MEGAMOE_FOUR(4)
+#define MEGAMOE_SUMS_32 MEGAMOE_SUMS_16, MEGAMOE_EIGHT(8)
+#define MEGAMOE_SUMS_48 MEGAMOE_SUMS_32, MEGAMOE_EIGHT(16)
+#define MEGAMOE_SUMS_64 MEGAMOE_SUMS_48, MEGAMOE_EIGHT(24)
+#define MEGAMOE_SUMS_80 MEGAMOE_SUMS_64, MEGAMOE_EIGHT(32)
+#define MEGAMOE_SUMS_96 MEGAMOE_SUMS_80, MEGAMOE_EIGHT(40)
+#define MEGAMOE_SUMS_112 MEGAMOE_SUMS_96, MEGAMOE_EIGHT(48)
+#define MEGAMOE_SUMS_128 MEGAMOE_SUMS_112, MEGAMOE_EIGHT(56)
+#define MEGAMOE_SUMS_144 MEGAMOE_SUMS_128, MEGAMOE_EIGHT(64)
+#define MEGAMOE_SUMS_160 MEGAMOE_SUMS_144, MEGAMOE_EIGHT(72)
+#define MEGAMOE_SUMS_176 MEGAMOE_SUMS_160, MEGAMOE_EIGHT(80)
+#define MEGAMOE_SUMS_192 MEGAMOE_SUMS_176, MEGAMOE_EIGHT(88)
+#define MEGAMOE_SUMS_208 MEGAMOE_SUMS_192, MEGAMOE_EIGHT(96)
+#define MEGAMOE_SUMS_224 MEGAMOE_SUMS_208, MEGAMOE_EIGHT(104)
+#define MEGAMOE_SUMS_240 MEGAMOE_SUMS_224, MEGAMOE_EIGHT(112)
+#define MEGAMOE_SUMS_256 MEGAMOE_SUMS_240, MEGAMOE_EIGHT(120)
 
-MEGAMOE_WGMMA(8, "{%4,%5,%6,%7}, %8")
-MEGAMOE_WGMMA(16, "{%8,%9,%10,%11}, %12")
-MEGAMOE_WGMMA(32, "{%16,%17,%18,%19}, %20")
-MEGAMOE_WGMMA(48, "{%24,%25,%26,%27}, %28")
-MEGAMOE_WGMMA(64, "{%32,%33,%34,%35}, %36")
-MEGAMOE_WGMMA(80, "{%40,%41,%42,%43}, %44")
-MEGAMOE_WGMMA(96, "{%48,%49,%50,%51}, %52")
-MEGAMOE_WGMMA(112, "{%56,%57,%58,%59}, %60")
-MEGAMOE_WGMMA(128, "{%64,%65,%66,%67}, %68")
-MEGAMOE_WGMMA(144, "{%72,%73,%74,%75}, %76")
-MEGAMOE_WGMMA(160, "{%80,%81,%82,%83}, %84")
-MEGAMOE_WGMMA(176, "{%88,%89,%90,%91}, %92")
-MEGAMOE_WGMMA(192, "{%96,%97,%98,%99}, %100")
-MEGAMOE_WGMMA(208, "{%104,%105,%106,%107}, %108")
-MEGAMOE_WGMMA(224, "{%112,%113,%114,%115}, %116")
-MEGAMOE_WGMMA(240, "{%120,%121,%122,%123}, %124")
-MEGAMOE_WGMMA(256, "{%128,%129,%130,%131}, %132")
-#define MEGAMOE_SS(name, use, adds, width, inputs) template <> MEGAMOE_DEVICE void name<width>(float (&sums)[width / 2], uint64_t a, uint64_t b) { asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" MEGAMOE_NAMES_##width "}," inputs ", " adds ", 1, 1;" : MEGAMOE_SUMS_##width(use) : "l"(a), "l"(b)); }
-MEGAMOE_SS(wgmma_ss, "+f", "1", 32, "%16, %17") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 32, "%16, %17")
-MEGAMOE_SS(wgmma_ss, "+f", "1", 48, "%24, %25") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 48, "%24, %25")
-MEGAMOE_SS(wgmma_ss, "+f", "1", 64, "%32, %33") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 64, "%32, %33")
-MEGAMOE_SS(wgmma_ss, "+f", "1", 80, "%40, %41") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 80, "%40, %41")
-MEGAMOE_SS(wgmma_ss, "+f", "1", 96, "%48, %49") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 96, "%48, %49")
-MEGAMOE_SS(wgmma_ss, "+f", "1", 112, "%56, %57") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 112, "%56, %57")
-MEGAMOE_SS(wgmma_ss, "+f", "1", 128, "%64, %65") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 128, "%64, %65")
-MEGAMOE_SS(wgmma_ss, "+f", "1", 144, "%72, %73") MEGAMOE_SS(wgmma_ss_afresh, "=f", "0", 144, "%72, %73")
+MEGAMOE_WGMMA(8, "{%4,%5,%6,%7}, %8", "%9")
+MEGAMOE_WGMMA(16, "{%8,%9,%10,%11}, %12", "%13")
+MEGAMOE_WGMMA(32, "{%16,%17,%18,%19}, %20", "%21")
+MEGAMOE_WGMMA(48, "{%24,%25,%26,%27}, %28", "%29")
+MEGAMOE_WGMMA(64, "{%32,%33,%34,%35}, %36", "%37")
+MEGAMOE_WGMMA(80, "{%40,%41,%42,%43}, %44", "%45")
+MEGAMOE_WGMMA(96, "{%48,%49,%50,%51}, %52", "%53")
+MEGAMOE_WGMMA(112, "{%56,%57,%58,%59}, %60", "%61")
+MEGAMOE_WGMMA(128, "{%64,%65,%66,%67}, %68", "%69")
+MEGAMOE_WGMMA(144, "{%72,%73,%74,%75}, %76", "%77")
+MEGAMOE_WGMMA(160, "{%80,%81,%82,%83}, %84", "%85")
+MEGAMOE_WGMMA(176, "{%88,%89,%90,%91}, %92", "%93")
+MEGAMOE_WGMMA(192, "{%96,%97,%98,%99}, %100", "%101")
+MEGAMOE_WGMMA(208, "{%104,%105,%106,%107}, %108", "%109")
+MEGAMOE_WGMMA(224, "{%112,%113,%114,%115}, %116", "%117")
+MEGAMOE_WGMMA(240, "{%120,%121,%122,%123}, %124", "%125")
+MEGAMOE_WGMMA(256, "{%128,%129,%130,%131}, %132", "%133")
+
+#define MEGAMOE_NAMES_72 MEGAMOE_NAMES_64 ",%32,%33,%34,%35"
+#define MEGAMOE_NAMES_88 MEGAMOE_NAMES_80 ",%40,%41,%42,%43"
+#define MEGAMOE_NAMES_104 MEGAMOE_NAMES_96 ",%48,%49,%50,%51"
+#define MEGAMOE_NAMES_120 MEGAMOE_NAMES_112 ",%56,%57,%58,%59"
+#define MEGAMOE_SUMS_72 MEGAMOE_SUMS_64, MEGAMOE_FOUR(32)
+#define MEGAMOE_SUMS_88 MEGAMOE_SUMS_80, MEGAMOE_FOUR(40)
+#define MEGAMOE_SUMS_104 MEGAMOE_SUMS_96, MEGAMOE_FOUR(48)
+#define MEGAMOE_SUMS_120 MEGAMOE_SUMS_112, MEGAMOE_FOUR(56)
+
+MEGAMOE_SHARED_WGMMA(72, "%36, %37", "%38")
+MEGAMOE_SHARED_WGMMA(80, "%40, %41", "%42")
+MEGAMOE_SHARED_WGMMA(88, "%44, %45", "%46")
+MEGAMOE_SHARED_WGMMA(96, "%48, %49", "%50")
+MEGAMOE_SHARED_WGMMA(104, "%52, %53", "%54")
+MEGAMOE_SHARED_WGMMA(112, "%56, %57", "%58")
+MEGAMOE_SHARED_WGMMA(120, "%60, %61", "%62")
+MEGAMOE_SHARED_WGMMA(128, "%64, %65", "%66")
+MEGAMOE_WGMMA(72, "{%36,%37,%38,%39}, %40", "%41") //X
+MEGAMOE_WGMMA(88, "{%44,%45,%46,%47}, %48", "%49") //X
+MEGAMOE_WGMMA(104, "{%52,%53,%54,%55}, %56", "%57") //X
+MEGAMOE_WGMMA(120, "{%60,%61,%62,%63}, %64", "%65") //X
 // clang-format on
 
 }  // namespace megamoe::ptx

@@ -1,5 +1,5 @@
-// Block-FP8 weights times FP8 tokens. Each K block's products start from zero, and are scaled as they join the sums.
-// That takes a second set of registers, so a tile goes a few columns of tokens at a time.
+// Block-FP8 weights times FP8 tokens. Each K block's products start from zero, and are scaled as they join the sums,
+// while the other warpgroup has the tensor cores. That takes a second set of registers, so a wide tile goes in halves.
 #pragma once
 
 #include "gemm/fragments.cuh"
@@ -10,72 +10,17 @@ namespace megamoe::sm90 {
 
 using namespace gemm;
 
-#ifndef X_CHUNK
-#define X_CHUNK 64
-#endif
-#ifndef X_DOUBLE
-#define X_DOUBLE 1
-#endif
 #ifndef X_SS
-#define X_SS 0
+#define X_SS 1
 #endif
 #ifndef X_TURNS
 #define X_TURNS 0
 #endif
+#ifndef X_OPAQUE
+#define X_OPAQUE 1
+#endif
 
-constexpr int kMaxColumns = X_CHUNK;
-
-// One K block, from token kFirst on. Each run of columns is multiplied while add_earlier() scales the one before.
-// Calls drained() once the tensor cores have finished with the stage and the weights' registers.
-template <int kFirst, int kWidth, class AddEarlier, class Drained>
-MEGAMOE_DEVICE void multiply_columns(const BlockFp8Fragment& weights, uint32_t tokens, PlainSums<kWidth>& sums,
-                                     AddEarlier add_earlier, Drained drained) {
-  constexpr int kLeft = kWidth - kFirst, kRuns = ceil_div(kLeft, kMaxColumns);
-  constexpr int kColumns = tile_width(ceil_div(kLeft, kRuns));
-  float products[kColumns / 2];
-  if constexpr (kFirst > 0 && !X_DOUBLE) {
-    ptx::wgmma_wait<0>();
-    add_earlier();
-  }
-  if constexpr (X_TURNS && kWidth > 128 && (kFirst == 0 || !X_DOUBLE)) ptx::barrier_sync(6 + (threadIdx.x >> 7), 256);
-  ptx::wgmma_fence();
-  if constexpr (X_SS && kWidth > 128) {
-    const uint32_t a = weights.steps[0][0];
-    ptx::wgmma_ss_afresh<kColumns>(products, ptx::swizzled_descriptor(a, 0), ptx::swizzled_descriptor(tokens, kFirst * kBlockK));
-#pragma unroll
-    for (int step = 1; step < kSteps; ++step)
-      ptx::wgmma_ss<kColumns>(products, ptx::swizzled_descriptor(a, step * kStepK), ptx::swizzled_descriptor(tokens, kFirst * kBlockK + step * kStepK));
-  } else {
-  ptx::wgmma_afresh<kColumns>(products, weights.steps[0], ptx::swizzled_descriptor(tokens, kFirst * kBlockK));
-#pragma unroll
-  for (int step = 1; step < kSteps; ++step)
-    ptx::wgmma<kColumns>(products, weights.steps[step], ptx::swizzled_descriptor(tokens, kFirst * kBlockK + step * kStepK));
-  }
-  ptx::wgmma_commit();
-  if constexpr (X_TURNS && kWidth > 128 && (kRuns == 1 || !X_DOUBLE)) asm volatile("bar.arrive %0, 256;" ::"r"(7 - (threadIdx.x >> 7)) : "memory");
-  if constexpr (kFirst > 0 && X_DOUBLE) {
-    ptx::wgmma_wait<1>();
-    add_earlier();
-  }
-
-  const auto add = [&, scale = weights.scale]() MEGAMOE_INLINED {
-#pragma unroll
-    for (float& product : products) ptx::pin(product);
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) {
-      float& sum = sums.values[kFirst / 2 + i];
-      sum = add_k_block(sum, products[i], scale);
-      ptx::pin(sum);
-    }
-  };
-  if constexpr (kRuns > 1) {
-    multiply_columns<kFirst + kColumns>(weights, tokens, sums, add, drained);
-  } else {
-    ptx::wgmma_wait<0>();
-    drained();
-    add();
-  }
-}
+constexpr int kMaxWholeWidth = 128;
 
 template <int kWidth, class Started>
 MEGAMOE_DEVICE void multiply_block_fp8(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
@@ -83,38 +28,57 @@ MEGAMOE_DEVICE void multiply_block_fp8(const Pipeline& pipeline, StageCursor& cu
   constexpr KStage kStage{kWidth, 1, Encoding::kBlockFp8};
   constexpr uint32_t kStageBytes = kStage.size(), kDepth = kStage.depth(), kBlocksAt = kStage.block_at(0);
   constexpr uint32_t kTokenBytes = kStage.token_bytes();
-  uint32_t level = 0;
-  BlockFp8Fragment weights;
-  const auto load = [&] {
-    if (level == 0) pipeline.loaded().await(cursor.count);
-    if constexpr (X_SS && kWidth > 128) {
-      weights.steps[0][0] = cursor.address + kBlocksAt + self.group * kSlabRows * kBlockK;
-      weights.scale = ptx::load_shared<float>(cursor.address + kBlocksAt + Fp8Block::scale_at(self.group * kSlabRows + self.thread / 32 * 16));
-    } else
-    weights = BlockFp8Fragment::load(cursor.address + kBlocksAt + level * Fp8Block::kBytes, self);
-  };
+  constexpr int kRuns = kWidth > kMaxWholeWidth ? 2 : 1, kColumns = kWidth / kRuns;
+  constexpr bool kTurns = X_TURNS && kRuns > 1;
 
+  // ptxas cannot tell that this is false, so every run's products keep the same registers. Otherwise they spill.
+  const bool never = X_OPAQUE && k_blocks < 0;
+  float products[kColumns / 2] = {};
   cursor.fit(pipeline, kStageBytes);
-  load();
+  pipeline.loaded().await(cursor.count);
   started();
-  if constexpr (X_TURNS && kWidth > 128) if (self.group == 1) asm volatile("bar.arrive 6, 256;" ::: "memory");
-  // The next weights travel while the last products are added. The last K block's are loaded twice, which saves a branch.
+  if constexpr (kTurns) if (self.group == 1) asm volatile("bar.arrive 6, 256;" ::: "memory");
 #pragma unroll 1
-  do {
-    multiply_columns<0>(weights, cursor.address + level * kTokenBytes, sums, [] {}, [&] {
-      const bool is_last = --k_blocks == 0, moves_on = !is_last && level == kDepth - 1;
-      ptx::mbarrier_arrive_if(moves_on, pipeline.consumed().at(cursor.count));
-      StageCursor next = cursor;
-      next.step(kStageBytes);
-      next.fit(pipeline, kStageBytes);
-      if (moves_on) cursor = next;
-      level = kDepth == 1 || moves_on || is_last ? 0 : level + 1;
-      load();
-    });
-  } while (k_blocks > 0);
-  if constexpr (X_TURNS && kWidth > 128) if (self.group == 0) ptx::barrier_sync(6, 256);
-  pipeline.consumed().arrive(cursor.count);
-  cursor.step(kStageBytes);
+  for (uint32_t level = 0;;) {
+    const uint32_t block = cursor.address + kBlocksAt + level * Fp8Block::kBytes;
+    const uint32_t tokens = cursor.address + level * kTokenBytes;
+    const bool ends_stage = --k_blocks == 0 || level == kDepth - 1;
+    const float scale = BlockFp8Fragment::load_scale(block, self);
+    BlockFp8Fragment weights;
+    if constexpr (!(X_SS && kRuns > 1)) weights = BlockFp8Fragment::load(block, self);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if constexpr (kTurns) ptx::barrier_sync(6 + self.group, 256);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const uint64_t b = ptx::swizzled_descriptor(tokens, run * kColumns * kBlockK + step * kStepK);
+        if constexpr (X_SS && kRuns > 1) {
+          ptx::wgmma<kColumns>(products, ptx::swizzled_descriptor(block + self.group * kSlabRows * kBlockK, step * kStepK), b, step > 0 || never);
+        } else {
+          ptx::wgmma<kColumns>(products, weights.steps[step], b, step > 0 || never);
+        }
+      }
+      ptx::wgmma_commit();
+      if constexpr (kTurns) asm volatile("bar.arrive %0, 256;" ::"r"(7 - self.group) : "memory");
+      ptx::wgmma_wait<0>();
+      if (run == kRuns - 1) ptx::mbarrier_arrive_if(ends_stage, pipeline.consumed().at(cursor.count));
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) {
+        float& sum = sums.values[run * kColumns / 2 + i];
+        ptx::pin(products[i]);
+        sum = add_k_block(sum, products[i], scale);
+        ptx::pin(sum);
+      }
+    }
+    level = kDepth == 1 || ends_stage ? 0 : level + 1;
+    if (level > 0) continue;
+    cursor.step(kStageBytes);
+    if (k_blocks == 0) break;
+    cursor.fit(pipeline, kStageBytes);
+    pipeline.loaded().await(cursor.count);
+  }
+  if constexpr (kTurns) if (self.group == 0) ptx::barrier_sync(6, 256);
 }
 
 }  // namespace megamoe::sm90

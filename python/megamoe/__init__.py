@@ -11,7 +11,13 @@ from megamoe.module import MegaMoE
 from megamoe.placement import map_experts, propose_placement, replica_table
 from megamoe.quantize import quantize_block_fp8, quantize_fp8, quantize_mxfp4
 from megamoe.timeline import record_timeline
-from megamoe.weights import pack_weights, replace_expert, transform_weights_for_mega_moe, validate_block_fp8, validate_mxfp4
+from megamoe.weights import (
+    pack_weights,
+    replace_expert,
+    transform_weights_for_mega_moe,
+    validate_block_fp8,
+    validate_mxfp4,
+)
 
 __all__ = [
     "CallFailedError",

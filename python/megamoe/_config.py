@@ -8,6 +8,10 @@ from megamoe._checks import check_choice, check_features, check_range
 from megamoe.quantize import SCALE_FORMATS
 
 DEFAULT_TIMEOUT_S = 600.0
+TRANSPORTS = ("auto", "symmetric", "nvshmem", "collective")
+
+_DECODE_TOKENS = 128
+_CHUNK_TOKENS_ON_ALL_RANKS = 8192  # Enough to give a large model's experts about 128 rows each.
 _MAX_TIMEOUT_S = 1e8
 _MAX_RING_ROWS = 1 << 20
 
@@ -23,6 +27,9 @@ class BufferConfig:
     x_sf_format: str
     ring_rows: int | None
     num_shared_experts: int = 1
+    transport: str = "auto"
+    decode_tokens: int | None = None
+    chunk_tokens: int | None = None
 
     @property
     def widest_intermediate(self) -> int:
@@ -38,8 +45,19 @@ class BufferConfig:
         check_features("intermediate_hidden", self.intermediate_hidden)
         check_range("num_shared_experts", self.num_shared_experts, 0, _native.MAX_FEATURES // self.intermediate_hidden)
         check_choice("x_sf_format", self.x_sf_format, list(SCALE_FORMATS))
+        check_choice("transport", self.transport, TRANSPORTS)
+        most_received = _native.MAX_SLOTS // self.num_topk // self.num_ranks
+        for name, value in (("decode_tokens", self.decode_tokens), ("chunk_tokens", self.chunk_tokens)):
+            if value is not None:
+                check_range(name, value, 1, most_received)
         if self.ring_rows is not None:
             check_range("ring_rows", self.ring_rows, _native.MAX_TILE_ROWS, _MAX_RING_ROWS, _native.MAX_TILE_ROWS)
+
+    def collective_tokens(self) -> tuple[int, int]:
+        """Of a rank's tokens, the most that the collective transport sends in fixed shapes, and in one chunk."""
+        capacity = self.num_max_tokens_per_rank
+        chunk = self.chunk_tokens or _CHUNK_TOKENS_ON_ALL_RANKS // self.num_ranks
+        return min(self.decode_tokens or _DECODE_TOKENS, capacity), min(chunk, capacity)
 
     def shape(self, max_tokens: int | None = None) -> _native.Shape:
         tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens

@@ -25,7 +25,14 @@ def staged_position(row: int, k: int) -> int: ...
 
 class Shape:
     def __init__(
-        self, num_ranks: int, num_experts: int, max_tokens: int, topk: int, hidden: int, intermediate: int, widest_intermediate: int
+        self,
+        num_ranks: int,
+        num_experts: int,
+        max_tokens: int,
+        topk: int,
+        hidden: int,
+        intermediate: int,
+        widest_intermediate: int,
     ) -> None: ...
     def max_rows(self) -> int: ...
     def default_ring_rows(self) -> int: ...
@@ -90,7 +97,15 @@ class Routing:
 
 class PackedWeights:
     def __init__(
-        self, blocks: int, row_scales: int, num_rows: int, k: int, gated: bool, is_block_fp8: bool, bias: int, bias_is_bf16: bool
+        self,
+        blocks: int,
+        row_scales: int,
+        num_rows: int,
+        k: int,
+        gated: bool,
+        is_block_fp8: bool,
+        bias: int,
+        bias_is_bf16: bool,
     ) -> None: ...
 
 class StagedRows:
@@ -161,7 +176,9 @@ class Backend:
         activation: Activation,
         out: StagedRows,
     ) -> None: ...
-    def combine(self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int, shared_rows: int) -> None: ...
+    def combine(
+        self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int, shared_rows: int
+    ) -> None: ...
 
 def cpu_backend() -> Backend: ...
 

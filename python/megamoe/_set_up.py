@@ -10,7 +10,7 @@ from megamoe import _native, _version, symmetric
 from megamoe._config import BufferConfig, check_timeout
 from megamoe._devices import DeviceLike, backend_for, resolve_device, synchronize
 
-_ONE_NODE = "put the group's ranks on one node, on GPUs with peer access"
+_ONE_NODE = "put the group's ranks on one node, on GPUs with peer access, or use transport='collective'"
 
 
 def refuse_capture(device: torch.device | None) -> None:

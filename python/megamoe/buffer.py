@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe._devices import DeviceLike, backend_for, resolve_device, resolve_num_sms, synchronize
 from megamoe.failures import CallFailedError
 from megamoe.quantize import SCALE_FORMATS
+from megamoe.transports import nvshmem, topology
 from megamoe.weights import layer_shapes
 
 __all__ = ["CallFailedError", "SymmBuffer", "get_symm_buffer_for_mega_moe"]
@@ -35,30 +37,10 @@ class SymmBuffer:
         self, config: BufferConfig, rank: int, memory: symmetric.SymmetricMemory, timeout_s: float, num_sms: int
     ) -> None:
         _set_up.check_addresses(rank, memory)
-        self.config = config
-        self.group: dist.ProcessGroup | None = None
-        self.rank = rank
-        self.num_ranks = config.num_ranks
-        self.num_experts = config.num_experts
-        self.num_local_experts = config.num_experts // config.num_ranks
-        self.num_max_tokens_per_rank = config.num_max_tokens_per_rank
-        self.num_topk = config.num_topk
-        self.hidden = config.hidden
-        self.intermediate_hidden = config.intermediate_hidden
-        self.x_sf_format = config.x_sf_format
-        self.weight_shapes = layer_shapes(self.num_local_experts, self.hidden, self.intermediate_hidden)
-        self.device = memory.local.device
-        self.timeout_s = timeout_s
-        self.num_sms = num_sms
-        self.timeline = _native.Timeline(0, 0)  # Off, except within record_timeline.
-
+        self._describe(config, rank, memory.local.device, timeout_s, num_sms)
         layout = config.layout()
         self.num_bytes = layout.symmetric_bytes + layout.scratch_bytes
-        self.buffer = memory.local
-        self.x = self._view(layout.x, torch.float8_e4m3fn, self.hidden)
-        self.x_sf = self._view(layout.x_sf, SCALE_FORMATS[self.x_sf_format], k_blocks_in(self.hidden))
-        self.topk_idx = self._view(layout.topk_idx, torch.int64, self.num_topk)
-        self.topk_weights = self._view(layout.topk_weights, torch.float32, self.num_topk)
+        self._view_inputs(memory.local)
 
         self.scratch = torch.zeros(layout.scratch_bytes, dtype=torch.uint8, device=self.device)
         on_gpu = self.device.type == "cuda"
@@ -74,22 +56,52 @@ class SymmBuffer:
             symmetric=memory.addresses,
             owner=(memory, self.scratch, status),
         )
-        self.number = next(_numbers)
-        _by_number[self.number] = self
-        # The operator claims to write this, so that a compiler neither drops nor reorders the calls that peers wait
-        # for. As a parameter it has a fixed address, without which a graph that writes it is not captured.
-        with torch.inference_mode(False):
-            self.order = torch.nn.Parameter(torch.zeros(1, dtype=torch.int32, device=self.device), requires_grad=False)
-        self._calling = threading.RLock()  # A signal handler may call destroy() in the middle of a call.
         self._blocks_on_peers = not on_gpu and self.num_ranks > 1
         self._finalizer = weakref.finalize(self, _waiting.release_after_calls, self._rank, self.device)
         _waiting.live_ranks.add(self._rank)
         backend_for(self.device)  # Loads the kernels now, while no peer is waiting.
         synchronize(self.device)
 
-    def _view(self, offset: int, dtype: torch.dtype, columns: int) -> torch.Tensor:
-        num_bytes = self.num_max_tokens_per_rank * columns * dtype.itemsize
-        return self.buffer[offset : offset + num_bytes].view(dtype).view(-1, columns)
+    def _describe(self, config: BufferConfig, rank: int, device: torch.device, timeout_s: float, num_sms: int) -> None:
+        self.config = config
+        self.group: dist.ProcessGroup | None = None
+        self.transport, self.transport_reason = "symmetric", "the ranks are in one process"
+        self.rank = rank
+        self.num_ranks = config.num_ranks
+        self.num_experts = config.num_experts
+        self.num_local_experts = config.num_experts // config.num_ranks
+        self.num_max_tokens_per_rank = config.num_max_tokens_per_rank
+        self.num_topk = config.num_topk
+        self.hidden = config.hidden
+        self.intermediate_hidden = config.intermediate_hidden
+        self.x_sf_format = config.x_sf_format
+        self.weight_shapes = layer_shapes(self.num_local_experts, self.hidden, self.intermediate_hidden)
+        self.device = device
+        self.timeout_s = timeout_s
+        self.num_sms = num_sms
+        self.timeline = _native.Timeline(0, 0)  # Off, except within record_timeline.
+
+        self.number = next(_numbers)
+        _by_number[self.number] = self
+        # The operator claims to write this, so that a compiler neither drops nor reorders the calls that peers wait
+        # for. As a parameter it has a fixed address, without which a graph that writes it is not captured.
+        with torch.inference_mode(False):
+            self.order = torch.nn.Parameter(torch.zeros(1, dtype=torch.int32, device=device), requires_grad=False)
+        self._calling = threading.RLock()  # A signal handler may call destroy() in the middle of a call.
+
+    def _view_inputs(self, memory: torch.Tensor, left_out: int = 0) -> None:
+        """`memory` is the symmetric bytes, from `left_out` on."""
+
+        def view(offset: int, dtype: torch.dtype, columns: int) -> torch.Tensor:
+            num_bytes = self.num_max_tokens_per_rank * columns * dtype.itemsize
+            return memory[offset - left_out :][:num_bytes].view(dtype).view(-1, columns)
+
+        layout = self.config.layout()
+        self.buffer = memory
+        self.x = view(layout.x, torch.float8_e4m3fn, self.hidden)
+        self.x_sf = view(layout.x_sf, SCALE_FORMATS[self.x_sf_format], k_blocks_in(self.hidden))
+        self.topk_idx = view(layout.topk_idx, torch.int64, self.num_topk)
+        self.topk_weights = view(layout.topk_weights, torch.float32, self.num_topk)
 
     def native(self) -> _native.Rank:
         """The handle for a call. Raises if the buffer is destroyed, or a call is known to have failed."""
@@ -175,18 +187,22 @@ def get_symm_buffer_for_mega_moe(
     x_sf_format: str = "ue8m0",
     ring_rows: int | None = None,
     num_shared_experts: int = 1,
+    transport: str = "auto",
+    decode_tokens: int | None = None,
+    chunk_tokens: int | None = None,
 ) -> SymmBuffer:
     """Creates this rank's buffer. Every rank of `group` calls it together; None is a single rank.
 
     `num_experts` counts all ranks. `timeout_s` bounds each wait for a peer. `num_sms` limits the SMs that
-    a call uses. `ring_rows` overrides how many received rows the fused kernel holds at once.
+    a call uses. `ring_rows` overrides how many received rows the fused kernel holds at once. A shared
+    expert may be `num_shared_experts` times as wide as a routed one. docs/scaling.md explains the last three.
     """
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     num_ranks = 1 if group is None else group.size()
-    config = BufferConfig(
-        num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, x_sf_format, ring_rows, num_shared_experts
-    )
+    sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
+    options = x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens
+    config = BufferConfig(num_ranks, *sizes, *options)
 
     # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
     meeting_device = None
@@ -204,11 +220,31 @@ def get_symm_buffer_for_mega_moe(
 
     resolved, workers = symmetric.on_every_rank(group, check_arguments, meeting_device)
     _set_up.compare_with_peers(group, config, resolved)
-    memory = symmetric.allocate(group, config.layout().symmetric_bytes, resolved)
+    choice = topology.choose(transport, group, resolved)
+    create = _create_collective if choice.transport == "collective" else _create_mapped
+    buffer = create(replace(config, transport=choice.transport), group, resolved, timeout_s, workers)
+    buffer.group, (buffer.transport, buffer.transport_reason) = group, choice
+    return buffer
+
+
+def _create_mapped(
+    config: BufferConfig, group: dist.ProcessGroup | None, device: torch.device, timeout_s: float, num_sms: int
+) -> SymmBuffer:
+    allocate = nvshmem.allocate if config.transport == "nvshmem" else symmetric.allocate
+    memory = allocate(group, config.layout().symmetric_bytes, device)
     rank = 0 if group is None else group.rank()
-    buffer = symmetric.on_every_rank(group, lambda: SymmBuffer(config, rank, memory, timeout_s, workers), resolved)
+    buffer = symmetric.on_every_rank(group, lambda: SymmBuffer(config, rank, memory, timeout_s, num_sms), device)
     greeter = greeter_of(buffer)
-    greetings = symmetric.gather(group, symmetric.on_every_rank(group, greeter.greet, resolved), resolved)
-    symmetric.on_every_rank(group, lambda: greeter.verify(greetings), resolved)
-    buffer.group = group
+    greetings = symmetric.gather(group, symmetric.on_every_rank(group, greeter.greet, device), device)
+    symmetric.on_every_rank(group, lambda: greeter.verify(greetings), device)
+    return buffer
+
+
+def _create_collective(
+    config: BufferConfig, group: dist.ProcessGroup | None, device: torch.device, timeout_s: float, num_sms: int
+) -> SymmBuffer:
+    from megamoe.transports.collective import CollectiveBuffer  # It builds on this module.
+
+    buffer = symmetric.on_every_rank(group, lambda: CollectiveBuffer(config, group, device, timeout_s, num_sms), device)
+    buffer.connect()
     return buffer

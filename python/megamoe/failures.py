@@ -3,7 +3,7 @@
 from megamoe import _native
 from megamoe._native import Cause
 
-_START_AGAIN = "destroy this buffer and create another on every rank"
+START_AGAIN = "destroy this buffer and create another on every rank"
 
 
 class CallFailedError(RuntimeError):
@@ -30,4 +30,4 @@ def explain(rank: int, timeout_s: float, cause: Cause, failure: _native.Failure)
             "Make one stream wait for the other, or give each stream its own buffer"
         ),
     }
-    return CallFailedError(f"rank {rank} {messages[cause]}; {_START_AGAIN}")
+    return CallFailedError(f"rank {rank} {messages[cause]}; {START_AGAIN}")

@@ -18,6 +18,8 @@ from megamoe._layer_checks import (
 )
 from megamoe._operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer, buffer_numbered
+from megamoe.transports.collective import CollectiveBuffer, first_tokens
+from megamoe.unfused import shared_rows_of
 from megamoe.weights import native_weights
 
 
@@ -198,6 +200,8 @@ def _launch(
 ) -> None:
     shared_shapes = weights.check(buffer)
     check_statistics(statistics, buffer)
+    if isinstance(buffer, CollectiveBuffer):
+        return _exchange(y, first_tokens(inputs, len(y)), weights, buffer, statistics, activation)
     x, topk_idx, topk_weights = inputs
     l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
     operands = Operands()
@@ -209,3 +213,20 @@ def _launch(
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
     rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared
     buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))
+
+
+def _exchange(
+    y: torch.Tensor,
+    inputs: Inputs,
+    weights: LayerWeights,
+    buffer: CollectiveBuffer,
+    statistics: torch.Tensor | None,
+    activation: _native.Activation,
+) -> None:
+    routed = weights._replace(shared_l1=None, shared_l2=None)
+    buffer.exchange(
+        y,
+        inputs,
+        lambda received, local: _run(received, routed, local, statistics, activation, None),
+        lambda: shared_rows_of(inputs[0], weights, activation, buffer.num_sms),
+    )

@@ -7,8 +7,19 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, check_dense, check_rows, check_tensor, k_blocks_in
+from megamoe._checks import (
+    Pair,
+    Tokens,
+    check_dense,
+    check_features,
+    check_rows,
+    check_tensor,
+    check_tokens,
+    k_blocks_in,
+)
+from megamoe._devices import backend_for, require_supported
 from megamoe._native import BLOCK_K, ROW_ALIGNMENT
+from megamoe._operands import Operands
 
 
 def padded(num_rows: int) -> int:
@@ -55,3 +66,15 @@ class StagedTokens:
 
     def native(self) -> _native.StagedRows:
         return _native.StagedRows(self.codes.data_ptr(), self.scales.data_ptr(), len(self.scales))
+
+
+def stage_tokens(x: Tokens) -> StagedTokens:
+    """Rewrites BF16 rows, or the result of `quantize_fp8`, for `grouped_gemm`."""
+    values = check_tokens("x", x, "K", None)
+    check_features("K of x", values.shape[1])
+    check_rows("x", len(values))
+    require_supported("the device of x", values.device)
+    staged = StagedTokens.empty(len(values), values.shape[1], values.device)
+    operands = Operands()
+    backend_for(values.device).stage(x=operands.tokens(x), num_rows=len(values), out=staged.native())
+    return staged

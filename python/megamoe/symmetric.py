@@ -120,7 +120,7 @@ def _allocate_shared(group: dist.ProcessGroup, num_bytes: int) -> SymmetricMemor
         def attach(peer: int) -> torch.Tensor:
             host, path = places[peer]
             if host != socket.gethostname():
-                raise RuntimeError(f"rank {peer} is on {host}; CPU ranks share memory, so run them on one machine")
+                raise RuntimeError(f"rank {peer} is on {host}; CPU ranks share memory, so use transport='collective'")
             with open(path, "r+b") as peer_file:
                 return torch.frombuffer(mmap.mmap(peer_file.fileno(), num_bytes), dtype=torch.uint8)
 

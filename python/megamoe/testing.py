@@ -11,6 +11,7 @@ import torch
 from megamoe import _native
 from megamoe._checks import Pair, k_blocks_in
 from megamoe.buffer import SymmBuffer
+from megamoe.transports.collective import CollectiveBuffer
 
 # Against the float64 reference. Rounding the activations costs about 3e-2, and the tokens too about 4.6e-2.
 REFERENCE_LIMIT = 6e-2
@@ -72,6 +73,9 @@ def fill_buffer(buffer: SymmBuffer, x: Pair, topk_idx: torch.Tensor, topk_weight
 
 def dirty_buffer(buffer: SymmBuffer) -> None:
     """Between calls, sets every byte that is not a flag or a counter to 0xFF: NaN in each format, and -1."""
+    if isinstance(buffer, CollectiveBuffer):
+        buffer.buffer.fill_(0xFF)
+        buffer = buffer.local
     layout = buffer.config.layout()
     buffer.buffer[layout.symmetric_data :] = 0xFF
     buffer.scratch[layout.scratch_data :] = 0xFF

@@ -6,7 +6,7 @@ other rows hold is unspecified. Nothing here waits for the device, so all of it 
 """
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -14,6 +14,7 @@ from megamoe import _native
 from megamoe._activation import make_activation
 from megamoe._checks import (
     FLOATS,
+    Inputs,
     Pair,
     Tokens,
     check_dense,
@@ -36,7 +37,8 @@ from megamoe._layer_checks import (
 from megamoe._native import ROW_ALIGNMENT
 from megamoe._operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer
-from megamoe.staged import StagedTokens
+from megamoe.staged import StagedTokens, stage_tokens
+from megamoe.transports.collective import CollectiveBuffer
 from megamoe.weights import check_packed, native_weights
 
 __all__ = [
@@ -102,18 +104,6 @@ def dispatch(
         )
     )
     return result
-
-
-def stage_tokens(x: Tokens) -> StagedTokens:
-    """Rewrites BF16 rows, or the result of `quantize_fp8`, for `grouped_gemm`."""
-    values = check_tokens("x", x, "K", None)
-    check_features("K of x", values.shape[1])
-    check_rows("x", len(values))
-    require_supported("the device of x", values.device)
-    staged = StagedTokens.empty(len(values), values.shape[1], values.device)
-    operands = Operands()
-    backend_for(values.device).stage(x=operands.tokens(x), num_rows=len(values), out=staged.native())
-    return staged
 
 
 def grouped_gemm(
@@ -187,7 +177,14 @@ def swiglu(
     check_tensor("routing_weights", routing_weights, FLOATS, (rows,), device)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ("experts",), device)
     check_range("the length of rows_per_expert", len(rows_per_expert), 0, _native.MAX_EXPERTS)
-    native_activation = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+    function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+    return _activate(gate_up, routing_weights, rows_per_expert, function)
+
+
+def _activate(
+    gate_up: torch.Tensor, routing_weights: torch.Tensor, rows_per_expert: torch.Tensor, activation: _native.Activation
+) -> StagedTokens:
+    (rows, width), device = gate_up.shape, gate_up.device
     staged = StagedTokens.empty(rows, width // 2, device)
     operands = Operands()
     backend_for(device).swiglu(
@@ -195,21 +192,45 @@ def swiglu(
         routing_weights=operands.words(routing_weights, torch.float32),
         intermediate=width // 2,
         grouping=operands.grouping(rows_per_expert, rows),
-        activation=native_activation,
+        activation=activation,
         out=staged.native(),
     )
     return staged
 
 
 def shared_expert(
-    x: Tokens, l1_weights: Pair, l2_weights: Pair, *, num_sms: int | None = None, **activation: Any
+    x: Tokens,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    *,
+    num_sms: int | None = None,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    fast_math: bool = True,
 ) -> torch.Tensor:
-    """One expert on every token, as BF16 [tokens, H]. `activation` is the keywords of `swiglu`."""
+    """One expert on every token, as BF16 [tokens, H]. It involves no other rank."""
+    function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+    return _run_one_expert(x, l1_weights, l2_weights, function, num_sms)
+
+
+def shared_rows_of(
+    x: Tokens, weights: LayerWeights, activation: _native.Activation, num_sms: int
+) -> torch.Tensor | None:
+    if weights.shared_l1 is None or weights.shared_l2 is None:
+        return None
+    return _run_one_expert(x, weights.shared_l1, weights.shared_l2, activation, num_sms)
+
+
+def _run_one_expert(
+    x: Tokens, l1_weights: Pair, l2_weights: Pair, activation: _native.Activation, num_sms: int | None
+) -> torch.Tensor:
     tokens = stage_tokens(x)
     num_rows, device = tokens.num_rows, tokens.codes.device
     counts = torch.full((1,), num_rows, dtype=torch.int32, device=device)
     ones = torch.ones(num_rows + 1, dtype=torch.float32, device=device)[1:]  # A rank with no tokens loads the fill too.
-    hidden = swiglu(grouped_gemm(tokens, l1_weights, counts, num_sms=num_sms), ones, counts, **activation)
+    hidden = _activate(grouped_gemm(tokens, l1_weights, counts, num_sms=num_sms), ones, counts, activation)
     return grouped_gemm(hidden, l2_weights, counts, num_sms=num_sms)
 
 
@@ -279,28 +300,25 @@ def moe(
     # The later steps' arguments are checked first: peers cannot take back a dispatch.
     check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
-    LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights).check(buffer)
-    make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
-    function: dict[str, Any] = {
-        "activation": activation,
-        "activation_clamp": activation_clamp,
-        "activation_alpha": activation_alpha,
-        "activation_beta": activation_beta,
-        "fast_math": fast_math,
-    }
+    weights = LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights)
+    weights.check(buffer)
+    check_statistics(cumulative_local_expert_recv_stats, buffer)
+    function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+    run_shared = partial(shared_rows_of, x, weights, function, buffer.num_sms)
 
-    shared_rows = None
-    if shared_l1_weights and shared_l2_weights:
-        shared_rows = shared_expert(x, shared_l1_weights, shared_l2_weights, num_sms=buffer.num_sms, **function)
-    received = dispatch(
-        x, topk_idx, topk_weights, buffer, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats
-    )
-    counts = received.rows_per_expert
-    gate_up = grouped_gemm(received.tokens, l1_weights, counts, num_sms=buffer.num_sms, bias=l1_bias)
-    hidden = swiglu(gate_up, received.routing_weights, counts, **function)
-    del gate_up
-    rows = grouped_gemm(
-        hidden, l2_weights, counts, num_sms=buffer.num_sms, bias=l2_bias, bias_factors=received.routing_weights
-    )
-    combine(rows, received, buffer, shared_rows=shared_rows, out=y)
+    def run_experts(
+        inputs: Inputs, on: SymmBuffer, shared_rows: torch.Tensor | None = None, out: torch.Tensor | None = None
+    ) -> None:
+        received = dispatch(*inputs, on, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats)
+        counts, factors = received.rows_per_expert, received.routing_weights
+        gate_up = grouped_gemm(received.tokens, l1_weights, counts, num_sms=on.num_sms, bias=l1_bias)
+        hidden = _activate(gate_up, factors, counts, function)
+        del gate_up
+        rows = grouped_gemm(hidden, l2_weights, counts, num_sms=on.num_sms, bias=l2_bias, bias_factors=factors)
+        combine(rows, received, on, shared_rows=shared_rows, out=out)
+
+    if isinstance(buffer, CollectiveBuffer):
+        buffer.exchange(y, (x, topk_idx, topk_weights), run_experts, run_shared)
+    else:
+        run_experts((x, topk_idx, topk_weights), buffer, run_shared(), y)
     return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)

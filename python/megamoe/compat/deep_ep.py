@@ -64,14 +64,22 @@ class ElasticBuffer:
         self._timeout_s = gpu_timeout_secs if num_gpu_timeout_secs is None else num_gpu_timeout_secs
         self._buffers: dict[int, SymmBuffer] = {}  # by the number of experts, which only a dispatch says
         num_ranks = group.size() if isinstance(group, dist.ProcessGroup) else 1
-        self._meeting = get_symm_buffer_for_mega_moe(group, num_ranks, 1, 1, BLOCK_K, BLOCK_K, None, self._timeout_s, 1)
+        self._meeting = get_symm_buffer_for_mega_moe(
+            group, num_ranks, 1, 1, BLOCK_K, BLOCK_K, None, self._timeout_s, 1, transport="symmetric"
+        )
         word_positions(self._meeting.device)
 
     def _buffer_for(self, num_experts: int) -> SymmBuffer:
         self._meeting.native()
         if num_experts not in self._buffers:
             self._buffers[num_experts] = get_symm_buffer_for_mega_moe(
-                self.group, num_experts, *self._sizes, BLOCK_K, self._meeting.device, self._timeout_s
+                self.group,
+                num_experts,
+                *self._sizes,
+                BLOCK_K,
+                self._meeting.device,
+                self._timeout_s,
+                transport="symmetric",
             )
         return self._buffers[num_experts]
 

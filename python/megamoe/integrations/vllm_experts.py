@@ -137,7 +137,9 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
         sizes = self.num_experts, self.max_num_tokens, self.top_k, self.hidden_size, self.intermediate_size
         key = (group, device, *sizes)
         if key not in self._buffers_by_size:
-            self._buffers_by_size[key] = megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device)
+            # Across nodes, "auto" would send the tokens over this group, which is gloo.
+            buffer = megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, transport="symmetric")
+            self._buffers_by_size[key] = buffer
         return self._buffers_by_size[key]
 
     def get_block_m(self, num_tokens: int) -> int:

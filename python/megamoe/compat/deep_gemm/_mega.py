@@ -28,6 +28,7 @@ def get_symm_buffer_for_mega_moe(
     device: DeviceLike = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
     num_sms: int | None = None,
+    transport: str = "auto",
     **options: object,
 ) -> megamoe.SymmBuffer:
     """A caller that writes FP32 scales into `x_sf`, as engines do on Hopper, must pass `x_sf_format="fp32"`."""
@@ -36,7 +37,16 @@ def get_symm_buffer_for_mega_moe(
     require("mma_type", mma_type, "fp8xfp4", "fp8xfp8")
     require("activation", activation, *ACTIVATIONS)
     sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
-    return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, timeout_s, num_sms, x_sf_format=x_sf_format, num_shared_experts=num_shared_experts)
+    return megamoe.get_symm_buffer_for_mega_moe(
+        group,
+        *sizes,
+        device,
+        timeout_s,
+        num_sms,
+        x_sf_format=x_sf_format,
+        num_shared_experts=num_shared_experts,
+        transport=transport,
+    )
 
 
 def transform_weights_for_mega_moe(
