@@ -13,7 +13,7 @@ from cases import CLAMP, Batch, Experts
 from contenders import CONTENDERS, Pair, fused_call, why_missing
 from megamoe import testing, unfused
 from megamoe._devices import resolve_device
-from megamoe.bench.models import MODELS, VARIANTS, Storage, Variant, model_name
+from megamoe.bench.models import MODELS, VARIANTS, Variant, model_name
 
 SIZES = (1, 16, 128, 512, 2048, 8192)
 
@@ -126,27 +126,47 @@ def block_fp8(experts: Experts) -> None:
         print(f"{tokens:5} tokens: {our_us:.1f} us against vLLM's {their_us:.1f} us ({their_us / our_us:.2f}x)")
 
 
+def _fp8_matmul(rows: torch.Tensor, weights: Pair) -> torch.Tensor:
+    """With one scale a tensor, which is the quickest form."""
+    unit = weights[1].new_ones(())
+    return torch._scaled_mm(rows, weights[0].T, unit, weights[1], out_dtype=torch.bfloat16)
+
+
+def _add_pytorch_expert(y: torch.Tensor, x: torch.Tensor, w1: Pair, w2: Pair) -> torch.Tensor:
+    gate, up = _fp8_matmul(x.to(torch.float8_e4m3fn), w1).chunk(2, 1)
+    hidden = torch.nn.functional.silu(gate.clamp(max=CLAMP)) * up.clamp(-CLAMP, CLAMP)
+    return y.add_(_fp8_matmul(hidden.to(torch.float8_e4m3fn), w2))
+
+
 def shared(experts: Experts) -> None:
-    """A block-FP8 shared expert in the launch, against the routed layer and then PyTorch's FP8 matmuls."""
-    generator = torch.Generator(experts.device).manual_seed(0)
-    stored, packed = Storage(shared="block_fp8").shared_keywords(experts.hidden, experts.intermediate, generator)
-    w1, w2 = (codes[0].T for codes, _ in stored.values())
-    one = torch.ones((), device=experts.device)
-    for tokens in SIZES:
-        batch = experts.batch(tokens)
+    """A block-FP8 shared expert in the launch, against the routed layer and then that expert in compiled PyTorch."""
+    device = experts.device
+    stored = testing.random_experts(1, experts.hidden, experts.intermediate, torch.Generator(device), "block_fp8")
+    for _, scales in stored:
+        scales.fill_(scales.mean())  # PyTorch can then take the same weights.
+    l1, l2 = megamoe.transform_weights_for_mega_moe(*stored)
+    w1, w2 = ((codes[0], scales[0, 0, 0]) for codes, scales in stored)
+    add_expert = torch.compile(_add_pytorch_expert, dynamic=True)
+
+    def compare(batch: Batch) -> str:
         routed = bf16_call(batch)
-        operands = [(megamoe.quantize_fp8(torch.randn(tokens, len(w), device=experts.device))[0], w) for w in (w1, w2)]
+        fused = partial(routed, shared_l1_weights=l1, shared_l2_weights=l2)
+        rows = [torch.randn(len(batch.x), w[0].shape[1], device=device).to(torch.float8_e4m3fn) for w in (w1, w2)]
 
-        # PyTorch gets its quickest case: one scale a tensor, and no time for quantizing, the activation or the sum.
-        def then_pytorch(routed: Callable[[], object] = routed, operands: Sequence[Pair] = operands) -> None:
-            routed()
-            for rows, weights in operands:
-                torch._scaled_mm(rows, weights, one, one, out_dtype=torch.bfloat16)
+        def apart() -> torch.Tensor:
+            return add_expert(routed(), batch.x, w1, w2)
 
-        alone, fused, apart = in_turns(batch, [routed, partial(routed, **packed), then_pytorch])
-        print(
-            f"{tokens:5} tokens: routed {alone:.1f} us, fused {fused:.1f} us, apart {apart:.1f} us ({apart / fused:.2f}x)"
-        )
+        if not (error := testing.relative_error(apart(), fused())) <= testing.REFERENCE_LIMIT:
+            raise SystemExit(f"the two ways are {error:.2e} apart")
+        def then_matmuls() -> object:
+            return routed(), _fp8_matmul(rows[0], w1), _fp8_matmul(rows[1], w2)
+
+        routed_us, fused_us, *others = in_turns(batch, [routed, fused, apart, then_matmuls])
+        whole, matmuls = (f"{us:.1f} us ({us / fused_us:.2f}x)" for us in others)
+        return f"routed {routed_us:.1f} us, fused {fused_us:.1f} us, then PyTorch {whole}, its matmuls alone {matmuls}"
+
+    for tokens in SIZES:
+        print(f"{tokens:5} tokens: {compare(experts.batch(tokens))}")
 
 
 def portable(experts: Experts) -> None:

@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
     if reason := why_unsupported(torch.device("cuda")):
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason=f"needs a Hopper GPU: {reason.partition(';')[0]}"))
+                item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason.partition(';')[0]}"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -43,10 +43,13 @@ def test_no_flags_picks_a_run_and_says_which():
         (["--model", "gpt-oss"], "swiglu with alpha 1.702, beta 1 and clamp 7, with biases"),
         (["--model", "kimi-k3"], "situ with alpha 4, beta 25 and clamp inf, without biases"),
         (["--model", "kimi-k3", "--activation-clamp", "5", "--biases", "1"], "swiglu with alpha 1, beta 0 and clamp 5"),
+        (["--model", "v3"], "block_fp8 experts, and a shared one in block_fp8"),
+        (["--model", "v4-flash", "--transport", "collective"], "mxfp4 experts, and a shared one in block_fp8"),
+        (["--model", "v4-pro", "--weights", "block_fp8", "--shared-expert", "none"], "block_fp8 experts\n"),
         (["--activation", "swiglustep"], "swiglustep with alpha 1, beta 0 and clamp 10"),
     ],
 )
-def test_a_model_brings_its_activation(flags, expected, capsys):
+def test_a_model_brings_its_variant(flags, expected, capsys):
     assert main([*ONE_CPU_RANK, "--hidden", "192", *flags]) == 0
     assert expected in capsys.readouterr().out
 
@@ -64,6 +67,12 @@ def test_spawned_ranks_with_json_and_traces(device, tmp_path):
     traces = list((tmp_path / "traces").iterdir())
     assert len(traces) == 2
     assert all("mega_moe" in trace.read_text() for trace in traces)
+
+
+def test_spawned_ranks_on_the_collective_transport(device):
+    flags = ["--num-max-tokens-per-rank", 200, "--transport", "collective", "--shared-expert", "mxfp4", "--json"]
+    result = json.loads(finish(start("--device", device.type, "--num-processes", 2, *SMALL, *flags)))
+    assert (result["checks"]["status"], result["transport"]) == ("passed", "collective")
 
 
 def test_under_torchrun(device):

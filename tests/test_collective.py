@@ -96,12 +96,12 @@ def a_peer_in_a_graph(rank, layer):
     """It cannot learn that another rank has a large batch. That one fails, and leaves the others' results right."""
     inputs = layer.inputs(30 if rank == 1 else 4)
     with layer.buffer(30, dist.group.WORLD, timeout_s=60, **SMALL) as buffer:
-        with mock.patch.object(buffer, "_is_captured", lambda num_tokens: rank == 2):
-            if rank == 1:
-                with pytest.raises(megamoe.CallFailedError, match="30 tokens while rank 2 replays a CUDA graph"):
-                    layer.call(inputs, buffer)
-            else:
-                assert_same_bits(layer.call(inputs, buffer), layer.expected(inputs))
+        buffer._is_captured = lambda num_tokens: rank == 2
+        if rank == 1:
+            with pytest.raises(megamoe.CallFailedError, match="30 tokens while rank 2 replays a CUDA graph"):
+                layer.call(inputs, buffer)
+        else:
+            assert_same_bits(layer.call(inputs, buffer), layer.expected(inputs))
 
 
 def test_three_ranks_over_gloo(device, tmp_path):

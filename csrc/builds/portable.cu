@@ -1,4 +1,4 @@
-// One build of each kernel serves every call, since it is compiled for three architectures.
+// There are few builds, since each is compiled for three architectures.
 #include "kernels/fused.cuh"
 #include "kernels/gemm.cuh"
 #include "mma/main_loop.cuh"
@@ -6,9 +6,9 @@
 namespace megamoe::kernels {
 
 const KernelSet& portable_kernels() {
-  using Build = gemm::Build<mma::MainLoop, kAllFeatures>;
-  static const KernelSet kernels{
-      {fused_kernel<Build>()}, {gemm_kernel<Build>()}, mma::MainLoop::kLeastSharedBytes, gemm::kMostSharedBytes};
+  using Usual = gemm::Build<mma::MainLoop, kAllFeatures & ~kTimeline>;
+  using General = gemm::Build<mma::MainLoop, kAllFeatures>;
+  static const KernelSet kernels{{fused_kernel<Usual>(), fused_kernel<General>()}, {gemm_kernel<Usual>()}, mma::MainLoop::kLeastSharedBytes, gemm::kMostSharedBytes};
   return kernels;
 }
 

@@ -3,7 +3,7 @@
 // A main loop is all that differs between GPUs. It is a type with:
 //   kTileRows                 the most tokens in a tile
 //   kRehearses                whether the ring has room for it to run once on no data
-//   kLeastRingBytes, kLeastSharedBytes, shared_bytes()
+//   kMostStageBytes, kLeastRingBytes, kLeastSharedBytes, shared_bytes()
 //   can_pair(encoding, width) whether a task may have two weight blocks
 //   take_math_registers(), take_helper_registers()
 //   multiply<encoding>(pipeline, cursor, self, task, started, finish)

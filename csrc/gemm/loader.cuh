@@ -69,6 +69,9 @@ class KStream {
 // Hands out stages as the math warps give them back.
 template <class Build>
 class StageAllocator {
+  // K stages take over half of their limit and each task has one, so the ring runs out before the barriers do.
+  static_assert(2 * (kMostSharedBytes / (Build::MainLoop::kMostStageBytes / 2) + 1) < kMaxStages);
+
  public:
   MEGAMOE_DEVICE explicit StageAllocator(const Pipeline& pipeline)
       : cursor(StageCursor::start(pipeline)), free_until_(pipeline.ring_end()) {
@@ -142,7 +145,7 @@ class Loader {
       // The next item is drawn four stages from the end and decoded two from it, while the ring is
       // still full. A short task would be kept waiting, so all its loads go first. A task with
       // little of HBM will end late, and leaves the first items to those with more.
-      const int draw_at = task.memory_share < kUsualMemoryShare ? 2 : 4;
+      const int draw_at = task.memory_share < kUsualMemoryShare * kStagesPerShare ? 2 : 4;
 #pragma unroll 1
       for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
         first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(), task.memory_share);
@@ -165,7 +168,7 @@ class Loader {
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
       post({layer, tile.index, table.expert_in_weights(tile.expert), first_row, tile.num_rows, item.first_block + done,
-            blocks_per_task, weights.k_blocks(), tile.tiles_in_expert == 1, uint8_t(memory_share), encoding,
+            blocks_per_task, weights.k_blocks(), tile.tiles_in_expert == 1, uint8_t(memory_share * kStagesPerShare), encoding,
             table.is_shared(tile.expert)});
   }
 
@@ -175,6 +178,7 @@ class Loader {
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
   static constexpr uint32_t kAheadBytesPerCycle = 14;
+  static constexpr int kStagesPerShare = ceil_div(KStage::kMostBytes, Build::MainLoop::kMostStageBytes);
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);

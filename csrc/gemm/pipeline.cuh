@@ -18,13 +18,14 @@ struct KStage {
   static constexpr uint32_t kMostBytes = 49 * 1024;
   int width, num_blocks;
   Encoding encoding;
+  uint32_t most_bytes = kMostBytes;  // unless one K block takes more
 
   MEGAMOE_INLINE constexpr uint32_t block_bytes() const { return megamoe::block_bytes(encoding); }
   MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * kBlockK; }
   MEGAMOE_INLINE constexpr uint32_t bytes_per_k_block() const { return token_bytes() + num_blocks * block_bytes(); }
   MEGAMOE_INLINE constexpr uint32_t depth() const {
     const uint32_t bytes = bytes_per_k_block();
-    return 4 * bytes <= kMostBytes ? 4 : 2 * bytes <= kMostBytes ? 2 : 1;
+    return 4 * bytes <= most_bytes ? 4 : 2 * bytes <= most_bytes ? 2 : 1;
   }
   MEGAMOE_INLINE constexpr uint32_t block_at(int block) const {
     return depth() * (token_bytes() + block * block_bytes());
@@ -47,9 +48,7 @@ struct OutputStage {
   MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(bias_factors_at() + width * 4, kStageAlignment); }
 };
 
-// K stages take over half of kMostBytes and each task has one, so the ring runs out before the barriers do.
 constexpr uint32_t kMostSharedBytes = 227 * 1024;
-static_assert(2 * (kMostSharedBytes / (KStage::kMostBytes / 2) + 1) < kMaxStages);
 
 // What one GEMM reads.
 struct Operands {
@@ -81,7 +80,7 @@ struct alignas(16) Task {
     return lesser(num_blocks * kBlockRows, weights.num_rows - first_block * kBlockRows);
   }
   template <class Build>
-  MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks, Build::known(encoding)}; }
+  MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks, Build::known(encoding), Build::MainLoop::kMostStageBytes}; }
   MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
 
   // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
@@ -104,10 +103,9 @@ struct BarrierRing {
   // A warp initializes barriers one at a time, so the block's last eight warps share the work.
   MEGAMOE_DEVICE void init(int num_arrivals) const {
     const int warp = kBlockThreads / kWarpThreads - 1 - warp_index();
-#pragma unroll
-    for (int first = 0; first < kSlots; first += 8)
-      if (warp < lesser<int>(8, kSlots - first) && WarpTeam().lane() == 0)
-        ptx::mbarrier_init(at(first + warp), num_arrivals);
+    if (warp >= lesser<int>(8, kSlots) || WarpTeam().lane() != 0) return;
+#pragma unroll 1
+    for (int before = 0; before < kSlots; before += 8) ptx::mbarrier_init(at(warp) + before * sizeof(uint64_t), num_arrivals);
   }
   MEGAMOE_DEVICE uint32_t at(uint32_t count) const { return first + count % kSlots * sizeof(uint64_t); }
   MEGAMOE_DEVICE void arrive(uint32_t count) const { ptx::mbarrier_arrive(at(count)); }

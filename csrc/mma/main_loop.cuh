@@ -11,6 +11,15 @@
 namespace megamoe::mma {
 
 using namespace gemm;
+#ifndef X_STAGE
+#define X_STAGE 32
+#endif
+#ifndef X_UNROLL
+#define X_UNROLL 2
+#endif
+#ifndef X_DIRECT
+#define X_DIRECT 1
+#endif
 using ptx::HalfQuad;
 
 // A warp's 16 weight rows of one K block, converted once for all the tile's tokens.
@@ -19,7 +28,7 @@ class WarpWeights {
  public:
   MEGAMOE_DEVICE WarpWeights(uint32_t block, MathThread self) {
     if constexpr (kEncoding == Encoding::kMxfp4) {
-      const auto fragment = Mxfp4Fragment::load(block + self.group * kSlabBytes, self.thread);
+      const auto fragment = Mxfp4Fragment::load<X_DIRECT>(block + self.group * kSlabBytes, self.thread);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         uint32_t codes[4];
@@ -54,7 +63,7 @@ class WarpWeights {
  private:
   MEGAMOE_DEVICE void convert(int step, const uint32_t (&codes)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) chunks_[2 * step + i / 2][i % 2] = HalfQuad::of(codes[i]);
+    for (int i = 0; i < 4; ++i) chunks_[2 * step + i / 2][i % 2] = X_DIRECT && kEncoding == Encoding::kMxfp4 ? HalfQuad::of_upper_bytes(codes[i]) : HalfQuad::of(codes[i]);
   }
 
   HalfQuad chunks_[kChunksPerBlock][2];  // of the upper row, and of the lower
@@ -64,6 +73,7 @@ class WarpWeights {
 struct MainLoop {
   static constexpr int kTileRows = kLeastTileRows;
   static constexpr bool kRehearses = false;
+  static constexpr uint32_t kMostStageBytes = X_STAGE * 1024;  // Three fit sm_120.
   // A stage is released before the next is waited for, so one is enough, though slow.
   static constexpr uint32_t kLeastRingBytes = KStage::kMostBytes;
   static_assert(OutputStage{kTileRows, 1}.size() <= kLeastRingBytes);
@@ -80,7 +90,7 @@ struct MainLoop {
   MEGAMOE_DEVICE static void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
                                       Started started, Finish finish) {
     with_width<kTileRows>(task.width(), [&](auto width) MEGAMOE_INLINED {
-      constexpr KStage kStage{width.value, 1, kEncoding};
+      constexpr KStage kStage{width.value, 1, kEncoding, kMostStageBytes};
       constexpr int kDepth = kStage.depth();
       PlainSums<width.value> sums[1];
       const MathThread own = self.afresh();  // Or every width's addresses would be kept through the whole kernel.
@@ -105,14 +115,21 @@ struct MainLoop {
  private:
   template <Encoding kEncoding, int kTokens, int kWidth>
   MEGAMOE_DEVICE static void add_stage(uint32_t stage, int depth, MathThread self, PlainSums<kWidth>& sums) {
-    constexpr KStage kStage{kWidth, 1, kEncoding};
+    constexpr KStage kStage{kWidth, 1, kEncoding, kMostStageBytes};
     const uint32_t line = stage + self.thread % 8 * kBlockK + swizzled_chunk(self.thread, self.thread / 8 % 4);
-#pragma unroll 1
-    for (int level = 0; level < depth; ++level) {
+    const auto add = [&](int level) MEGAMOE_INLINED {
       const WarpWeights<kEncoding> weights(stage + kStage.block_at(0) + level * kStage.block_bytes(), self);
 #pragma unroll
       for (int token = 0; token < kTokens; token += 8)
         weights.multiply(line + level * kStage.token_bytes() + token * kBlockK, sums.values + token / 2);
+    };
+    // Unrolled, one K block's weights are converted while the last one's are multiplied.
+    if (X_UNROLL > 1 && kStage.depth() > 1 && depth == kStage.depth()) {
+#pragma unroll
+      for (int level = 0; level < kStage.depth(); ++level) add(level);
+    } else {
+#pragma unroll 1
+      for (int level = 0; level < depth; ++level) add(level);
     }
   }
 };

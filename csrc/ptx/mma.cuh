@@ -1,7 +1,7 @@
 // The warp matrix instruction of the portable main loop.
 #pragma once
 
-#include "core/portable.h"
+#include "ptx/convert.cuh"
 
 namespace megamoe::ptx {
 
@@ -16,6 +16,9 @@ struct HalfQuad {
         : "r"(codes));
     return quad;
   }
+
+  // From E5M2, which is FP16's upper byte. This takes half the time.
+  MEGAMOE_DEVICE static HalfQuad of_upper_bytes(uint32_t codes) { return {prmt(codes, 0, 0x1404), prmt(codes, 0, 0x3424)}; }
 };
 
 // sums[16 x 8] += a[16 x 16] * b[8 x 16]. A lane brings the same four values of K for two rows of a, and one of b.

@@ -127,10 +127,6 @@ MEGAMOE_SHARED_WGMMA(104, "%52, %53", "%54")
 MEGAMOE_SHARED_WGMMA(112, "%56, %57", "%58")
 MEGAMOE_SHARED_WGMMA(120, "%60, %61", "%62")
 MEGAMOE_SHARED_WGMMA(128, "%64, %65", "%66")
-MEGAMOE_WGMMA(72, "{%36,%37,%38,%39}, %40", "%41") //X
-MEGAMOE_WGMMA(88, "{%44,%45,%46,%47}, %48", "%49") //X
-MEGAMOE_WGMMA(104, "{%52,%53,%54,%55}, %56", "%57") //X
-MEGAMOE_WGMMA(120, "{%60,%61,%62,%63}, %64", "%65") //X
 // clang-format on
 
 }  // namespace megamoe::ptx

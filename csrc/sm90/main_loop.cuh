@@ -9,6 +9,7 @@ namespace megamoe::sm90 {
 struct MainLoop {
   static constexpr int kTileRows = kMaxTileRows;
   static constexpr bool kRehearses = true;
+  static constexpr uint32_t kMostStageBytes = KStage::kMostBytes;
   // A K stage is released during the next, so two must fit wherever the first one lies.
   static constexpr uint32_t kLeastRingBytes = 3 * KStage::kMostBytes;
   static_assert(KStage{kTileRows, 1, Encoding::kBlockFp8}.size() <= KStage::kMostBytes);

@@ -8,6 +8,8 @@ import megamoe
 from megamoe._devices import HAS_KERNELS
 from megamoe.bench import launch as bench_launch
 from megamoe.bench import options as bench_options
+from megamoe.doctor import launch as doctor_launch
+from megamoe.doctor import options as doctor_options
 from megamoe.soak import launch as soak_launch
 from megamoe.soak import options as soak_options
 
@@ -17,13 +19,14 @@ _COMMANDS = {
         bench_launch,
         "check the fused layer against the unfused one and the reference, then time both",
     ),
+    "doctor": (doctor_options, doctor_launch, "describe the machine, and run a small bitwise test across its ranks"),
     "soak": (soak_options, soak_launch, "make many calls under changing sizes, routing and delays, and check each"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="megamoe", description=megamoe.__doc__)
-    back_ends = "Hopper and CPU back ends" if HAS_KERNELS else "CPU back end only (built without nvcc)"
+    back_ends = "Hopper, portable and CPU back ends" if HAS_KERNELS else "CPU back end only (built without nvcc)"
     parser.add_argument("--version", action="version", version=f"megamoe {megamoe.__version__}, {back_ends}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (options, _, summary) in _COMMANDS.items():

@@ -108,9 +108,9 @@ def check_shared_weights(l1: Pair | None, l2: Pair | None, buffer: SymmBuffer) -
             f"shared_l1_weights holds {up} and shared_l2_weights {down}; "
             f"pass l1 before l2, both of one expert whose H is {buffer.hidden}"
         )
-    if intermediate > buffer.config.widest_intermediate:
+    if intermediate > (room := buffer.config.widest_intermediate):
         raise ValueError(
-            f"shared_l1_weights has I = {intermediate} but the buffer has room for {buffer.config.widest_intermediate}; "
+            f"shared_l1_weights has I = {intermediate} but the buffer has room for {room}; "
             f"create it on every rank with num_shared_experts={-(-intermediate // buffer.intermediate_hidden)}"
         )
     return shapes

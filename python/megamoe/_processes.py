@@ -12,11 +12,37 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
+from megamoe._checks import check_range
+from megamoe._native import MAX_RANKS
 from megamoe.symmetric import anonymous_file
+from megamoe.transports import topology
 
 _DEFAULT_PORT = "8361"
-_SET_UP_TIMEOUT = timedelta(minutes=10)
+_SET_UP_TIMEOUT_S = 600
 _PR_SET_PDEATHSIG = 1
+
+
+def under_torchrun() -> bool:
+    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def ranks_here(num_ranks: int) -> int:
+    """Those on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", num_ranks)) if under_torchrun() else num_ranks
+
+
+def pick_ranks(wanted: int | None, num_gpus: int, notes: list[str]) -> int:
+    """Resolves --num-processes, and adds to `notes` if it had to choose."""
+    ranks = wanted
+    if under_torchrun():
+        ranks = int(os.environ["WORLD_SIZE"])
+        if wanted not in (None, ranks):
+            raise ValueError(f"--num-processes is {wanted} but torchrun started {ranks}; leave it out")
+    elif ranks is None:
+        ranks = num_gpus or 2
+        notes.append("one rank for each GPU" if num_gpus else "2 ranks")
+    check_range("--num-processes", ranks, 1, MAX_RANKS)
+    return ranks
 
 
 def spawn_ranks(command: str, run_rank: Callable[[int, str], int], num_ranks: int) -> int:
@@ -57,20 +83,35 @@ def device_of(rank: int, device_type: str) -> torch.device:
     """Makes it the current one, too."""
     if device_type == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", rank % torch.cuda.device_count())
+    place = int(os.environ["LOCAL_RANK"]) if under_torchrun() else rank
+    device = torch.device("cuda", place % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 
 
 @contextmanager
-def meet(meeting_point: str | None, rank: int, num_ranks: int) -> Iterator[dist.ProcessGroup | None]:
+def meet(
+    meeting_point: str | None, rank: int, num_ranks: int, limit_s: float = _SET_UP_TIMEOUT_S
+) -> Iterator[dist.ProcessGroup | None]:
     if meeting_point is None:
         yield None
         return
-    torch.set_num_threads(max(1, torch.get_num_threads() // num_ranks))
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here(num_ranks)))
     # The group carries only set-up and reports, and gloo, unlike NCCL, lets ranks share a GPU.
-    dist.init_process_group("gloo", meeting_point, _SET_UP_TIMEOUT, num_ranks, rank)
+    dist.init_process_group("gloo", meeting_point, timedelta(seconds=limit_s), num_ranks, rank)
     try:
         yield dist.group.WORLD
     finally:
         dist.destroy_process_group()
+
+
+def group_for_buffer(group: dist.ProcessGroup | None, device: torch.device, transport: str) -> dist.ProcessGroup | None:
+    """A new NCCL group where the collective transport can use one, else `group` itself. Every rank must call."""
+    if group is None or device.type == "cpu" or transport not in ("auto", "collective"):
+        return group
+    places = topology.survey(group, device)
+    is_collective = transport == "collective" or topology.pick(places).transport == "collective"
+    if not is_collective or len({place.gpu for place in places}) < len(places):
+        return group
+    nccl_group: dist.ProcessGroup = dist.new_group(backend="nccl")
+    return nccl_group

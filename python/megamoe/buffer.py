@@ -57,7 +57,7 @@ class SymmBuffer:
             owner=(memory, self.scratch, status),
         )
         self._blocks_on_peers = not on_gpu and self.num_ranks > 1
-        self._finalizer = weakref.finalize(self, _waiting.release_after_calls, self._rank, self.device)
+        self._finalizer: weakref.finalize[..., SymmBuffer] = weakref.finalize(self, _waiting.release_after_calls, self._rank, self.device)
         _waiting.live_ranks.add(self._rank)
         backend_for(self.device)  # Loads the kernels now, while no peer is waiting.
         synchronize(self.device)
@@ -200,9 +200,8 @@ def get_symm_buffer_for_mega_moe(
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     num_ranks = 1 if group is None else group.size()
-    sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
-    options = x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens
-    config = BufferConfig(num_ranks, *sizes, *options)
+    sizes = num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
+    config = BufferConfig(*sizes, x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens)
 
     # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
     meeting_device = None

@@ -125,7 +125,7 @@ def replace_expert(
 ) -> None:
     """Overwrites one projection of one packed expert in place, on the current stream. Captured graphs see it.
 
-    `projection` is "gate" or "up" [I, H], "gate_up" [2 * I, H] or "down" [H, I]. `weights` is a pair in the projection's
+    `projection` is "gate" or "up" [I, H], "gate_up" [2 * I, H] or "down" [H, I]. `weights` is a pair in the packed
     encoding, or floating weights to round to one, on any device. With `validate=False`, a pair on the GPU can be
     captured.
     """

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +10,11 @@ import torch
 from megamoe import _native
 from megamoe._activation import ACTIVATIONS, make_activation
 from megamoe._checks import check_range
-from megamoe._config import BufferConfig, check_timeout
+from megamoe._config import TRANSPORTS, BufferConfig, check_timeout
 from megamoe._devices import require_supported, why_unsupported
+from megamoe._processes import pick_ranks, ranks_here, under_torchrun
 from megamoe.bench.models import MODELS, STORAGE, VARIANTS, Model, Storage, Variant, model_name
+from megamoe.transports import nvshmem
 from megamoe.weights import ENCODINGS
 
 _DEPLOYED_RANKS = 8
@@ -44,6 +45,7 @@ class Options:
     num_correctness_tests: int
     seed: int
     timeout_s: float
+    transport: str
     dump_profile_traces: str | None
     ncu_profile_only: bool
     local_rank_idx: int | None
@@ -61,7 +63,7 @@ class Options:
 
     @property
     def shares_device(self) -> bool:
-        return self.num_processes > (self.num_gpus if self.device == "cuda" else 1)
+        return ranks_here(self.num_processes) > (self.num_gpus if self.device == "cuda" else 1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-correctness-tests", type=int, default=2, help="rounds of new inputs and weights to check (default: 2)")
     add("--seed", type=int, default=0, help="of the random inputs")
     add("--timeout-s", type=float, default=120.0, help="the limit on each wait for a peer (default: 120)")
+    add("--transport", choices=TRANSPORTS, default="auto", help="how ranks reach each other (default: auto)")
     add("--dump-profile-traces", metavar="FOLDER", help="write a Chrome trace for each rank there")
     add("--ncu-profile-only", action="store_true", help="make one fused call and exit")
     add("--local-rank-idx", type=int, metavar="I", help="run rank I alone here; start the others separately")
@@ -104,13 +107,14 @@ def resolve(arguments: argparse.Namespace) -> Options:
     notes: list[str] = []
     device = _pick_device(arguments.device, notes)
     num_gpus = torch.cuda.device_count() if device == "cuda" else 0
-    under_torchrun = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
-    ranks = _pick_ranks(arguments, under_torchrun, num_gpus, notes)
+    ranks = pick_ranks(arguments.num_processes, num_gpus, notes)
+    if under_torchrun() and arguments.local_rank_idx is not None:
+        raise ValueError(f"--local-rank-idx is {arguments.local_rank_idx} but torchrun sets the rank; leave it out")
     model = _pick_model(arguments, device, ranks, notes)
     capacity = arguments.num_max_tokens_per_rank
     if capacity is None:
         # The unfused path's scratch grows with the square of the ranks that share a GPU.
-        crowded = ranks > 2 * num_gpus
+        crowded = ranks_here(ranks) > 2 * num_gpus
         capacity = (
             arguments.num_tokens if arguments.num_tokens > 0 else 128 if device == "cpu" else 1024 if crowded else 8192
         )
@@ -123,7 +127,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
     options = Options(
         **given | picked | _pick_variant(arguments)._asdict(),
         num_gpus=num_gpus,
-        under_torchrun=under_torchrun,
+        under_torchrun=under_torchrun(),
         notes=tuple(notes),
     )
     _check(options)
@@ -139,22 +143,6 @@ def _pick_device(wanted: str | None, notes: list[str]) -> str:
         return "cuda"
     notes.append(f"the CPU back end, because {reason.partition(';')[0]}")
     return "cpu"
-
-
-def _pick_ranks(arguments: argparse.Namespace, under_torchrun: bool, num_gpus: int, notes: list[str]) -> int:
-    ranks: int | None = arguments.num_processes
-    if under_torchrun:
-        started = int(os.environ["WORLD_SIZE"])
-        if ranks not in (None, started):
-            raise ValueError(f"--num-processes is {ranks} but torchrun started {started}; leave it out")
-        if arguments.local_rank_idx is not None:
-            raise ValueError(f"--local-rank-idx is {arguments.local_rank_idx} but torchrun sets the rank; leave it out")
-        ranks = started
-    elif ranks is None:
-        ranks = num_gpus or 2
-        notes.append("one rank for each GPU" if num_gpus else "2 ranks")
-    check_range("--num-processes", ranks, 1, _native.MAX_RANKS)
-    return ranks
 
 
 def _pick_model(arguments: argparse.Namespace, device: str, ranks: int, notes: list[str]) -> Model:
@@ -190,6 +178,8 @@ def _check(options: Options) -> None:
         options.activation, options.activation_clamp, True, options.activation_alpha, options.activation_beta
     )
     check_timeout(options.timeout_s)
+    if options.transport == "nvshmem":
+        nvshmem.require_gpu("--transport", torch.device(options.device))
     check_range("--num-topk", options.num_topk, 1, options.num_experts)
     check_range("--num-tokens", options.num_tokens, 0, capacity)
     check_range("--num-max-removed-tokens", options.num_max_removed_tokens, 0, _native.MAX_SLOTS)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import megamoe
 from megamoe import symmetric, testing
+from megamoe._processes import group_for_buffer
 from megamoe.bench import report
 from megamoe.bench.options import Options
 from megamoe.bench.report import Checks, Timing
@@ -30,7 +31,7 @@ class RankRun:
         self.speaks = self.rank == 0 or options.local_rank_idx is not None
         self.say(report.describe_run(options, device))
         self.buffer = megamoe.get_symm_buffer_for_mega_moe(
-            group,
+            group_for_buffer(group, device, options.transport),
             options.num_experts,
             options.num_max_tokens_per_rank,
             options.num_topk,
@@ -38,7 +39,9 @@ class RankRun:
             options.intermediate_hidden,
             device=device,
             timeout_s=options.timeout_s,
+            transport=options.transport,
         )
+        self.say(report.describe_buffer(self.buffer))
 
     def say(self, text: str) -> None:
         if self.speaks:
@@ -68,7 +71,7 @@ class RankRun:
             if timings:
                 self.say(report.describe_timings(self.options, timings))
             if self.rank == 0:
-                report.write_json(self.options, self.device, checks, timings)
+                report.write_json(self.options, self.buffer, checks, timings)
             self.barrier()  # The launcher ends every rank as soon as one exits with a failure.
             return 1 if checks.problems else 0
 
@@ -127,9 +130,10 @@ class RankRun:
         samples = self.gather(
             (x.cpu(), workload.inputs.topk_idx[sample].cpu(), workload.inputs.topk_weights[sample].cpu())
         )
+        no_slots = x[:, :0]  # They leave only this rank's shared expert.
         shared = megamoe.reference.moe(
-            x, *[x[:, :0]] * 2, workload.w1, workload.w2, **workload.variant, **workload.stored_shared
-        ).cpu()  # With no slots, which leaves this rank's shared expert.
+            x, no_slots, no_slots, workload.w1, workload.w2, **workload.variant, **workload.stored_shared
+        ).cpu()
         x, topk_idx, topk_weights = (torch.cat(parts).to(self.device) for parts in zip(*samples, strict=True))
         expected = megamoe.reference.moe(
             x,
@@ -153,7 +157,7 @@ class RankRun:
 
     def measure(self) -> Timing:
         workload = Workload(self.options, self.buffer, self.options.num_correctness_tests)
-        representative = self.device.type == "cuda" and not self.options.shares_device
+        representative = self.device.type == "cuda" and not any(self.gather(self.options.shares_device))
         repeats, warm_ups = (20, 3) if representative else (3, 1)
         times = []
         for name, call in (("fused", workload.fused), ("unfused", workload.unfused)):

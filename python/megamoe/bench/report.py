@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import megamoe
+from megamoe._devices import backend_name
 from megamoe._native import BLOCK_K, BLOCK_ROWS
 from megamoe.bench.options import Options
 from megamoe.weights import BYTES_PER_BLOCK
@@ -97,6 +98,10 @@ def describe_run(options: Options, device: torch.device) -> str:
     return "\n".join(lines)
 
 
+def describe_buffer(buffer: megamoe.SymmBuffer) -> str:
+    return f"Back end {backend_name(buffer.device)}, transport {buffer.transport}: {buffer.transport_reason}."
+
+
 def describe_checks(checks: Checks, limit: float) -> str:
     if checks.problems:
         return "\n".join(f"MISMATCH on {problem}" for problem in checks.problems)
@@ -131,7 +136,7 @@ def describe_timings(options: Options, timings: list[Timing]) -> str:
     return "\n".join(lines)
 
 
-def write_json(options: Options, device: torch.device, checks: Checks, timings: list[Timing]) -> None:
+def write_json(options: Options, buffer: megamoe.SymmBuffer, checks: Checks, timings: list[Timing]) -> None:
     if options.json is None:
         return
 
@@ -142,7 +147,9 @@ def write_json(options: Options, device: torch.device, checks: Checks, timings: 
     document = {
         "megamoe": megamoe.__version__,
         "torch": torch.__version__,
-        "device": device_name(device),
+        "device": device_name(buffer.device),
+        "backend": backend_name(buffer.device),
+        "transport": buffer.transport,
         "options": finite(asdict(options)),
         "checks": {"status": status, **finite(asdict(checks))},
         "timings_are_representative": timing_caveat(options) is None,

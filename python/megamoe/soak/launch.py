@@ -56,7 +56,8 @@ def _reporting_errors(soak: Callable[[], int]) -> int:
 
 
 def _buffer_arguments(options: Options, device: torch.device) -> dict[str, Any]:
-    sizes = {name: value for name, value in asdict(options.config).items() if name != "num_ranks"}
+    left_out = ("num_ranks", "transport", "decode_tokens", "chunk_tokens")
+    sizes = {name: value for name, value in asdict(options.config).items() if name not in left_out}
     return {**sizes, "device": device, "timeout_s": options.timeout_s}
 
 

@@ -103,7 +103,7 @@ class CollectiveBuffer(SymmBuffer):
             shared = run_shared()
             message = arrival().view(self.num_ranks, self.decode_tokens + 1, -1)
 
-            sizes, in_graph = [0], [is_captured]
+            sizes, in_graph = [0], [int(is_captured)]
             if not is_captured and self.num_max_tokens_per_rank > self.decode_tokens:
                 sizes, in_graph = self._to_host(message[:, -1, :_HEADER_WORDS].T)
             if max(sizes) > self.decode_tokens and not any(in_graph):

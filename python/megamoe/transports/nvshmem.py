@@ -58,6 +58,11 @@ def _find_library() -> str | None:
     return os.environ.get(LIBRARY_VARIABLE) or next(itertools.chain(loaded, wheels), None)
 
 
+def require_gpu(name: str, device: torch.device) -> None:
+    if device.type != "cuda":
+        raise ValueError(f"{name} is 'nvshmem' but device is {device}; use a GPU, or another transport")
+
+
 def why_missing() -> str | None:
     try:
         _library()

@@ -107,8 +107,7 @@ def choose(wanted: str, group: dist.ProcessGroup | None, device: torch.device) -
     if wanted == "auto":
         return pick(survey(group, device)) if group and group.size() > 1 else pick([Place("", "")])
     if wanted == "nvshmem":
-        if device.type != "cuda":
-            raise ValueError(f"transport is 'nvshmem' but device is {device}; use a GPU, or another transport")
+        nvshmem.require_gpu("transport", device)
         # NVSHMEM itself may end the process when it finds a peer that it cannot reach.
         if reason := why_unmappable(survey(group, device)):
             raise RuntimeError(f"transport is 'nvshmem', but {reason}; use transport='collective'")

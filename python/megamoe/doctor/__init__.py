@@ -1,0 +1,1 @@
+"""`megamoe doctor`: what a machine offers, and whether the layer works on it."""

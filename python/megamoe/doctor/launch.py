@@ -1,0 +1,119 @@
+"""Starts the ranks, examines each, and joins what they find."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from megamoe import symmetric
+from megamoe._devices import backend_name
+from megamoe._processes import device_of, group_for_buffer, meet, ranks_here, spawn_ranks, under_torchrun
+from megamoe.doctor import self_test
+from megamoe.doctor.options import Options
+from megamoe.doctor.report import Report, as_text, describe_machine
+from megamoe.doctor.self_test import Finding
+from megamoe.transports import topology
+
+_CANNOT_MEET = (
+    "check that every rank is alive and can reach the others; "
+    "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name the network interface to use"
+)
+
+
+def run(options: Options) -> int:
+    """Returns the exit status."""
+    if options.device == "cuda" and ranks_here(options.num_processes) > torch.cuda.device_count():
+        os.environ[symmetric.SHARED_GPU_VARIABLE] = "1"
+    if under_torchrun():
+        return _run_rank(options, int(os.environ["RANK"]), "env://")
+    if options.num_processes == 1:
+        return _run_rank(options, 0, None)
+    return spawn_ranks("megamoe doctor", partial(_run_rank, options), options.num_processes)
+
+
+class _Examination:
+    """One rank's. It holds only plain values, so that it can be sent to the others."""
+
+    def __init__(self, options: Options, rank: int, device: torch.device) -> None:
+        self.machine = describe_machine()
+        self.rank = {"rank": rank, "host": self.machine["host"], "device": str(device), "backend": None}
+        self.transport: dict[str, str] | None = None
+        self.findings = [Finding.of_error("the GPUs can be used", options.gpu_problem)] if options.gpu_problem else []
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """A step that raises, as each does on every rank if on any, ends the examination."""
+        try:
+            yield
+        except (RuntimeError, ValueError, OSError) as error:
+            self.findings.append(Finding.of_error(name, error))
+            raise _StepFailedError from error
+        self.findings.append(Finding(name))
+
+    def examine(self, options: Options, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        with self.step("set-up"):
+            auto = topology.choose("auto", group, device)
+            tested = auto.transport if options.transport == "auto" else options.transport
+            self.transport = {"auto": auto.transport, "reason": auto.reason, "tested": tested}
+            self.rank["backend"] = symmetric.on_every_rank(group, lambda: backend_name(device))
+            buffer = self_test.make_buffer(group_for_buffer(group, device, tested), device, options.timeout_s, tested)
+        with self.step("the calls end"), buffer:
+            findings = self_test.run(buffer)
+        self.findings += findings
+
+
+class _StepFailedError(Exception):
+    pass
+
+
+def _run_rank(options: Options, rank: int, meeting_point: str | None) -> int:
+    device = device_of(rank, options.device)
+    own, report = _Examination(options, rank, device), None
+    try:
+        # The ranks start up to a minute apart, and wait here for one whose call runs out of time.
+        with meet(meeting_point, rank, options.num_processes, 2 * options.timeout_s + 60) as group:
+            with suppress(_StepFailedError):
+                own.examine(options, group, device)
+            report = _join(symmetric.gather(group, own))
+            if rank == 0:
+                _print(report, options)
+            symmetric.gather(group, None)  # The launcher ends every rank as soon as one exits with a failure.
+    except RuntimeError as error:
+        if report is None:
+            own.findings.append(Finding("the ranks meet", str(error).splitlines()[0], _CANNOT_MEET))
+            report = _join([own])
+            _print(report, options)
+    assert report is not None
+    return 0 if report["passed"] else 1
+
+
+def _join(examinations: list[_Examination]) -> Report:
+    failures: dict[str, dict[Finding, list[object]]] = {}
+    for each in examinations:
+        for finding in each.findings:
+            ranks_by_finding = failures.setdefault(finding.name, defaultdict(list))
+            if finding.problem:
+                ranks_by_finding[finding].append(each.rank["rank"])
+    return {
+        "machines": list({json.dumps(each.machine): each.machine for each in examinations}.values()),
+        "ranks": [each.rank for each in examinations],
+        "transport": examinations[0].transport,
+        "checks": [
+            {
+                "name": name,
+                "passed": not found,
+                "failures": [{"ranks": ranks, "problem": one.problem, "fix": one.fix} for one, ranks in found.items()],
+            }
+            for name, found in failures.items()
+        ],
+        "passed": not any(failures.values()),
+    }
+
+
+def _print(report: Report, options: Options) -> None:
+    print(json.dumps(report, indent=2) if options.json else as_text(report), flush=True)

@@ -1,0 +1,80 @@
+"""What the doctor says of a machine, as plain values and as text."""
+
+import platform
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import megamoe
+from megamoe._devices import compiled_backends
+from megamoe.transports import nvshmem
+
+Report = dict[str, Any]
+
+
+def _driver_version() -> str | None:
+    with suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text().strip()
+    return None
+
+
+def describe_machine() -> Report:
+    gpus = range(torch.cuda.device_count())
+    has_nccl = bool(gpus) and dist.is_nccl_available()
+    return {
+        "host": socket.gethostname(),
+        "versions": {
+            "megamoe": megamoe.__version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "driver": _driver_version(),
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+            "nvshmem": None if nvshmem.why_missing() else nvshmem.version(),
+        },
+        "backends": compiled_backends(),
+        "gpus": [
+            {
+                "name": gpu.name,
+                "architecture": f"sm_{gpu.major}{gpu.minor}",
+                "sms": gpu.multi_processor_count,
+                "memory_gib": round(gpu.total_memory / 2**30),
+            }
+            for gpu in map(torch.cuda.get_device_properties, gpus)
+        ],
+        "peer_access": [[own == peer or torch.cuda.can_device_access_peer(own, peer) for peer in gpus] for own in gpus],
+    }
+
+
+def _machine_lines(machine: Report) -> list[str]:
+    versions = (f"{name} {version or 'not found'}" for name, version in machine["versions"].items())
+    backends = (f"{name} ({', '.join(built)})" if built else name for name, built in machine["backends"].items())
+    lines = [machine["host"], f"  Versions: {', '.join(versions)}", f"  Back ends: {', '.join(backends)}"]
+    for index, (gpu, access) in enumerate(zip(machine["gpus"], machine["peer_access"], strict=True)):
+        peers = ", ".join(str(peer) for peer, reaches in enumerate(access) if reaches and peer != index)
+        lines.append(
+            f"  GPU {index}: {gpu['name']}, {gpu['architecture']}, {gpu['sms']} SMs, {gpu['memory_gib']} GiB, "
+            f"peer access to {peers or 'no other'}"
+        )
+    return lines if machine["gpus"] else [*lines, "  GPUs: none that PyTorch sees, and so no peer access"]
+
+
+def as_text(report: Report) -> str:
+    lines = [line for machine in report["machines"] for line in _machine_lines(machine)]
+    lines += [
+        f"Rank {each['rank']}: {each['host']}, {each['device']}, back end {each['backend']}" for each in report["ranks"]
+    ]
+    if transport := report["transport"]:
+        lines.append(f"Transport: auto picks {transport['auto']}, because {transport['reason']}.")
+        if transport["tested"] != transport["auto"]:
+            lines.append(f"Testing {transport['tested']}, as asked.")
+    for check in report["checks"]:
+        lines.append(f"{'ok' if check['passed'] else 'FAILED':7}{check['name']}")
+        for failure in check["failures"]:
+            ranks = ", ".join(map(str, failure["ranks"]))
+            lines += [f"       Rank {ranks}: {failure['problem']}", f"       Fix: {failure['fix']}"]
+    return "\n".join([*lines, "Everything passed." if report["passed"] else "Something FAILED."])

@@ -1,0 +1,69 @@
+"""`megamoe doctor`, on a machine that works and on ones that do not."""
+
+import json
+import subprocess
+import sys
+
+import megamoe
+import pytest
+import torch
+from megamoe.__main__ import main
+from megamoe._devices import backend_name
+
+ONE_CPU_RANK = ["doctor", "--device", "cpu", "--num-processes", "1"]
+
+
+def failures(capsys, *flags):
+    assert main([*ONE_CPU_RANK, "--json", *flags]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert not report["passed"]
+    return {check["name"]: check["failures"][0] for check in report["checks"] if not check["passed"]}
+
+
+@pytest.mark.parametrize("transport", ["auto", "collective"])
+def test_spawned_ranks(device, transport):
+    flags = ["--device", device.type, "--num-processes", "2", "--transport", transport, "--json"]
+    run = subprocess.run([sys.executable, "-m", "megamoe", "doctor", *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads(run.stdout)
+    (machine,) = report["machines"]
+    assert machine["versions"]["megamoe"] == megamoe.__version__
+    assert len(machine["gpus"]) == len(machine["peer_access"]) == torch.cuda.device_count()
+    assert [rank["backend"] for rank in report["ranks"]] == [backend_name(device)] * 2
+    assert backend_name(device) in machine["backends"]
+    assert report["transport"]["tested"] == transport.replace("auto", "symmetric")
+    assert [check["passed"] for check in report["checks"]] == [True] * 5
+
+
+def test_the_text(capsys):
+    assert main(ONE_CPU_RANK) == 0
+    text = capsys.readouterr().out
+    for part in ("Versions: megamoe", "Back ends: cpu", "peer access", "auto picks symmetric, because", "ok     fused"):
+        assert part in text
+    assert main([*ONE_CPU_RANK, "--transport", "nvshmem"]) == 1
+    text = capsys.readouterr().out
+    assert "FAILED set-up" in text and "Fix: use a GPU, or another transport" in text
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(megamoe.unfused, "fused equals unfused"), (megamoe.reference, "close to the float64 reference")],
+)
+def test_a_wrong_result_is_found(module, name, monkeypatch, capsys):
+    monkeypatch.setattr(module, "moe", lambda *arguments, real=module.moe, **options: 1.2 * real(*arguments, **options))
+    found = failures(capsys)
+    assert list(found) == [name] and "megamoe soak" in found[name]["fix"]
+
+
+def test_data_that_changes_on_the_way_is_found(monkeypatch, capsys):
+    def start(link, sent, sends=(), receives=()):
+        return lambda: sent * 1.01 if sent.dtype == torch.bfloat16 else sent
+
+    monkeypatch.setattr("megamoe.transports.link.Link.start", start)
+    assert list(failures(capsys, "--transport", "collective")) == ["the ranks together equal one alone"]
+
+
+def test_a_gpu_that_cannot_be_used_is_a_finding(monkeypatch, capsys):
+    monkeypatch.setattr("megamoe.doctor.options.why_unsupported", lambda device: "it is too old; use another")
+    found = failures(capsys, "--device", "cuda")
+    assert found == {"the GPUs can be used": {"ranks": [0], "problem": "it is too old", "fix": "use another"}}
