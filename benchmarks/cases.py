@@ -25,9 +25,11 @@ class Experts:
         self.w1, self.w2 = testing.random_experts(self.count, self.hidden, self.intermediate, generator)
         self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
 
-    def buffer(self, capacity: int) -> megamoe.SymmBuffer:
+    def buffer(
+        self, capacity: int, group: torch.distributed.ProcessGroup | None = None, transport: str = "auto"
+    ) -> megamoe.SymmBuffer:
         sizes = (self.count, capacity, self.topk, self.hidden, self.intermediate)
-        return megamoe.get_symm_buffer_for_mega_moe(None, *sizes, device=self.device, timeout_s=30)
+        return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, self.device, timeout_s=30, transport=transport)
 
     def batch(self, tokens: int, routing: str = "uniform") -> "Batch":
         generator = torch.Generator(self.device).manual_seed(tokens)

@@ -9,6 +9,7 @@ from functools import partial
 
 import megamoe
 import torch
+import torch.distributed as dist
 from cases import CLAMP, Batch, Experts
 from contenders import CONTENDERS, Pair, fused_call, why_missing
 from megamoe import testing, unfused
@@ -158,6 +159,7 @@ def shared(experts: Experts) -> None:
 
         if not (error := testing.relative_error(apart(), fused())) <= testing.REFERENCE_LIMIT:
             raise SystemExit(f"the two ways are {error:.2e} apart")
+
         def then_matmuls() -> object:
             return routed(), _fp8_matmul(rows[0], w1), _fp8_matmul(rows[1], w2)
 
@@ -178,6 +180,22 @@ def portable(experts: Experts) -> None:
         wgmma_us, *others = in_turns(batch, [call, *(choice(call) for choice in choices)])
         whole, limited = (f"{us:.1f} us ({us / wgmma_us:.2f}x)" for us in others)
         print(f"{tokens:5} tokens: wgmma {wgmma_us:.1f} us, portable {whole}, in 99 KiB {limited}")
+
+
+def collective(experts: Experts) -> None:
+    """The collective transport on one rank of NCCL, which has its kernels and copies but no link, taking turns."""
+    dist.init_process_group("nccl", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
+    for tokens in SIZES:
+        batch = experts.batch(tokens)
+        with experts.buffer(tokens, dist.group.WORLD, "collective") as buffer:
+            call, graph = fused_call(batch, buffer), torch.cuda.CUDAGraph()
+            if is_fixed := tokens <= buffer.config.collective_tokens()[0]:
+                with torch.cuda.graph(graph):
+                    call()
+            times = in_turns(batch, [fused_call(batch, experts.buffer(tokens)), graph.replay if is_fixed else call])
+            graph.reset()
+        print(f"{tokens:5} tokens: symmetric {times[0]:.0f} us, collective {times[1]:.0f} us{' in a graph' * is_fixed}")
+    dist.destroy_process_group()
 
 
 def host(experts: Experts) -> None:
@@ -243,7 +261,20 @@ def transform(experts: Experts) -> None:
 
 MEASUREMENTS = {
     function.__name__: function
-    for function in (stages, capacity, bf16, variants, padding, block_fp8, shared, portable, host, overlap, transform)
+    for function in (
+        stages,
+        capacity,
+        bf16,
+        variants,
+        padding,
+        block_fp8,
+        shared,
+        portable,
+        collective,
+        host,
+        overlap,
+        transform,
+    )
 }
 
 

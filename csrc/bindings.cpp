@@ -81,10 +81,12 @@ void bind_constants(py::module_& m) {
 
 void bind_buffer(py::module_& m) {
   py::class_<Shape>(m, "Shape")
-      .def(py::init([](int ranks, int experts, int max_tokens, int topk, int hidden, int intermediate, int widest_intermediate) {
+      .def(py::init([](int ranks, int experts, int max_tokens, int topk, int hidden, int intermediate,
+                       int widest_intermediate) {
              return Shape{ranks, experts, experts / ranks, max_tokens, topk, hidden, intermediate, widest_intermediate};
            }),
-           "num_ranks"_a, "num_experts"_a, "max_tokens"_a, "topk"_a, "hidden"_a, "intermediate"_a, "widest_intermediate"_a)
+           "num_ranks"_a, "num_experts"_a, "max_tokens"_a, "topk"_a, "hidden"_a, "intermediate"_a,
+           "widest_intermediate"_a)
       .def("max_rows", &Shape::max_rows)
       .def("default_ring_rows", &default_ring_rows);
 
@@ -171,9 +173,14 @@ void bind_operands(py::module_& m) {
            }),
            "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
   py::class_<PackedWeights>(m, "PackedWeights")
-      .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated, bool is_block_fp8, Address bias,
-                       bool bias_is_bf16) {
-             return PackedWeights{at<uint8_t>(blocks),     at<float>(row_scales), num_rows, k, gated, is_block_fp8 ? Encoding::kBlockFp8 : Encoding::kMxfp4,
+      .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated, bool is_block_fp8,
+                       Address bias, bool bias_is_bf16) {
+             return PackedWeights{at<uint8_t>(blocks),
+                                  at<float>(row_scales),
+                                  num_rows,
+                                  k,
+                                  gated,
+                                  is_block_fp8 ? Encoding::kBlockFp8 : Encoding::kMxfp4,
                                   {at(bias), bias_is_bf16}};
            }),
            "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "is_block_fp8"_a, "bias"_a, "bias_is_bf16"_a);
@@ -227,7 +234,7 @@ void bind_backends(py::module_& m) {
           "fused",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
              PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline,
- const std::optional<std::pair<PackedWeights, PackedWeights>>& shared) {
+             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared) {
             const auto [shared_up, shared_down] = shared.value_or(std::pair<PackedWeights, PackedWeights>());
             const Inputs inputs = Inputs::of(rank, x, routing);
             backend.fused(rank, {inputs, Forecast::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y),
@@ -266,7 +273,10 @@ void bind_backends(py::module_& m) {
       .def(
           "combine",
           [](const Backend& backend, const Rank& rank, Address rows, Address homes, Grouping grouping, Routing routing,
-             Address y, Address shared_rows) { backend.combine(rank, {at<Bf16>(rows), at<Home>(homes), grouping, routing, at<Bf16>(y), at<Bf16>(shared_rows)}); },
+             Address y, Address shared_rows) {
+            backend.combine(rank,
+                            {at<Bf16>(rows), at<Home>(homes), grouping, routing, at<Bf16>(y), at<Bf16>(shared_rows)});
+          },
           without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a, "shared_rows"_a);
 
   m.def("cpu_backend", []() -> std::unique_ptr<Backend> { return std::make_unique<cpu::CpuBackend>(); });

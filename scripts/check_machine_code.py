@@ -1,6 +1,6 @@
-"""Checks the two things about the fused kernels' machine code that their speed rests on, and that ptxas can undo.
+"""Checks the things about the fused kernels' machine code that their speed rests on, and that ptxas can undo.
 
-docs/architecture.md explains both. It needs cuobjdump and nvdisasm, from CUDA or from scripts/lint-requirements.txt.
+docs/architecture.md explains them. It needs cuobjdump and nvdisasm, from CUDA or from scripts/lint-requirements.txt.
 """
 
 import os
@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from itertools import pairwise
 
 from megamoe import _native
@@ -16,23 +17,26 @@ QUICK_BYTES = 64 << 10
 MOST_BYTES_WITHIN_A_LOOP = 80 * 16  # between two wgmma instructions
 
 
+# By the features of csrc/core/features.h. The last is larger than the quick bytes.
+WGMMA_BUILDS = {1: "MXFP4", 5: "biased", 2: "block-FP8", 11: "shared-expert"}
+PORTABLE_TARGETS = {"sm_90", "sm_100", "sm_120"}
+
 Code = list[tuple[int, str]]  # each instruction's offset and opcode
 
 
-def read_fused_kernels() -> dict[str, Code]:
+def read_fused_kernels() -> Iterator[tuple[str, str, int, Code]]:
+    """Each one's architecture, main loop and features, and its code."""
     path = f"{os.environ['PATH']}:{sysconfig.get_path('purelib')}/nvidia/cu13/bin"
     command = ["cuobjdump", "-sass", _native.__file__]
     listing = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True)
-    kernels = {}
-    for name, mangled in (("plain", "Lb0E"), ("biased", "Lb1E")):
-        pattern = rf"\S*mega_moe_kernelI{mangled}\S*NoRecorder"
-        (kernel,) = (part for part in listing.stdout.split("Function : ") if re.match(pattern, part))
-        instructions = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)", kernel)
-        kernels[name] = [(int(at, 16), opcode) for at, opcode in instructions]
-    return kernels
+    for section in listing.stdout.split("code for ")[1:]:
+        for kernel in section.split("Function : "):
+            if name := re.match(r"\S*mega_moe_kernel\S*(sm90|mma)8MainLoopELj(\d+)E", kernel):
+                instructions = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)", kernel)
+                yield section.split()[0], name[1], int(name[2]), [(int(at, 16), opcode) for at, opcode in instructions]
 
 
-def check(name: str, code: Code) -> bool:
+def check_wgmma(name: str, code: Code) -> bool:
     def offsets(*prefixes: str) -> list[int]:
         return [at for at, opcode in code if opcode.startswith(prefixes)]
 
@@ -40,7 +44,7 @@ def check(name: str, code: Code) -> bool:
     # The reporter's release is the first after the loader's last copy.
     last_load = max(offsets("UBLKCP"))
     reporter = min(at for at in offsets("RED") if at > last_load)
-    if reporter >= QUICK_BYTES:
+    if reporter >= QUICK_BYTES and name != "shared-expert":
         problems.append(f"the reporter lies {reporter} bytes into the kernel, past the first {QUICK_BYTES}")
     reconvergences = offsets("BSYNC", "WARPSYNC")
     for first, second in pairwise(offsets("QGMMA")):
@@ -51,9 +55,27 @@ def check(name: str, code: Code) -> bool:
     return not problems
 
 
+def check_portable(target: str, code: Code) -> bool:
+    """The H100 can stand in for the other GPUs only if they have these in hardware too."""
+    opcodes = {opcode for _, opcode in code}
+    needed = ("HMMA.16816.F32", "F2FP.F16.E4M3", "UBLKCP", "LDSM", "STSM")
+    missing = [prefix for prefix in needed if not any(opcode.startswith(prefix) for opcode in opcodes)]
+    print(f"A portable kernel for {target}: {f'it lacks {missing}' if missing else 'it has the same instructions'}.")
+    return not missing
+
+
 def main() -> int:
-    passed = [check(name, code) for name, code in read_fused_kernels().items()]
-    return int(not all(passed))
+    passed, unseen = [], {*WGMMA_BUILDS.values(), *PORTABLE_TARGETS}
+    for target, main_loop, features, code in read_fused_kernels():
+        if main_loop == "mma":
+            passed.append(check_portable(target, code))
+            unseen.discard(target)
+        elif features in WGMMA_BUILDS:
+            passed.append(check_wgmma(WGMMA_BUILDS[features], code))
+            unseen.discard(WGMMA_BUILDS[features])
+    if unseen:
+        print(f"No kernel was found for {sorted(unseen)}.")
+    return int(bool(unseen) or not all(passed))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,10 @@ namespace megamoe::kernels {
 const KernelSet& portable_kernels() {
   using Usual = gemm::Build<mma::MainLoop, kAllFeatures & ~kTimeline>;
   using General = gemm::Build<mma::MainLoop, kAllFeatures>;
-  static const KernelSet kernels{{fused_kernel<Usual>(), fused_kernel<General>()}, {gemm_kernel<Usual>()}, mma::MainLoop::kLeastSharedBytes, gemm::kMostSharedBytes};
+  static const KernelSet kernels{{fused_kernel<Usual>(), fused_kernel<General>()},
+                                 {gemm_kernel<Usual>()},
+                                 mma::MainLoop::kLeastSharedBytes,
+                                 gemm::kMostSharedBytes};
   return kernels;
 }
 

@@ -140,7 +140,8 @@ class Protocol {
 
   // Pairs with finish_gemm() of the tile's GEMM 1 items.
   MEGAMOE_INLINE void await_activations(const Schedule& schedule, const TileTable& table, const Tile& tile) const {
-    await(tile.index, Progress::kActivated, schedule.up_of(table.is_shared(tile.expert)).row_blocks, WaitSite::kRowsActivated, [] {});
+    await(tile.index, Progress::kActivated, schedule.up_of(table.is_shared(tile.expert)).row_blocks,
+          WaitSite::kRowsActivated, [] {});
   }
 
   // Pairs with finish_gemm() of the GEMM 2 items that used this ring row one lap ago.

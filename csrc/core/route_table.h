@@ -26,7 +26,8 @@ struct RouteTable {
       if (table.is_shared(expert)) return complete ? shared_rows : 0;
       int total = 0;
       MEGAMOE_ROLLED
-      for (int source = 0; complete && source < shape.num_ranks; ++source) total += count(source, expert - first_routed);
+      for (int source = 0; complete && source < shape.num_ranks; ++source)
+        total += count(source, expert - first_routed);
       return total;
     });
   }
@@ -76,7 +77,9 @@ struct CallTables {
   // A router's: where each expert's routes begin, and where the next of its own share goes.
   MEGAMOE_INLINE int* sort_offsets() const { return words; }
   MEGAMOE_INLINE int* sort_cursors() const { return words + shape.num_experts + 1; }
-  MEGAMOE_INLINE RouteTable routes() const { return {sort_cursors() + shape.num_experts + 1, shape.local_experts + 1, with_shared}; }
+  MEGAMOE_INLINE RouteTable routes() const {
+    return {sort_cursors() + shape.num_experts + 1, shape.local_experts + 1, with_shared};
+  }
   MEGAMOE_INLINE TileTable tiles() const {
     return {routes().words + RouteTable::num_words(shape), shape.local_experts + with_shared, with_shared};
   }

@@ -9,10 +9,15 @@
 
 namespace megamoe {
 
-// A tile this narrow leaves registers for two weight blocks at once, which halves its token traffic.
-constexpr int kMaxPairedRows = 128;
-// Below this width token traffic is too small to be worth the coarser tasks.
-constexpr int kMinPairedRows = 33;
+// The tiles that take two weight blocks at once, which halves their token traffic.
+struct Pairing {
+  int least_rows = 33;  // Below this the traffic is too small to be worth the coarser tasks.
+  int most_rows = 128;  // Above this the registers run out.
+
+  MEGAMOE_INLINE constexpr bool suits(int64_t rows, int64_t tiles = 1) const {
+    return rows >= tiles * least_rows && rows <= tiles * most_rows;
+  }
+};
 
 // Some weight blocks, times one tile.
 struct GemmItem {
@@ -29,9 +34,10 @@ struct GemmOrder {
   int items_per_tile;
   int band_tiles;
 
-  MEGAMOE_INLINE static GemmOrder of(const TileTable& table, int row_blocks, int band_tiles, int num_workers) {
-    const int64_t tiles = table.num_tiles(), rows = table.num_rows();
-    const bool suits_pairs = rows >= tiles * kMinPairedRows && rows <= tiles * kMaxPairedRows;
+  MEGAMOE_INLINE static GemmOrder of(const TileTable& table, int row_blocks, int band_tiles, int num_workers,
+                                     Pairing pairing = {}) {
+    const int64_t tiles = table.num_tiles();
+    const bool suits_pairs = pairing.suits(table.num_rows(), tiles);
     const bool plenty = tiles * row_blocks >= 4 * num_workers;
     if (suits_pairs && plenty) return {row_blocks, 2, ceil_div(row_blocks, 2), band_tiles};
     return {row_blocks, 1, row_blocks, band_tiles};
@@ -161,7 +167,7 @@ struct Schedule {
   int head_rows;  // those that the first wave of items needs, which every idle warp helps to pull
 
   MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers,
-                                    int shared_intermediate) {
+                                    int shared_intermediate, Pairing pairing = {}) {
     const int num_tiles = table.num_tiles(), ring_tiles = ring_rows / kMaxTileRows;
     const bool wraps = table.num_rows() > ring_rows;
     const int band_tiles = clamped(wraps ? ring_tiles / 6 : num_tiles, 1, kMaxBandTiles);
@@ -170,11 +176,11 @@ struct Schedule {
     s.num_tiles = num_tiles;
     s.num_rows = table.num_rows();
     s.ring_rows = ring_rows;
-    s.up = GemmOrder::of(table, 2 * shape.intermediate / kBlockRows, band_tiles, num_workers);
-    s.down = GemmOrder::of(table, ceil_div<uint32_t>(shape.hidden, kBlockRows), band_tiles, num_workers);
+    s.up = GemmOrder::of(table, 2 * shape.intermediate / kBlockRows, band_tiles, num_workers, pairing);
+    s.down = GemmOrder::of(table, ceil_div<uint32_t>(shape.hidden, kBlockRows), band_tiles, num_workers, pairing);
     s.num_items = num_tiles * (s.up.items_per_tile + s.down.items_per_tile);
     if (table.first_routed) {
-      s.shared_up = GemmOrder::of(table, 2 * shared_intermediate / kBlockRows, band_tiles, num_workers);
+      s.shared_up = GemmOrder::of(table, 2 * shared_intermediate / kBlockRows, band_tiles, num_workers, pairing);
       s.num_items += table.num_shared_tiles() * (s.shared_up.items_per_tile - s.up.items_per_tile);
     }
 

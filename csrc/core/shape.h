@@ -12,10 +12,10 @@ constexpr int kMaxFeatures = 16384;
 constexpr int kSlotBits = 24;  // Keeps the rows of kMaxRanks ranks within an int.
 constexpr int kMaxSlots = 1 << kSlotBits;
 
-constexpr int kGroupK = 32;        // values that share a microscaling exponent
-constexpr int kBlockK = 128;       // values of K in one step of a GEMM
-constexpr int kRowAlignment = 8;   // An expert's rows start at a multiple of this.
-constexpr int kMaxTileRows = 256;  // the widest wgmma
+constexpr int kGroupK = 32;          // values that share a microscaling exponent
+constexpr int kBlockK = 128;         // values of K in one step of a GEMM
+constexpr int kRowAlignment = 8;     // An expert's rows start at a multiple of this.
+constexpr int kMaxTileRows = 256;    // the widest wgmma
 constexpr int kLeastTileRows = 128;  // No main loop cuts its tiles shorter.
 
 constexpr int kMaxRows = kMaxRanks * kMaxSlots + kMaxExperts * kRowAlignment;

@@ -106,10 +106,6 @@ struct MagnitudeTable {
   MEGAMOE_INLINE static MagnitudeTable at(uint32_t offset) {
     return {0x14100800 + offset * 0x08080800, 0x24201C18 + offset * 0x08080808};
   }
-  // The same values as E5M2.
-  MEGAMOE_INLINE static MagnitudeTable e5m2_at(uint32_t offset) {
-    return {0x2A282400 + offset * 0x04040400, 0x32302E2C + offset * 0x04040404};
-  }
 };
 
 // A packed word holds eight values. Nibble i has value i's magnitude; the signs are placed so that

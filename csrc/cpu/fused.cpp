@@ -13,7 +13,8 @@ class FusedWorker : Worker {
   void run(int worker) {
     publish_inputs(call_.inputs);
     receive_routing(call_.shared_rows());
-    schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.shared_down.k);
+    schedule_ =
+        Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.shared_down.k);
     const int head_rows = schedule_.head_rows;
     {
       const std::jthread puller([&] { pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows); });
@@ -79,19 +80,20 @@ class FusedWorker : Worker {
 
   void multiply_up(const GemmItem& item) {
     const int first_row = schedule_.ring_row(item.tile);
-    multiply(weights(Layer::kUp, item.tile), inbox().tokens, nullptr, first_row, expert_in_weights(item.tile), item, [&](int token, int weight_row, const Bf16* outputs) {
-      const Group group =
-          activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
-      const size_t at = rank.activation_group(first_row + token, weight_row / kSlabRows);
-      memcpy(rank.own(rank.layout.activations) + at * kGroupK, group.codes, kGroupK);
-      rank.own(rank.layout.activation_exponents)[at] = scale_to_exponent(group.scale);
-    });
+    multiply(weights(Layer::kUp, item.tile), inbox().tokens, nullptr, first_row, expert_in_weights(item.tile), item,
+             [&](int token, int weight_row, const Bf16* outputs) {
+               const Group group =
+                   activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
+               const size_t at = rank.activation_group(first_row + token, weight_row / kSlabRows);
+               memcpy(rank.own(rank.layout.activations) + at * kGroupK, group.codes, kGroupK);
+               rank.own(rank.layout.activation_exponents)[at] = scale_to_exponent(group.scale);
+             });
   }
 
   void multiply_down(const GemmItem& item) {
     const int first_row = schedule_.ring_row(item.tile);
-    multiply(weights(Layer::kDown, item.tile), staged_activations(), inbox().routing_weights, first_row, expert_in_weights(item.tile), item,
-             [&](int token, int weight_row, const Bf16* outputs) {
+    multiply(weights(Layer::kDown, item.tile), staged_activations(), inbox().routing_weights, first_row,
+             expert_in_weights(item.tile), item, [&](int token, int weight_row, const Bf16* outputs) {
                const Home home = inbox().homes[first_row + token];
                Bf16* row = is_shared(item.tile) ? call_.shared_result_row(home) : rank.result_row(home);
                std::copy_n(outputs, kSlabRows, row + weight_row);

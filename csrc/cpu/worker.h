@@ -11,7 +11,10 @@ namespace megamoe::cpu {
 class Worker {
  public:
   Worker(const Rank& rank, CallKind kind)
-      : rank(rank), protocol(rank, HostProtocol::current_call(rank, kind)), with_shared_(kind == CallKind::kFused), words_(CallTables::num_words(rank.shape)) {}
+      : rank(rank),
+        protocol(rank, HostProtocol::current_call(rank, kind)),
+        with_shared_(kind == CallKind::kFused),
+        words_(CallTables::num_words(rank.shape)) {}
 
   const Rank& rank;
   const HostProtocol protocol;

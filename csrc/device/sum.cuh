@@ -12,8 +12,8 @@ namespace megamoe {
 // A failed call leaves NaN.
 // Nothing waits for a sum, so a fixed share for each warp is safe even when blocks start late.
 template <int kChunks, class Recorder = NoRecorder>
-MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, const Bf16* shared_rows, Bf16* y,
-                                int warp, int num_warps, Recorder record = {}) {
+MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing,
+                                const Bf16* shared_rows, Bf16* y, int warp, int num_warps, Recorder record = {}) {
   constexpr int kSlotBatch = 8, kChunkValues = kChunkBytes / sizeof(Bf16);
   const Shape& shape = rank.shape;
   const int lane = WarpTeam().lane(), row_chunks = shape.hidden / kChunkValues;
@@ -49,7 +49,9 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
       if (shared_rows && in_row(c))
-        shared[c] = ptx::load_global(reinterpret_cast<const uint4*>(shared_rows + size_t(token) * shape.hidden) + first_chunk + c * kWarpThreads, policy);
+        shared[c] = ptx::load_global(
+            reinterpret_cast<const uint4*>(shared_rows + size_t(token) * shape.hidden) + first_chunk + c * kWarpThreads,
+            policy);
 #pragma unroll 1
     for (int first = 0; first < shape.topk; first += kSlotBatch) {
       uint4 loaded[kSlotBatch][kChunks] = {};

@@ -2,8 +2,8 @@
 // code that adds them, so that code has no branches: what a GEMM lacks is loaded from a table that changes nothing.
 #pragma once
 
-#include "ptx/convert.cuh"
 #include "gemm/pipeline.cuh"
+#include "ptx/convert.cuh"
 
 namespace megamoe::gemm {
 

@@ -39,6 +39,23 @@ MEGAMOE_DEVICE void with_width(int width, const Run& run) {
   }
 }
 
+// Block FP8 is bound by HBM at these widths, paired or not.
+template <class MainLoop>
+MEGAMOE_INLINE constexpr bool can_pair(Encoding encoding, int width) {
+  constexpr Pairing kPairing = MainLoop::kPairing;
+  return encoding == Encoding::kMxfp4 && kPairing.suits(width);
+}
+
+// Calls run(Constant<width>, Constant<slabs of a warpgroup>).
+template <class MainLoop, Encoding kEncoding, class Run>
+MEGAMOE_DEVICE void with_tile_shape(int width, int num_blocks, const Run& run) {
+  with_width<MainLoop::kTileRows>(width, [&](auto known) MEGAMOE_INLINED {
+    if constexpr (can_pair<MainLoop>(kEncoding, known.value))
+      if (num_blocks == 2) return run(known, Constant<2>());
+    run(known, Constant<1>());
+  });
+}
+
 struct MathThread {
   int group;   // warpgroup
   int thread;  // within it

@@ -4,7 +4,7 @@
 //   kTileRows                 the most tokens in a tile
 //   kRehearses                whether the ring has room for it to run once on no data
 //   kMostStageBytes, kLeastRingBytes, kLeastSharedBytes, shared_bytes()
-//   can_pair(encoding, width) whether a task may have two weight blocks
+//   kPairing                  the tiles that may take two weight blocks
 //   take_math_registers(), take_helper_registers()
 //   multiply<encoding>(pipeline, cursor, self, task, started, finish)
 //       consumes the task's K stages, calling started() once the first has arrived, and then finish(width, sums),
@@ -24,7 +24,7 @@ struct Build {
 
   MEGAMOE_INLINE static constexpr bool has(Features features) { return (kFeatures & features) == features; }
   static constexpr bool kMixesEncodings = has(kMxfp4 | kBlockFp8);
-  static constexpr bool kMayPair = has(kMxfp4) && Loop::can_pair(Encoding::kMxfp4, kMaxPairedRows);
+  MEGAMOE_INLINE static constexpr Pairing pairing() { return {Loop::kPairing.least_rows, Loop::kPairing.most_rows}; }
 
   // A constant, where the build has only one.
   MEGAMOE_INLINE static constexpr Encoding known(Encoding encoding) {

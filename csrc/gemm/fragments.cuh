@@ -1,4 +1,4 @@
-// A thread's share of one K block of packed weights, as the FP8 A operands of four steps of 32.
+// A thread's share of one K block of packed weights, as the E4M3 A operands of four steps of 32.
 #pragma once
 
 #include "gemm/block.cuh"
@@ -14,7 +14,6 @@ struct Mxfp4Fragment {
   uint4 words[2];
   MagnitudeTable tables[2];
 
-  template <bool kAsE5m2 = false>
   MEGAMOE_DEVICE static Mxfp4Fragment load(uint32_t slab, int thread) {
     Mxfp4Fragment fragment;
     const uint32_t offsets = ptx::load_shared<uint8_t>(slab + SlabPlace{thread}.offsets_at());
@@ -22,8 +21,7 @@ struct Mxfp4Fragment {
     for (int half = 0; half < 2; ++half) {
       const SlabPlace place{thread, half};
       fragment.words[half] = ptx::load_shared<uint4>(slab + place.codes_at());
-      const uint32_t offset = place.offset_in(offsets);
-      fragment.tables[half] = kAsE5m2 ? MagnitudeTable::e5m2_at(offset) : MagnitudeTable::at(offset);
+      fragment.tables[half] = MagnitudeTable::at(place.offset_in(offsets));
     }
     return fragment;
   }

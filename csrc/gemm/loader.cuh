@@ -1,9 +1,9 @@
 // The one thread that posts tasks and feeds their stages with bulk copies.
 #pragma once
 
+#include "gemm/bias.cuh"
 #include "gemm/build.cuh"
 #include "ptx/hints.cuh"
-#include "gemm/bias.cuh"
 
 namespace megamoe::gemm {
 
@@ -14,13 +14,14 @@ class KStream {
   KStream() = default;
   MEGAMOE_DEVICE KStream(const Task& task, const Operands& operands)
       : encoding_(task.encoding),
-        weights_(operands.weights.blocks + operands.weights.block_index(task.expert, task.first_block, 0) * block_bytes()),
+        weights_(operands.weights.blocks +
+                 operands.weights.block_index(task.expert, task.first_block, 0) * block_bytes()),
         tokens_(operands.tokens.line(0, task.first_row)),
         policy_(task.weights_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
         token_capacity_(operands.tokens.capacity),
         token_bytes_(task.num_rows * kBlockK),
         token_pitch_(task.k_stage<Build>().token_bytes()),
-        second_block_(Build::kMayPair && task.num_blocks == 2 ? task.k_blocks * block_bytes() : 0),
+        second_block_(Build::has(kMxfp4) && task.num_blocks == 2 ? task.k_blocks * block_bytes() : 0),
         stage_size_(task.k_stage<Build>().size()),
         depth_(task.k_stage<Build>().depth()),
         k_blocks_(task.k_blocks) {
@@ -145,7 +146,7 @@ class Loader {
       // The next item is drawn four stages from the end and decoded two from it, while the ring is
       // still full. A short task would be kept waiting, so all its loads go first. A task with
       // little of HBM will end late, and leaves the first items to those with more.
-      const int draw_at = task.memory_share < kUsualMemoryShare * kStagesPerShare ? 2 : 4;
+      const int draw_at = task.memory_share < kUsualMemoryShare ? 2 : 4;
 #pragma unroll 1
       for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
         first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(), task.memory_share);
@@ -164,11 +165,12 @@ class Loader {
                            int first_row, int memory_share) {
     const Tile& tile = item.tile;
     const Encoding encoding = Build::known(weights.encoding);
-    const int blocks_per_task = Build::MainLoop::can_pair(encoding, tile_width(tile.num_rows)) ? item.num_blocks : 1;
+    const int blocks_per_task =
+        can_pair<typename Build::MainLoop>(encoding, tile_width(tile.num_rows)) ? item.num_blocks : 1;
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
       post({layer, tile.index, table.expert_in_weights(tile.expert), first_row, tile.num_rows, item.first_block + done,
-            blocks_per_task, weights.k_blocks(), tile.tiles_in_expert == 1, uint8_t(memory_share * kStagesPerShare), encoding,
+            blocks_per_task, weights.k_blocks(), tile.tiles_in_expert == 1, uint8_t(memory_share), encoding,
             table.is_shared(tile.expert)});
   }
 
@@ -178,7 +180,6 @@ class Loader {
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the
   // very accesses that the tokens are waiting for.
   static constexpr uint32_t kAheadBytesPerCycle = 14;
-  static constexpr int kStagesPerShare = ceil_div(KStage::kMostBytes, Build::MainLoop::kMostStageBytes);
 
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);

@@ -2,9 +2,9 @@
 // follows the task, so that tiles of every width keep the whole of shared memory in flight.
 #pragma once
 
+#include "gemm/block.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/copy.cuh"
-#include "gemm/block.cuh"
 
 namespace megamoe::gemm {
 
@@ -80,7 +80,9 @@ struct alignas(16) Task {
     return lesser(num_blocks * kBlockRows, weights.num_rows - first_block * kBlockRows);
   }
   template <class Build>
-  MEGAMOE_DEVICE KStage k_stage() const { return {width(), num_blocks, Build::known(encoding), Build::MainLoop::kMostStageBytes}; }
+  MEGAMOE_DEVICE KStage k_stage() const {
+    return {width(), num_blocks, Build::known(encoding), Build::MainLoop::kMostStageBytes};
+  }
   MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
 
   // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
@@ -89,7 +91,8 @@ struct alignas(16) Task {
   MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = {}) {
     const uint32_t depth = KStage{tile_width(num_rows), 1, encoding}.depth();
     k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;
-    return {.layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks, .encoding = encoding};
+    return {
+        .layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks, .encoding = encoding};
   }
 };
 
@@ -105,7 +108,8 @@ struct BarrierRing {
     const int warp = kBlockThreads / kWarpThreads - 1 - warp_index();
     if (warp >= lesser<int>(8, kSlots) || WarpTeam().lane() != 0) return;
 #pragma unroll 1
-    for (int before = 0; before < kSlots; before += 8) ptx::mbarrier_init(at(warp) + before * sizeof(uint64_t), num_arrivals);
+    for (int before = 0; before < kSlots; before += 8)
+      ptx::mbarrier_init(at(warp) + before * sizeof(uint64_t), num_arrivals);
   }
   MEGAMOE_DEVICE uint32_t at(uint32_t count) const { return first + count % kSlots * sizeof(uint64_t); }
   MEGAMOE_DEVICE void arrive(uint32_t count) const { ptx::mbarrier_arrive(at(count)); }
@@ -135,7 +139,8 @@ class Pipeline {
   // the addresses in uniform registers, which the compiler would otherwise refill in the main loop.
   MEGAMOE_DEVICE Pipeline(PipelineStorage& storage, const void* free, uint32_t shared_bytes)
       : base_(WarpTeam().first(ptx::shared_address(&storage))),
-        ring_begin_(WarpTeam().first(round_up(ptx::shared_address(free), kStageAlignment))), shared_bytes_(shared_bytes) {}
+        ring_begin_(WarpTeam().first(round_up(ptx::shared_address(free), kStageAlignment))),
+        shared_bytes_(shared_bytes) {}
 
   // All threads call this, then synchronize. Every lane arrives for itself: that costs nothing, and racecheck
   // does not follow one lane arriving for its warp.

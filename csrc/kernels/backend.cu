@@ -28,8 +28,9 @@ int choose_shared_bytes(int device, const KernelSet& kernels, int limit) {
   check(cudaDeviceGetAttribute(&offered, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "query the GPU");
   const int bytes = std::min({offered, limit, kernels.most_shared_bytes});
   if (bytes < kernels.least_shared_bytes)
-    throw std::invalid_argument("a block may have " + std::to_string(bytes) + " bytes of shared memory, and this back end needs " +
-                                std::to_string(kernels.least_shared_bytes) + "; use the portable one, or raise the limit");
+    throw std::invalid_argument(
+        "a block may have " + std::to_string(bytes) + " bytes of shared memory, and this back end needs " +
+        std::to_string(kernels.least_shared_bytes) + "; use the portable one, or raise the limit");
   return bytes;
 }
 
@@ -50,17 +51,24 @@ void preload_once(int device, const KernelSet& kernels) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, cudaStream_t stream, const KernelSet& kernels, int shared_bytes_limit)
-      : device_(device), stream_(stream), kernels_(kernels), shared_bytes_(choose_shared_bytes(device, kernels, shared_bytes_limit)) {
+      : device_(device),
+        stream_(stream),
+        kernels_(kernels),
+        shared_bytes_(choose_shared_bytes(device, kernels, shared_bytes_limit)) {
     preload_once(device, kernels);
   }
 
   void pack(const PackCall& call) const override { run(call); }
   void map_experts(const MapCall& call) const override { run(call); }
   void greet(const Rank& rank, const GreetCall& call) const override { run(rank, call); }
-  void fused(const Rank& rank, const FusedCall& call) const override { run_build(kernels_.fused, features_of(call), rank.num_workers, rank, call); }
+  void fused(const Rank& rank, const FusedCall& call) const override {
+    run_build(kernels_.fused, features_of(call), rank.num_workers, rank, call);
+  }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }
   void stage(const StageCall& call) const override { run(call); }
-  void gemm(const GemmCall& call) const override { run_build(kernels_.gemm, features_of(call.weights), call.num_workers, call); }
+  void gemm(const GemmCall& call) const override {
+    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, call);
+  }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
 

@@ -98,7 +98,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes,
                            RowTarget::contiguous(rank.result_row(home)));
   });
-  sum_results<2>(rank, protocol, call.routing, call.shared_rows, call.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * kWarps);
+  sum_results<2>(rank, protocol, call.routing, call.shared_rows, call.y, warp_index() * gridDim.x + blockIdx.x,
+                 gridDim.x * kWarps);
 
   __syncthreads();
   if (warp_index() == 0) protocol.leave(warp, 0);

@@ -10,7 +10,8 @@ template <class Build>
 __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     mega_moe_kernel(const __grid_constant__ Rank rank, const __grid_constant__ FusedCall call) {
   extern __shared__ FusedShared fused_shared[];
-  static_assert(round_up<size_t>(sizeof(FusedShared) + 4 * kMaxTableWords, gemm::kStageAlignment) + Build::MainLoop::kLeastRingBytes <= Build::MainLoop::kLeastSharedBytes);
+  constexpr size_t kBeforeRing = round_up<size_t>(sizeof(FusedShared) + 4 * kMaxTableWords, gemm::kStageAlignment);
+  static_assert(kBeforeRing + Build::MainLoop::kLeastRingBytes <= Build::MainLoop::kLeastSharedBytes);
   const FusedBlock<Build> block(rank, call, *fused_shared);
 
   // Only a kernel's first 64 KB are fetched quickly from a cold L2. ptxas lays the steps out in this order, then

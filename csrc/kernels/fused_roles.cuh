@@ -95,21 +95,22 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void multiply() const {
-    gemm::run_tasks<Build>(pipeline_, ItemSource{*this}, record_, [&](const gemm::Task& task, const gemm::OutputSlab& slab) {
-      if (task.layer == Layer::kUp) {
-        store_activations(slab, task.first_row);
-      } else {
-        slab.store(call_.down, [&](int token) {
-          const Home home = slab.tag<Home>(token);
-          return task.is_shared ? call_.shared_result_row(home) : rank_.result_row(home);
-        });
-      }
-    });
+    gemm::run_tasks<Build>(pipeline_, ItemSource{*this}, record_,
+                           [&](const gemm::Task& task, const gemm::OutputSlab& slab) {
+                             if (task.layer == Layer::kUp) {
+                               store_activations(slab, task.first_row);
+                             } else {
+                               slab.store(call_.down, [&](int token) {
+                                 const Home home = slab.tag<Home>(token);
+                                 return task.is_shared ? call_.shared_result_row(home) : rank_.result_row(home);
+                               });
+                             }
+                           });
   }
 
   MEGAMOE_DEVICE void sum() const {
-    sum_results<2>(rank_, protocol(), call_.inputs.routing, kWithShared && call_.has_shared() ? call_.y : nullptr, call_.y, warp_index() * gridDim.x + blockIdx.x,
-                   gridDim.x * gemm::kMathWarps, record_);
+    sum_results<2>(rank_, protocol(), call_.inputs.routing, kWithShared && call_.has_shared() ? call_.y : nullptr,
+                   call_.y, warp_index() * gridDim.x + blockIdx.x, gridDim.x * gemm::kMathWarps, record_);
     record_(Activity::kNone);
   }
 
@@ -125,9 +126,11 @@ class FusedBlock {
     ptx::barrier_sync(gemm::kPlannerBarrier, kPlanners);
     if (warp_index() == gemm::kMathWarps + 1) {
       record_(Activity::kPlan);
-      tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles(), Build::MainLoop::kTileRows, call_.shared_rows());
+      tables().routes().tile(WarpTeam(), rank_.shape, !shared_.routing_lost, tables().tiles(),
+                             Build::MainLoop::kTileRows, call_.shared_rows());
       if (thread == 0)
-        shared_.schedule = Schedule::of(rank_.shape, tables().tiles(), rank_.layout.ring_rows, rank_.num_workers, call_.shared_down.k);
+        shared_.schedule = Schedule::of(rank_.shape, tables().tiles(), rank_.layout.ring_rows, rank_.num_workers,
+                                        call_.shared_down.k, Build::pairing());
       __syncwarp();
       pipeline_.planned().arrive(0);
     }
@@ -244,8 +247,8 @@ class FusedBlock {
       const Schedule& schedule = block.schedule();
       if (ticket >= schedule.num_items) return loader.finish();
       const auto [layer, item] = schedule.item(block.tables().tiles(), ticket);
-      loader.post(layer, item, block.tables().tiles(), block.call_.weights(layer, block.is_shared(item.tile)), schedule.ring_row(item.tile),
-                  schedule.memory_share(ticket, block.rank_.num_workers));
+      loader.post(layer, item, block.tables().tiles(), block.call_.weights(layer, block.is_shared(item.tile)),
+                  schedule.ring_row(item.tile), schedule.memory_share(ticket, block.rank_.num_workers));
     }
 
     MEGAMOE_DEVICE gemm::Operands operands(const gemm::Task& task) const {
@@ -253,8 +256,8 @@ class FusedBlock {
       const bool is_shared = kWithShared && task.is_shared;
       if (task.layer == Layer::kUp)
         return {block.call_.weights(Layer::kUp, is_shared), inbox.tokens, inbox.routing_weights, nullptr};
-      return {block.call_.weights(Layer::kDown, is_shared), block.rank_.ring_staged_activations(inbox.tokens.capacity), inbox.homes,
-              inbox.routing_weights};
+      return {block.call_.weights(Layer::kDown, is_shared), block.rank_.ring_staged_activations(inbox.tokens.capacity),
+              inbox.homes, inbox.routing_weights};
     }
 
     template <class Meanwhile>
@@ -288,7 +291,8 @@ class FusedBlock {
     const bool is_free = worker >= num_head_pullers();
     // Half of the free blocks take a main loop: for either width and either GEMM, its last stage or a whole one.
     if (Build::MainLoop::kRehearses && is_free && worker & 2) {
-      const PackedWeights& weights = call_.weights(Layer(worker / 4 % 2), kWithShared && call_.has_shared() && worker & 16);
+      const PackedWeights& weights =
+          call_.weights(Layer(worker / 4 % 2), kWithShared && call_.has_shared() && worker & 16);
       return gemm::Task::rehearsal(Layer::kDown, call_.forecast.tile_rows[worker & 1],
                                    worker & 8 ? 0 : weights.k_blocks(), Build::known(weights.encoding));
     }
@@ -357,8 +361,8 @@ class FusedBlock {
     const StagedRows to = rank_.ring_staged_activations(schedule().ring_capacity());
     const TokenRows from = ring_activations(rank_);
     const int k = call_.weights(Layer::kDown, tables().tiles().is_shared(turn.expert)).k;
-    const float scale = stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), k, lanes,
-                                     RowTarget::staged(to, row), active);
+    const float scale =
+        stage_row<4>(Fp8Source<TokenFormat::kFp8Ue8m0>::of(from, row), k, lanes, RowTarget::staged(to, row), active);
     if (active && lanes.leads_row()) to.scales[row] = scale;
   }
 

@@ -1,9 +1,9 @@
 // The grouped GEMM alone, on the fused kernel's loader and main loop.
 #pragma once
 
-#include "kernels/launch.h"
 #include "gemm/loader.cuh"
 #include "gemm/math.cuh"
+#include "kernels/launch.h"
 
 namespace megamoe::kernels {
 
@@ -16,7 +16,8 @@ constexpr uint64_t kTimeoutNs = 10'000'000'000;
 struct ItemSource {
   const GemmCall& call;
   TileTable table;
-  GemmOrder order = GemmOrder::of(table, call.weights.row_blocks(), kMaxBandTiles, gridDim.x);
+  Pairing pairing;
+  GemmOrder order = GemmOrder::of(table, call.weights.row_blocks(), kMaxBandTiles, gridDim.x, pairing);
   uint32_t index = blockIdx.x;
 
   MEGAMOE_DEVICE void draw() { index += gridDim.x; }
@@ -29,7 +30,9 @@ struct ItemSource {
     loader.post(Layer{}, item, table, call.weights, item.tile.first_row, kUsualMemoryShare);
   }
 
-  MEGAMOE_DEVICE Operands operands(const Task&) const { return {call.weights, call.tokens, nullptr, call.bias_factors}; }
+  MEGAMOE_DEVICE Operands operands(const Task&) const {
+    return {call.weights, call.tokens, nullptr, call.bias_factors};
+  }
 
   template <class Meanwhile>
   MEGAMOE_DEVICE void await_tokens(const Task&, Meanwhile) const {}
@@ -40,7 +43,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
   extern __shared__ PipelineStorage gemm_shared[];
   const Grouping& grouping = call.grouping;
   const TileTable table{reinterpret_cast<int*>(gemm_shared + 1), grouping.num_experts};
-  const Pipeline pipeline(*gemm_shared, table.words + TileTable::num_words(table.num_experts), Build::MainLoop::shared_bytes());
+  const Pipeline pipeline(*gemm_shared, table.words + TileTable::num_words(table.num_experts),
+                          Build::MainLoop::shared_bytes());
   const int helper = warp_index() - kMathWarps;
 
   if (helper == 0) grouping.tile(WarpTeam(), table, Build::MainLoop::kTileRows);
@@ -49,15 +53,16 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
 
   if (helper < 0) {
     Build::MainLoop::take_math_registers();
-    run_tasks<Build>(pipeline, ItemSource{call, table}, NoRecorder(), [&](const Task& task, const OutputSlab& slab) {
-      Bf16* first = call.out + size_t(task.first_row) * call.weights.num_rows;
-      slab.store(call.weights, [&](int token) { return first + token * call.weights.num_rows; });
-    });
+    run_tasks<Build>(pipeline, ItemSource{call, table, Build::pairing()}, NoRecorder(),
+                     [&](const Task& task, const OutputSlab& slab) {
+                       Bf16* first = call.out + size_t(task.first_row) * call.weights.num_rows;
+                       slab.store(call.weights, [&](int token) { return first + token * call.weights.num_rows; });
+                     });
   } else {
     Build::MainLoop::take_helper_registers();
     if (helper == 0 && WarpTeam().lane() == 0) {
       pipeline.post_rehearsal(Task::rehearsal(Layer{}));
-      ItemSource source{call, table};
+      ItemSource source{call, table, Build::pairing()};
       Loader<Build>(pipeline).run(source);
     }
     if (helper == 1 && WarpTeam().lane() == 0) report_tasks(pipeline, [](const Task&) {});

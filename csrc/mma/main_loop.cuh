@@ -1,7 +1,7 @@
 // The portable main loop, on FP16 mma.sync. gemm/build.cuh describes the members.
 //
 // Only sm_120 has the FP8 form of the instruction in hardware, so every GPU converts its operands, and runs the same
-// code. The sums are true FP32, and need no carry.
+// code. Those conversions set the pace. The sums are true FP32, and need no carry.
 #pragma once
 
 #include "gemm/fragments.cuh"
@@ -11,76 +11,83 @@
 namespace megamoe::mma {
 
 using namespace gemm;
-#ifndef X_STAGE
-#define X_STAGE 32
-#endif
-#ifndef X_UNROLL
-#define X_UNROLL 2
-#endif
-#ifndef X_DIRECT
-#define X_DIRECT 1
-#endif
 using ptx::HalfQuad;
 
-// A warp's 16 weight rows of one K block, converted once for all the tile's tokens.
-template <Encoding kEncoding>
+// A warp's 16 weight rows from each of kSlabs slabs of one K block, converted once for all the tile's tokens.
+template <Encoding kEncoding, int kSlabs>
 class WarpWeights {
+  static constexpr bool kIsScaled = kEncoding == Encoding::kBlockFp8;
+  static_assert(kSlabs == 1 || !kIsScaled);
+
  public:
+  // With one slab the warpgroups share the block, and with two each has its own.
   MEGAMOE_DEVICE WarpWeights(uint32_t block, MathThread self) {
-    if constexpr (kEncoding == Encoding::kMxfp4) {
-      const auto fragment = Mxfp4Fragment::load<X_DIRECT>(block + self.group * kSlabBytes, self.thread);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        uint32_t codes[4];
-        fragment.expand(step, codes);
-        convert(step, codes);
-      }
-    } else {
+    if constexpr (kIsScaled) {
       const auto fragment = BlockFp8Fragment::load(block, self);
       scale_ = BlockFp8Fragment::load_scale(block, self);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) convert(step, fragment.steps[step]);
+      for (int step = 0; step < kSteps; ++step) convert(0, step, fragment.steps[step]);
+    } else {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const auto fragment = Mxfp4Fragment::load(block + (kSlabs == 1 ? self.group : slab) * kSlabBytes, self.thread);
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          uint32_t codes[4];
+          fragment.expand(step, codes);
+          convert(slab, step, codes);
+        }
+      }
     }
   }
 
-  // Adds the products with eight tokens. `line` is this lane's chunk, among the first four of one of theirs.
-  MEGAMOE_DEVICE void multiply(uint32_t line, float* sums) const {
-    constexpr bool kScaled = kEncoding == Encoding::kBlockFp8;
-    float products[4];
+  // Adds the products with the eight tokens from `token` on. `line` is this lane's chunk, among the first four of one.
+  template <int kWidth>
+  MEGAMOE_DEVICE void multiply(uint32_t line, int token, PlainSums<kWidth> (&sums)[kSlabs]) const {
+    float products[kSlabs][4];
+    const auto for_each_sum = [&](auto run) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) products[i] = kScaled ? 0 : sums[i];
+      for (int i = 0; i < 4 * kSlabs; ++i) run(sums[i / 4].values[token / 2 + i % 4], products[i / 4][i % 4]);
+    };
+    for_each_sum([](float sum, float& product) { product = kIsScaled ? 0 : sum; });
 #pragma unroll
     for (int first = 0; first < kChunksPerBlock; first += 4) {
       uint32_t codes[4];
-      ptx::load_matrices(line ^ first * kChunkBytes, codes);
+      ptx::load_matrices((line ^ first * kChunkBytes) + token * kBlockK, codes);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::mma(products, chunks_[first + i][0], chunks_[first + i][1], HalfQuad::of(codes[i]));
+      for (int i = 0; i < 4; ++i) {
+        const auto tokens = HalfQuad::of(codes[i]);
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab)
+          ptx::mma(products[slab], chunks_[slab][first + i][0], chunks_[slab][first + i][1], tokens);
+      }
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = kScaled ? add_k_block(sums[i], products[i], scale_) : products[i];
+    for_each_sum([&](float& sum, float product) { sum = kIsScaled ? add_k_block(sum, product, scale_) : product; });
   }
 
  private:
-  MEGAMOE_DEVICE void convert(int step, const uint32_t (&codes)[4]) {
+  MEGAMOE_DEVICE void convert(int slab, int step, const uint32_t (&codes)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) chunks_[2 * step + i / 2][i % 2] = X_DIRECT && kEncoding == Encoding::kMxfp4 ? HalfQuad::of_upper_bytes(codes[i]) : HalfQuad::of(codes[i]);
+    for (int i = 0; i < 4; ++i) chunks_[slab][2 * step + i / 2][i % 2] = HalfQuad::of(codes[i]);
   }
 
-  HalfQuad chunks_[kChunksPerBlock][2];  // of the upper row, and of the lower
+  HalfQuad chunks_[kSlabs][kChunksPerBlock][2];  // of the upper row, and of the lower
   float scale_ = 1;
 };
 
 struct MainLoop {
   static constexpr int kTileRows = kLeastTileRows;
   static constexpr bool kRehearses = false;
-  static constexpr uint32_t kMostStageBytes = X_STAGE * 1024;  // Three fit sm_120.
+  static constexpr uint32_t kMostStageBytes = 45 * 1024;  // Two fit sm_120, unless a layer has very many experts.
   // A stage is released before the next is waited for, so one is enough, though slow.
-  static constexpr uint32_t kLeastRingBytes = KStage::kMostBytes;
+  static constexpr uint32_t kLeastRingBytes = kMostStageBytes;
   static_assert(OutputStage{kTileRows, 1}.size() <= kLeastRingBytes);
   static constexpr uint32_t kLeastSharedBytes = 99 * 1024;  // all that sm_120 has
 
   MEGAMOE_DEVICE static uint32_t shared_bytes() { return ptx::dynamic_shared_bytes(); }
-  MEGAMOE_INLINE static constexpr bool can_pair(Encoding, int) { return false; }
+
+  // A pair halves the conversions of tokens, which pays early.
+  static constexpr Pairing kPairing{12, 64};
 
   // Every warp keeps the registers that it starts with.
   MEGAMOE_DEVICE static void take_math_registers() {}
@@ -89,10 +96,10 @@ struct MainLoop {
   template <Encoding kEncoding, class Started, class Finish>
   MEGAMOE_DEVICE static void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
                                       Started started, Finish finish) {
-    with_width<kTileRows>(task.width(), [&](auto width) MEGAMOE_INLINED {
-      constexpr KStage kStage{width.value, 1, kEncoding, kMostStageBytes};
+    with_tile_shape<MainLoop, kEncoding>(task.width(), task.num_blocks, [&](auto width, auto slabs) MEGAMOE_INLINED {
+      constexpr KStage kStage{width.value, slabs.value, kEncoding, kMostStageBytes};
       constexpr int kDepth = kStage.depth();
-      PlainSums<width.value> sums[1];
+      PlainSums<width.value> sums[slabs.value];
       const MathThread own = self.afresh();  // Or every width's addresses would be kept through the whole kernel.
 #pragma unroll 1
       for (int first = 0; first < task.k_blocks; first += kDepth, cursor.step(kStage.size())) {
@@ -100,11 +107,11 @@ struct MainLoop {
         pipeline.loaded().await(cursor.count);
         if (first == 0) started();
         const int depth = lesser(kDepth, task.k_blocks - first);
-        // Conversions set the pace, so the last eight tokens are left out where they are all padding.
-        if (width.value > 8 && width.value <= 48 && task.num_rows <= width.value - 8) {
-          add_stage<kEncoding, width.value - 8>(cursor.address, depth, own, sums[0]);
+        // The last eight tokens are left out where they are all padding.
+        if (width.value > 16 && width.value <= 48 && task.num_rows <= width.value - 8) {
+          add_stage<kEncoding, width.value - 8>(cursor.address, depth, own, sums);
         } else {
-          add_stage<kEncoding, width.value>(cursor.address, depth, own, sums[0]);
+          add_stage<kEncoding, width.value>(cursor.address, depth, own, sums);
         }
         pipeline.consumed().arrive(cursor.count);
       }
@@ -113,23 +120,16 @@ struct MainLoop {
   }
 
  private:
-  template <Encoding kEncoding, int kTokens, int kWidth>
-  MEGAMOE_DEVICE static void add_stage(uint32_t stage, int depth, MathThread self, PlainSums<kWidth>& sums) {
-    constexpr KStage kStage{kWidth, 1, kEncoding, kMostStageBytes};
-    const uint32_t line = stage + self.thread % 8 * kBlockK + swizzled_chunk(self.thread, self.thread / 8 % 4);
-    const auto add = [&](int level) MEGAMOE_INLINED {
-      const WarpWeights<kEncoding> weights(stage + kStage.block_at(0) + level * kStage.block_bytes(), self);
-#pragma unroll
-      for (int token = 0; token < kTokens; token += 8)
-        weights.multiply(line + level * kStage.token_bytes() + token * kBlockK, sums.values + token / 2);
-    };
-    // Unrolled, one K block's weights are converted while the last one's are multiplied.
-    if (X_UNROLL > 1 && kStage.depth() > 1 && depth == kStage.depth()) {
-#pragma unroll
-      for (int level = 0; level < kStage.depth(); ++level) add(level);
-    } else {
+  template <Encoding kEncoding, int kTokens, int kWidth, int kSlabs>
+  MEGAMOE_DEVICE static void add_stage(uint32_t stage, int depth, MathThread self, PlainSums<kWidth> (&sums)[kSlabs]) {
+    constexpr KStage kStage{kWidth, kSlabs, kEncoding, kMostStageBytes};
+    uint32_t line = stage + self.thread % 8 * kBlockK + swizzled_chunk(self.thread, self.thread / 8 % 4);
+    uint32_t block = stage + kStage.block_at(kSlabs == 1 ? 0 : self.group);
 #pragma unroll 1
-      for (int level = 0; level < depth; ++level) add(level);
+    for (; depth > 0; --depth, line += kStage.token_bytes(), block += kStage.block_bytes()) {
+      const WarpWeights<kEncoding, kSlabs> weights(block, self);
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 8) weights.multiply(line, token, sums);
     }
   }
 };

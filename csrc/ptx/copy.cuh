@@ -17,18 +17,25 @@ MEGAMOE_DEVICE uint64_t evict_normal_policy() {
   return policy;
 }
 
+// sm_120 has only the first in hardware, and nvcc before 12.8 knows only the second.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define MEGAMOE_OWN_SHARED "shared::cta"
+#else
+#define MEGAMOE_OWN_SHARED "shared::cluster"
+#endif
+
 MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes, uint32_t barrier) {
-  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+  asm volatile("cp.async.bulk." MEGAMOE_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(num_bytes), "r"(barrier)
                : "memory");
 }
 
 MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
-      "l"(from), "r"(num_bytes), "r"(barrier), "l"(policy)
-      : "memory");
+  asm volatile("cp.async.bulk." MEGAMOE_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+               "l"(from), "r"(num_bytes), "r"(barrier), "l"(policy)
+               : "memory");
 }
 
 // Bypasses L1.

@@ -1,7 +1,7 @@
 // The warp matrix instruction of the portable main loop.
 #pragma once
 
-#include "ptx/convert.cuh"
+#include "core/portable.h"
 
 namespace megamoe::ptx {
 
@@ -16,14 +16,12 @@ struct HalfQuad {
         : "r"(codes));
     return quad;
   }
-
-  // From E5M2, which is FP16's upper byte. This takes half the time.
-  MEGAMOE_DEVICE static HalfQuad of_upper_bytes(uint32_t codes) { return {prmt(codes, 0, 0x1404), prmt(codes, 0, 0x3424)}; }
 };
 
 // sums[16 x 8] += a[16 x 16] * b[8 x 16]. A lane brings the same four values of K for two rows of a, and one of b.
 MEGAMOE_DEVICE void mma(float (&sums)[4], HalfQuad upper, HalfQuad lower, HalfQuad b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(upper.low), "r"(lower.low), "r"(upper.high), "r"(lower.high), "r"(b.low), "r"(b.high));
 }

@@ -65,8 +65,8 @@ MEGAMOE_DEVICE void multiply_block_fp8(const Pipeline& pipeline, StageCursor& cu
 #pragma unroll 1
   for (uint32_t level = 0;;) {
     const bool ends_stage = --k_blocks == 0 || level == kDepth - 1;
-    add_fp8_block(cursor.address + kBlocksAt + level * Fp8Block::kBytes, cursor.address + level * kTokenBytes, self, sums,
-                  products, [&] { ptx::mbarrier_arrive_if(ends_stage, pipeline.consumed().at(cursor.count)); });
+    add_fp8_block(cursor.address + kBlocksAt + level * Fp8Block::kBytes, cursor.address + level * kTokenBytes, self,
+                  sums, products, [&] { ptx::mbarrier_arrive_if(ends_stage, pipeline.consumed().at(cursor.count)); });
     level = kDepth == 1 || ends_stage ? 0 : level + 1;
     if (level > 0) continue;
     cursor.step(kStageBytes);

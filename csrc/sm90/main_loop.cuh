@@ -17,10 +17,7 @@ struct MainLoop {
 
   MEGAMOE_DEVICE static uint32_t shared_bytes() { return kMostSharedBytes; }
 
-  // Block FP8 is bound by HBM at these widths, paired or not.
-  MEGAMOE_INLINE static constexpr bool can_pair(Encoding encoding, int width) {
-    return encoding == Encoding::kMxfp4 && width >= kMinPairedRows && width <= kMaxPairedRows;
-  }
+  static constexpr Pairing kPairing{};
 
   static constexpr int kMathRegisters = 224, kHelperRegisters = 56;
   static_assert(kMathThreads * kMathRegisters + kWarpgroupThreads * kHelperRegisters <= 168 * kBlockThreads,
@@ -31,21 +28,15 @@ struct MainLoop {
   template <Encoding kEncoding, class Started, class Finish>
   MEGAMOE_DEVICE static void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
                                       Started started, Finish finish) {
-    with_width<kTileRows>(task.width(), [&](auto width) MEGAMOE_INLINED {
-      constexpr int kWidth = width.value;
+    with_tile_shape<MainLoop, kEncoding>(task.width(), task.num_blocks, [&](auto width, auto slabs) MEGAMOE_INLINED {
       if constexpr (kEncoding == Encoding::kBlockFp8) {
-        PlainSums<kWidth> sums[1];
+        PlainSums<width.value> sums[1];
         multiply_block_fp8(pipeline, cursor, self.afresh(), task.k_blocks, sums[0], started);
         finish(width, sums);
       } else {
-        const auto run = [&](auto slabs) MEGAMOE_INLINED {
-          Sums<kWidth> sums[slabs.value];
-          multiply_mxfp4(pipeline, cursor, self, task.k_blocks, sums, started);
-          finish(width, sums);
-        };
-        if constexpr (can_pair(kEncoding, kWidth))
-          if (task.num_blocks == 2) return run(Constant<2>());
-        run(Constant<1>());
+        Sums<width.value> sums[slabs.value];
+        multiply_mxfp4(pipeline, cursor, self, task.k_blocks, sums, started);
+        finish(width, sums);
       }
     });
   }

@@ -110,14 +110,14 @@ class Multiplier {
   uint32_t a_[kBurst][4];
 };
 
-// Adds up `k_blocks` from the cursor's stage on, kLevels at a time: one, a whole stage, or all of a short one.
+// Adds up `k_blocks` from the cursor's stage on, kLevels at a time, which must divide them and a stage's depth.
 // Calls started() when the first has arrived.
 template <int kLevels, int kWidth, int kSlabs, class Started>
 MEGAMOE_DEVICE void add_k_blocks(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
-                             Sums<kWidth> (&sums)[kSlabs], Started started) {
+                                 Sums<kWidth> (&sums)[kSlabs], Started started) {
   constexpr KStage kStage = Multiplier<kWidth, kSlabs, kLevels>::stage();
   constexpr uint32_t kStageBytes = kStage.size(), kDepth = kStage.depth();
-  static_assert(kCarryPeriod % kDepth == 0);
+  static_assert(kCarryPeriod % kLevels == 0);
   Multiplier<kWidth, kSlabs, kLevels> multiplier(self);
   auto pin_sums = [&] {
 #pragma unroll
@@ -163,19 +163,15 @@ MEGAMOE_DEVICE void multiply_mxfp4(const Pipeline& pipeline, StageCursor& cursor
   if constexpr (kWidth > kMaxUnrolledWidth) {
     add_k_blocks<1>(pipeline, cursor, self.afresh(), k_blocks, sums, started);
   } else {
-    // Whole stages, and then a short last one.
+    // Whole stages, and then the K blocks of a short last one in turn.
     constexpr uint32_t kDepth = KStage{kWidth, kSlabs, Encoding::kMxfp4}.depth();
     const int rest = k_blocks % kDepth, whole = k_blocks - rest;
     if (whole > 0) add_k_blocks<kDepth>(pipeline, cursor, self.afresh(), whole, sums, started);
     if (rest == 0) return;
     if (whole > 0 && whole % kCarryPeriod == 0) sums[0].carry();
-    const auto add_rest = [&](auto levels) MEGAMOE_INLINED {
-      add_k_blocks<levels.value>(pipeline, cursor, self.afresh(), levels.value, sums, [&] {
-        if (whole == 0) started();
-      });
-    };
-    static_assert(kDepth == 4);
-    rest == 3 ? add_rest(Constant<3>()) : rest == 2 ? add_rest(Constant<2>()) : add_rest(Constant<1>());
+    add_k_blocks<1>(pipeline, cursor, self.afresh(), rest, sums, [&] {
+      if (whole == 0) started();
+    });
   }
 }
 

@@ -57,7 +57,9 @@ class SymmBuffer:
             owner=(memory, self.scratch, status),
         )
         self._blocks_on_peers = not on_gpu and self.num_ranks > 1
-        self._finalizer: weakref.finalize[..., SymmBuffer] = weakref.finalize(self, _waiting.release_after_calls, self._rank, self.device)
+        self._finalizer: weakref.finalize[..., SymmBuffer] = weakref.finalize(
+            self, _waiting.release_after_calls, self._rank, self.device
+        )
         _waiting.live_ranks.add(self._rank)
         backend_for(self.device)  # Loads the kernels now, while no peer is waiting.
         synchronize(self.device)

@@ -111,7 +111,8 @@ class Pool {
                          y.data(),
                          statistics.data(),
                          {},
- with_shared ? up_.from(1) : PackedWeights{}, with_shared ? down_.from(1) : PackedWeights{}});
+                         with_shared ? up_.from(1) : PackedWeights{},
+                         with_shared ? down_.from(1) : PackedWeights{}});
     return y;
   }
 
@@ -156,7 +157,8 @@ void run_rank(Pool& pool, const Rank& rank, int num_calls, unsigned seed) {
     const int first = routing * kCapacity + own() % (kCapacity - count + 1);
     const bool with_shared = is_fused && own() % 3 == 0;
     const auto y = is_fused ? pool.fused(rank, first, count, with_shared) : pool.unfused(rank, first, count);
-    if (rank.status->cause != 0 || !std::equal(y.begin(), y.end(), pool.expected[with_shared].begin() + first * kWidth)) {
+    if (rank.status->cause != 0 ||
+        !std::equal(y.begin(), y.end(), pool.expected[with_shared].begin() + first * kWidth)) {
       std::fprintf(stderr, "%s: rank %d, call %d\n", rank.status->cause ? "Failed" : "Wrong result", rank.index, call);
       std::_Exit(1);
     }
