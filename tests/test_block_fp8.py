@@ -1,6 +1,7 @@
 """Block-FP8 experts, which are used exactly as they are stored."""
 
 import math
+from pathlib import Path
 
 import megamoe
 import pytest
@@ -8,6 +9,7 @@ import torch
 from layers import Layer, assert_same_bits
 from megamoe import reference, testing, unfused
 from megamoe.bench.models import VARIANTS, Storage
+from safetensors.torch import load_file
 
 FP8 = Storage("block_fp8")
 
@@ -109,6 +111,20 @@ def test_an_expert_is_replaced_a_projection_at_a_time(device):
         megamoe.replace_expert(
             layer.l1, layer.l2, 0, "down", [part[0] for part in megamoe.quantize_mxfp4(floats[None])]
         )
+
+
+def test_a_stored_module_opens(device):
+    """Release 0.4.0 wrote it. Never write it again: a later format needs a migration that passes this."""
+    stored = load_file(Path(__file__).parent / "data" / "block_fp8_state_1.safetensors", str(device))
+    state = {name: tensor for name, tensor in stored.items() if not name.startswith("example.")}
+    shared = {
+        f"shared_{n}_weights": (state[f"shared_{n}_blocks"], state[f"shared_{n}_row_scales"]) for n in ("l1", "l2")
+    }
+    with megamoe.get_symm_buffer_for_mega_moe(None, 1, 8, 1, 192, 64, device) as buffer:
+        module = megamoe.MegaMoE(buffer, **shared, encoding="block_fp8")
+        module.load_state_dict(state)
+        y = module(*(stored[f"example.{name}"] for name in testing.Inputs._fields))
+    assert testing.relative_error(y, stored["example.reference"]) <= testing.REFERENCE_LIMIT
 
 
 def test_bad_weights_are_refused(device, generator):

@@ -100,7 +100,9 @@ def test_the_sweep_names_missing_peers_and_writes_json_and_a_plot(tmp_path):
     assert "NOT FOUND: vllm-mxfp4" in result.stdout
     rows = json.loads((tmp_path / "sweep.json").read_text())["rows"]
     assert [row["routing"] for row in rows] == ["uniform", "zipf", "hot"]
-    assert all(set(row["us"]) == {"fused", "fused-bf16-in", "unfused", "pytorch-bf16"} for row in rows)
+    assert all(
+        set(row["us"]) == {"fused", "fused-bf16-in", "fused-block-fp8", "unfused", "pytorch-bf16"} for row in rows
+    )
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
     assert "sweep.json exists" in run("benchmarks/sweep.py", *flags).stderr
 

@@ -9,6 +9,8 @@ import transformers
 from layers import CLAMP, PATHS, Layer, assert_same_bits, slice_inputs
 from megamoe import reference, testing, unfused
 from megamoe.bench.models import MODELS, STORAGE, VARIANTS, Variant
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4SparseMoeBlock
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
 
@@ -202,6 +204,36 @@ def test_against_the_modules_of_transformers(device, model):
     expected = module(x.float(), ids, weights)
     assert testing.relative_error(layer.reference(inputs), expected) <= 1e-4
     assert testing.relative_error(layer.expected(testing.Inputs(*inputs)), expected) <= testing.REFERENCE_LIMIT
+
+
+@pytest.mark.parametrize("name", ["v3", "v4-flash"])
+@torch.no_grad()
+def test_against_deepseeks_blocks_in_transformers(device, name):
+    """With their routers and shared experts. On a GPU, at their own sizes."""
+    hidden, intermediate, _, topk = MODELS[name] if device.type == "cuda" else (256, 128, 0, 4)
+    limit = None if name == "v3" else 1.5
+    layer = Layer(device, 8, topk, hidden, intermediate, variant=Variant(activation_clamp=limit), storage=STORAGE[name])
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": intermediate, "n_routed_experts": 8}
+    sizes |= {"num_experts_per_tok": topk, "experts_implementation": "eager"}
+    with device:
+        if name == "v3":
+            block = DeepseekV3MoE(transformers.DeepseekV3Config(n_group=1, topk_group=1, **sizes))
+        else:
+            block = DeepseekV4SparseMoeBlock(transformers.DeepseekV4Config(swiglu_limit=limit, **sizes), -1)
+    stored = layer.w1, layer.w2, *layer.stored_shared.values()
+    w1, w2, (shared_w1,), (shared_w2,) = (reference.dequantize_weights(*pair).float() for pair in stored)
+    block.experts.load_state_dict({"gate_up_proj": w1, "down_proj": w2})
+    parts = zip(("gate", "up", "down"), (*shared_w1.chunk(2), shared_w2), strict=True)
+    block.shared_experts.load_state_dict({f"{part}_proj.weight": weights for part, weights in parts})
+    block.gate.weight.normal_(std=hidden**-0.5)
+
+    routing = []
+    block.experts.register_forward_pre_hook(lambda module, arguments: routing.extend(arguments[1:]))
+    x = reference.dequantize_fp8(*megamoe.quantize_fp8(layer.inputs(33).x)).bfloat16()
+    expected = block(x.float()[None])[0]
+    inputs = testing.Inputs(x, *routing)
+    assert testing.relative_error(layer.reference(inputs), expected) <= 1e-4
+    assert testing.relative_error(layer.expected(inputs), expected) <= testing.REFERENCE_LIMIT
 
 
 @pytest.mark.gpu
