@@ -33,13 +33,20 @@ for command in doctor bench; do
 done
 
 echo "== the second node goes silent in the middle of a call"
-on_node 0 tests/two_nodes.py "$scratch/stalled" &
-survivor=$!
-on_node 1 tests/two_nodes.py "$scratch/stalled" 2>/dev/null &
-until [[ -e $scratch/stalled ]]; do
-  kill -0 $survivor
-  sleep 0.1
-done
+within_a_minute() {
+  for _ in {1..600}; do
+    "$@" && return
+    sleep 0.1
+  done
+  echo "FAILED: $*" >&2
+  return 1
+}
+has_given_up_and_ended() { [[ -s $scratch/gave-up-$1 && ! -e /proc/$(<"$scratch/gave-up-$1") ]]; }
+
+for node in 0 1; do on_node $node tests/two_nodes.py "$scratch" & done
+within_a_minute test -e "$scratch/stalled"
 ip -n "$name-1" link set wire down
 end_node 1
-wait $survivor
+# torchrun itself would wait for the other node, so it is the ranks that are watched.
+for rank in 0 1; do within_a_minute has_given_up_and_ended $rank; done
+echo "Both ranks of the first node raised in time, and ended."

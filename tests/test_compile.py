@@ -89,7 +89,7 @@ def test_calls_are_neither_dropped_nor_merged_nor_reordered(device, tokens, monk
     """Peers wait for every call, whether or not this rank uses its result."""
     layer, seen = Layer(device), []
     run = megamoe.fused._run
-    monkeypatch.setattr(megamoe.fused, "_run", lambda x, *rest: seen.append(len(x)) or run(x, *rest))
+    monkeypatch.setattr(megamoe.fused, "_run", lambda inputs, *rest: seen.append(len(inputs[0])) or run(inputs, *rest))
     with layer.buffer(16) as buffer:
 
         @torch.compile(fullgraph=True)

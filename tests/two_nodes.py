@@ -1,5 +1,6 @@
 """One rank of scripts/two_nodes.sh. The second node's ranks stall in a call, and are then cut off and killed."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from layers import Layer, assert_same_bits
 LIMIT_S = 5
 
 
-def main(stalled_file):
+def main(folder):
     dist.init_process_group("gloo")
     layer, rank = Layer(torch.device("cpu")), dist.get_rank()
     inputs = layer.inputs(300 - 70 * rank)
@@ -22,15 +23,15 @@ def main(stalled_file):
     print(f"rank {rank} has the bits of one rank alone, over {buffer.transport}: {buffer.transport_reason}", flush=True)
 
     if rank >= dist.get_world_size() // 2:
-        buffer._run_received = lambda *_: (Path(stalled_file).touch(), time.sleep(600))
+        buffer._run_received = lambda *_: ((folder / "stalled").touch(), time.sleep(600))
     began = time.monotonic()
     try:
         layer.call(inputs, buffer)
     except megamoe.CallFailedError as error:
         print(f"After {time.monotonic() - began:.1f} s: {error}", flush=True)
-        return int(time.monotonic() - began > 2 * LIMIT_S)
-    return 1
+        if time.monotonic() - began < 2 * LIMIT_S:
+            (folder / f"gave-up-{rank}").write_text(str(os.getpid()))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    main(Path(sys.argv[1]))
