@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import megamoe
 import torch
@@ -26,10 +27,10 @@ class Experts:
         self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
 
     def buffer(
-        self, capacity: int, group: torch.distributed.ProcessGroup | None = None, transport: str = "auto"
+        self, capacity: int, group: torch.distributed.ProcessGroup | None = None, **options: Any
     ) -> megamoe.SymmBuffer:
         sizes = (self.count, capacity, self.topk, self.hidden, self.intermediate)
-        return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, self.device, timeout_s=30, transport=transport)
+        return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, self.device, timeout_s=30, **options)
 
     def batch(self, tokens: int, routing: str = "uniform") -> "Batch":
         generator = torch.Generator(self.device).manual_seed(tokens)

@@ -185,16 +185,17 @@ def portable(experts: Experts) -> None:
 def collective(experts: Experts) -> None:
     """The collective transport on one rank of NCCL, which has its kernels and copies but no link, taking turns."""
     dist.init_process_group("nccl", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1)
-    for tokens in SIZES:
+    for tokens, chunks in (*((size, 1) for size in SIZES), (8192, 4), (8192, 16)):
         batch = experts.batch(tokens)
-        with experts.buffer(tokens, dist.group.WORLD, "collective") as buffer:
+        with experts.buffer(tokens, dist.group.WORLD, transport="collective", chunk_tokens=tokens // chunks) as buffer:
             call, graph = fused_call(batch, buffer), torch.cuda.CUDAGraph()
             if is_fixed := tokens <= buffer.config.collective_tokens()[0]:
                 with torch.cuda.graph(graph):
                     call()
             times = in_turns(batch, [fused_call(batch, experts.buffer(tokens)), graph.replay if is_fixed else call])
             graph.reset()
-        print(f"{tokens:5} tokens: symmetric {times[0]:.0f} us, collective {times[1]:.0f} us{' in a graph' * is_fixed}")
+        how = "a graph" if is_fixed else f"chunks of {tokens // chunks}"
+        print(f"{tokens:5} tokens: symmetric {times[0]:.0f} us, collective {times[1]:.0f} us in {how}")
     dist.destroy_process_group()
 
 

@@ -33,6 +33,8 @@ class _Chunk:
     """Some of a rank's tokens, and how many tokens and results it exchanges with each rank for them."""
 
     rows: slice
+    tokens: torch.Tensor  # within `rows`, the token of each line that is sent
+    slots: torch.Tensor  # and the slot of each result that returns
     tokens_out: list[int]
     results_in: list[int]
     tokens_in: list[int]
@@ -67,6 +69,7 @@ class CollectiveBuffer(SymmBuffer):
         inputs = config.layout()
         self._view_inputs(torch.zeros(inputs.symmetric_bytes - inputs.x, dtype=torch.uint8, device=device), inputs.x)
         self.num_bytes = self.local.num_bytes + len(self.buffer)
+        self._ranks = torch.arange(self.num_ranks, device=device)[:, None, None]
         word_positions(device)  # Its first use cannot be captured.
         self._link = make_link(group, device, timeout_s)
         self._finalizer = weakref.finalize(self, self._link.close)
@@ -155,14 +158,17 @@ class CollectiveBuffer(SymmBuffer):
         return ids, results.view(torch.bfloat16).view(-1, self.hidden)
 
     def _owners(self, ids: torch.Tensor) -> torch.Tensor:
-        """[rank, token, choice]: whether that rank has the slot's expert."""
-        return ids // self.num_local_experts == torch.arange(self.num_ranks, device=self.device)[:, None, None]
+        """[..., rank, token, choice]: whether that rank has the slot's expert."""
+        return ids.unsqueeze(-3) // self.num_local_experts == self._ranks
+
+    def _used(self, ids: torch.Tensor) -> torch.Tensor:
+        """The ids as the local buffer's sum takes them. To it, any of its own experts will do."""
+        return torch.where(ids < self.num_experts, ids.clamp(max=0), -1)
 
     def _sum(
-        self, y: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor, shared: torch.Tensor | None
+        self, y: torch.Tensor, used: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor, shared: torch.Tensor | None
     ) -> None:
         operands, count = Operands(), torch.full((1,), len(rows), dtype=torch.int32, device=self.device)
-        used = torch.where(ids < self.num_experts, ids.clamp(max=0), -1)  # To the local buffer, any expert will do.
         grouping = operands.grouping(count, padded(len(rows)))
         self.local.run(
             lambda backend, rank: backend.combine(
@@ -198,19 +204,30 @@ class CollectiveBuffer(SymmBuffer):
         homes = torch.full((self.num_ranks, self.decode_tokens * self.num_topk), _NO_HOME, device=self.device)
         slots = torch.arange(ids.numel(), device=self.device)
         homes[:, : len(slots)] = torch.where(self._owners(ids).flatten(1), slots, _NO_HOME)
-        self._sum(y, ids, arrival(), homes.flatten(), shared)
+        self._sum(y, self._used(ids), arrival(), homes.flatten(), shared)
 
     # Beyond it: a rank gets only the lines that need it, and returns only its own slots' rows.
 
     def _plan(self, ids: torch.Tensor, most_tokens: int) -> Iterator[_Chunk]:
-        size = self.chunk_tokens
+        """For all chunks at once, because the host's time for each launch is what a small chunk costs."""
+        size, num_ranks = self.chunk_tokens, self.num_ranks
         num_chunks = -(-most_tokens // size)
-        slots = torch.nn.functional.pad(self._owners(ids).sum(2), (0, num_chunks * size - len(ids)))
-        own = torch.stack([slots.clamp(max=1), slots], 1).unflatten(2, (num_chunks, size)).sum(3)
-        counts = torch.cat([own, self._link.start(own)()], 1)  # [rank, kind of count, chunk]
-        for index, chunk in enumerate(self._to_host(counts.permute(2, 1, 0).flatten(1))):
-            kinds = (chunk[first : first + self.num_ranks] for first in range(0, len(chunk), self.num_ranks))
-            yield _Chunk(slice(index * size, (index + 1) * size), *kinds)
+        whole_chunks = torch.nn.functional.pad(ids, (0, 0, 0, num_chunks * size - len(ids)), value=-1)
+        owners = self._owners(whole_chunks.view(num_chunks, size, -1))
+        masks = owners.any(3), owners.flatten(2)  # [chunk, rank, token] and [chunk, rank, slot]
+        own = torch.stack([mask.sum(2).T for mask in masks], 1)
+        on_device = torch.cat([own, self._link.start(own)()], 1)  # [rank, kind of count, chunk]
+        counts = [
+            [chunk[first : first + num_ranks] for first in range(0, len(chunk), num_ranks)]
+            for chunk in self._to_host(on_device.permute(2, 1, 0).flatten(1))
+        ]
+
+        def by_chunk(kind: int) -> list[torch.Tensor]:
+            totals = [sum(chunk[kind]) for chunk in counts]
+            return list(_where_true(masks[kind].flatten(0, 1), sum(totals)).int().split_with_sizes(totals))
+
+        for index, (tokens, slots) in enumerate(zip(by_chunk(0), by_chunk(1), strict=True)):
+            yield _Chunk(slice(index * size, (index + 1) * size), tokens, slots, *counts[index])
 
     def _run_chunks(
         self,
@@ -222,8 +239,7 @@ class CollectiveBuffer(SymmBuffer):
         shared: torch.Tensor | None,
     ) -> None:
         def send_tokens(chunk: _Chunk) -> Arrival:
-            tokens = _where_true(self._owners(ids[chunk.rows]).any(2), sum(chunk.tokens_out))
-            return self._link.start(lines[chunk.rows].index_select(0, tokens), chunk.tokens_out, chunk.tokens_in)
+            return self._link.start(lines[chunk.rows].index_select(0, chunk.tokens), chunk.tokens_out, chunk.tokens_in)
 
         def send_results(chunk: _Chunk, tokens: Arrival) -> Arrival:
             own_ids, results = self._run_received(tokens(), run_experts)
@@ -232,11 +248,10 @@ class CollectiveBuffer(SymmBuffer):
 
         def add_up(chunk: _Chunk, results: Arrival) -> None:
             rows = chunk.rows
-            slots = _where_true(self._owners(ids[rows]).flatten(1), sum(chunk.results_in))
-            self._sum(y[rows], ids[rows], results(), slots, None if shared is None else shared[rows])
+            self._sum(y[rows], used[rows], results(), chunk.slots, None if shared is None else shared[rows])
 
         # While a chunk is multiplied, the next one's tokens and the last one's results are on their way.
-        chunks = list(self._plan(ids, most_tokens))
+        chunks, used = list(self._plan(ids, most_tokens)), self._used(ids)
         tokens, results = {0: send_tokens(chunks[0])}, {}
         for index in range(len(chunks) + 1):
             if index + 1 < len(chunks):

@@ -96,6 +96,7 @@ class StreamLink(Link):
         super().__init__(group, device, timeout_s)
         with torch.inference_mode(False):
             self._counts = torch.zeros(2, dtype=torch.int64, device=device)
+            self._each_count = self._counts.unbind()
             self._counts_seen = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=True)
             self._aborted = torch.zeros(1, dtype=torch.bool, device="cpu", pin_memory=True)
         self._closed = threading.Event()
@@ -124,7 +125,7 @@ class StreamLink(Link):
         return arrival
 
     def _count(self, which: int) -> None:
-        self._counts[which].add_(1)
+        self._each_count[which].add_(1)
         self._counts_seen.copy_(self._counts, non_blocking=True)
 
     def _watch(self, group: dist.ProcessGroup) -> None:
