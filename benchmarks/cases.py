@@ -17,11 +17,11 @@ _CHECKED_TOKENS = 4
 class Experts:
     """An eighth of a model's experts, which is the arithmetic of one rank of eight."""
 
-    def __init__(self, model: str, device: torch.device, shape: Model | None = None) -> None:
+    def __init__(self, model: str, device: torch.device, shape: Model | None = None, num_ranks: int = 8) -> None:
         self.model, self.device = model, device
         self.hidden, self.intermediate, all_experts, self.topk = shape or MODELS[model]
         # The smallest models get more, so that a token still has a choice.
-        self.count = max(all_experts // 8, 2 * self.topk)
+        self.count = max(all_experts // 8, 2 * self.topk) * 8 // num_ranks
         generator = torch.Generator(device).manual_seed(0)
         self.w1, self.w2 = testing.random_experts(self.count, self.hidden, self.intermediate, generator)
         self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
