@@ -15,7 +15,7 @@ _CHECKED_TOKENS = 4
 
 
 class Experts:
-    """An eighth of a model's experts, which is the arithmetic of one rank of eight."""
+    """One rank's share of a model's experts, which gives that rank's arithmetic."""
 
     def __init__(self, model: str, device: torch.device, shape: Model | None = None, num_ranks: int = 8) -> None:
         self.model, self.device = model, device
