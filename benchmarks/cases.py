@@ -15,13 +15,13 @@ _CHECKED_TOKENS = 4
 
 
 class Experts:
-    """One rank's share of a model's experts, which gives that rank's arithmetic."""
+    """One rank's share of a model's experts: an eighth, unless `count` is given."""
 
-    def __init__(self, model: str, device: torch.device, shape: Model | None = None, num_ranks: int = 8) -> None:
+    def __init__(self, model: str, device: torch.device, shape: Model | None = None, count: int | None = None) -> None:
         self.model, self.device = model, device
         self.hidden, self.intermediate, all_experts, self.topk = shape or MODELS[model]
         # The smallest models get more, so that a token still has a choice.
-        self.count = max(all_experts // 8, 2 * self.topk) * 8 // num_ranks
+        self.count = count or max(all_experts // 8, 2 * self.topk)
         generator = torch.Generator(device).manual_seed(0)
         self.w1, self.w2 = testing.random_experts(self.count, self.hidden, self.intermediate, generator)
         self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)

@@ -202,15 +202,16 @@ def collective(experts: Experts) -> None:
 def spread(experts: Experts) -> None:
     """One rank's arithmetic when the model's experts are spread over more ranks, each with as many tokens."""
     for num_ranks in (8, 16, 32, 64):
-        if experts.count * 8 // num_ranks < experts.topk:
+        count = MODELS[experts.model].num_experts // num_ranks
+        if count < experts.topk:
             break
-        share, times = Experts(experts.model, experts.device, num_ranks=num_ranks), []
+        share, times = Experts(experts.model, experts.device, count=count), []
         for tokens in (16, 128, 8192):
             batch = share.batch(tokens)
             batch.rest()
             us = testing.time_us(fused_call(batch, share.buffer(tokens)), share.device)
             times.append(f"{tokens} tokens {us:.0f} us")
-        print(f"{num_ranks:2} ranks of {share.count} experts:", ", ".join(times))
+        print(f"{num_ranks:2} ranks of {count} experts:", ", ".join(times))
 
 
 def host(experts: Experts) -> None:
