@@ -18,7 +18,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 include_directories(csrc)
 
 find_package(Threads REQUIRED)
-add_library(megamoe_cpu STATIC csrc/cpu/fused.cpp csrc/cpu/unfused.cpp)
+add_library(megamoe_cpu STATIC csrc/cpu/fused.cpp csrc/cpu/unfused.cpp csrc/cpu/messages.cpp)
 # Fused and unfused paths must round alike, so neither compiler may contract a * b + c.
 target_compile_options(megamoe_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(megamoe_cpu PUBLIC Threads::Threads)
@@ -27,7 +27,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIABLE pybind11_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_native NO_EXTRAS csrc/bindings.cpp)
+pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/messages.cpp)
 target_link_libraries(_native PRIVATE megamoe_cpu)
 # PyTorch brings its own CUDA runtime, whose symbols must not mix with the one linked here.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
@@ -62,7 +62,8 @@ else()
 
   set(wgmma_sources csrc/builds/wgmma.cu csrc/builds/wgmma_general.cu csrc/builds/wgmma_shared.cu
                     csrc/builds/wgmma_biases.cu csrc/builds/wgmma_mxfp4.cu csrc/builds/wgmma_block_fp8.cu)
-  set(portable_sources csrc/builds/portable.cu csrc/kernels/rows.cu csrc/kernels/exchange.cu csrc/kernels/backend.cu)
+  set(portable_sources csrc/builds/portable.cu csrc/kernels/rows.cu csrc/kernels/exchange.cu
+                       csrc/kernels/messages.cu csrc/kernels/backend.cu)
   set_source_files_properties(${wgmma_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
   add_library(megamoe_kernels STATIC ${wgmma_sources} ${portable_sources})

@@ -13,6 +13,7 @@ from layers import PATHS, Layer, assert_same_bits, own_experts, slice_inputs
 from megamoe import testing, unfused
 from megamoe.bench.models import VARIANTS, Storage
 from megamoe.transports.link import Link
+from megamoe.transports.messages import Messages
 from processes import exit_codes
 
 SMALL = {"transport": "collective", "decode_tokens": 8, "chunk_tokens": 24}
@@ -77,7 +78,7 @@ def messages_are_small_and_overlap(rank, layer):
     def start(link, sent, sends=(), receives=(), real=Link.start):
         kind = "results" if sent.dtype == torch.bfloat16 else "tokens"
         events.extend([(kind, list(sends))] if sends else [])
-        assert not sends or kind == "results" or sent.element_size() * sent.shape[1] == 256 + 4 + 3 * 8
+        assert not sends or kind == "results" or sent.element_size() * sent.shape[1] == 256 + 8 + 3 * 8
         arrival = real(link, sent, sends, receives)
         return lambda: (events.extend([f"await {kind}"] if sends else []), arrival())[1]
 
@@ -152,7 +153,7 @@ def lose_a_peer(rank, device, how, tokens, backend="gloo"):
         leave = (
             (lambda *_: os.kill(os.getpid(), signal.SIGKILL)) if how == "killed" else lambda *_: time.sleep(4 * limit_s)
         )
-        with mock.patch.object(buffer, "_run_received", lambda *_: (leave(), os._exit(0))):
+        with mock.patch.object(Messages, "read", lambda *_, **__: (leave(), os._exit(0))):
             layer.call(inputs, buffer)
     began = time.monotonic()
     with pytest.raises(megamoe.CallFailedError, match=r"rank 0 .* in an all-to-all"):

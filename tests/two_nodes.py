@@ -9,6 +9,7 @@ import megamoe
 import torch
 import torch.distributed as dist
 from layers import Layer, assert_same_bits
+from megamoe.transports.messages import Messages
 
 LIMIT_S = 5
 
@@ -23,7 +24,7 @@ def main(folder):
     print(f"rank {rank} has the bits of one rank alone, over {buffer.transport}: {buffer.transport_reason}", flush=True)
 
     if rank >= dist.get_world_size() // 2:
-        buffer._run_received = lambda *_: ((folder / "stalled").touch(), time.sleep(600))
+        Messages.read = lambda *_, **__: ((folder / "stalled").touch(), time.sleep(600))
     began = time.monotonic()
     try:
         layer.call(inputs, buffer)

@@ -41,6 +41,13 @@ MEGAMOE_INLINE float restaging_factor(float group_scale, Fp8Scale row_scale) {
   return fabsf(factor) > kLimit ? kLimit : factor;
 }
 
+// A scale under which a staged row is staged to the same codes again. If its largest magnitude was rounded down to 224,
+// its own scale would not do: all codes would double, and the tensor cores align subnormal ones differently.
+MEGAMOE_INLINE float scale_to_stage_again(float row_scale, int largest_code) {
+  constexpr int kCodeOf224 = 0x76;
+  return largest_code == kCodeOf224 ? row_scale * (1 + 0x1p-10f) : row_scale;
+}
+
 // For block-FP8 weights, whose scale changes with each K block.
 MEGAMOE_INLINE float add_k_block(float sum, float products, float scale) { return fmaf(products, scale, sum); }
 

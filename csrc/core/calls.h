@@ -1,4 +1,4 @@
-// The arguments of each operation, and the interface that a back end implements.
+// The arguments of each operation.
 // Python has checked every tensor: it is contiguous, aligned to 16 bytes and of the right size.
 #pragma once
 
@@ -179,21 +179,6 @@ struct MapCall {
 struct GreetCall {
   uint64_t greeting;
   uint64_t* echoes;  // [peer]
-};
-
-// A GPU back end queues each operation on its stream; the CPU's returns when it is done.
-class Backend {
- public:
-  virtual ~Backend() = default;
-  virtual void pack(const PackCall&) const = 0;
-  virtual void map_experts(const MapCall&) const = 0;
-  virtual void greet(const Rank&, const GreetCall&) const = 0;
-  virtual void fused(const Rank&, const FusedCall&) const = 0;
-  virtual void dispatch(const Rank&, const DispatchCall&) const = 0;
-  virtual void stage(const StageCall&) const = 0;
-  virtual void gemm(const GemmCall&) const = 0;
-  virtual void swiglu(const SwigluCall&) const = 0;
-  virtual void combine(const Rank&, const CombineCall&) const = 0;
 };
 
 }  // namespace megamoe

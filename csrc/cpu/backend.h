@@ -1,7 +1,7 @@
 // The CPU back end: the GPU's layouts, schedule and protocol, on threads.
 #pragma once
 
-#include "core/calls.h"
+#include "core/backend.h"
 
 namespace megamoe::cpu {
 
@@ -16,6 +16,14 @@ class CpuBackend final : public Backend {
   void gemm(const GemmCall&) const override;
   void swiglu(const SwigluCall&) const override;
   void combine(const Rank&, const CombineCall&) const override;
+
+  void plan(const PlanCall&) const override;
+  void write_lines(const WriteLinesCall&) const override;
+  void read_lines(const ReadLinesCall&) const override;
+  void reply(const ReplyCall&) const override;
+  void sum_replies(const SumRepliesCall&) const override;
+  void count(const CountCall&) const override;
+  void spoil(const SpoilCall&) const override;
 };
 
 }  // namespace megamoe::cpu

@@ -1,6 +1,7 @@
-// Quantizing, activating and staging one row.
+// Quantizing, activating, staging and summing one row.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/calls.h"
@@ -76,6 +77,18 @@ inline void stage(const GroupedRow& groups, const StagedRows& rows, int row) {
   std::vector<Fp8> permuted(padded_k(groups.size() * kGroupK));
   rows.scales[row] = restage(groups, permuted.data());
   store_staged(permuted.data(), permuted.size(), rows, row);
+}
+
+// Adds result_of(choice), which is null for an unused slot, and then the shared expert's row, if there are any.
+template <class ResultOf>
+void sum_token(const Shape& shape, int token, bool is_healthy, const Bf16* shared_rows, Bf16* y, ResultOf result_of) {
+  std::vector<float> sums(shape.hidden, is_healthy ? 0 : NAN);
+  auto add = [&](const Bf16* row) {
+    for (int h = 0; row && is_healthy && h < shape.hidden; ++h) sums[h] += bf16_to_float(row[h]);
+  };
+  for (int choice = 0; choice < shape.topk; ++choice) add(result_of(choice));
+  if (shared_rows) add(shared_rows + size_t(token) * shape.hidden);
+  std::ranges::transform(sums, y + size_t(token) * shape.hidden, to_bf16);
 }
 
 }  // namespace megamoe::cpu

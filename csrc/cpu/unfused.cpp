@@ -1,4 +1,4 @@
-// Every operation but the fused call.
+// Set-up's operations, and the unfused path's.
 #include "cpu/backend.h"
 #include "cpu/multiply.h"
 #include "cpu/worker.h"

@@ -61,17 +61,11 @@ class Worker {
   void sum(const Routing& routing, const Bf16* shared_rows, Bf16* y, int worker) const {
     const Shape& shape = rank.shape;
     const bool complete = protocol.await_peers_done(SoloTeam());
-    std::vector<float> sums;
-    for (int token = worker; token < routing.num_tokens; token += rank.num_workers) {
-      sums.assign(shape.hidden, complete ? 0 : NAN);
-      auto add = [&](const Bf16* row) {
-        for (int h = 0; h < shape.hidden; ++h) sums[h] += bf16_to_float(row[h]);
-      };
-      for (int slot = token * shape.topk; complete && slot < (token + 1) * shape.topk; ++slot)
-        if (is_used(routing.id(slot), shape)) add(rank.result_row(Home::of(rank.index, slot)));
-      if (complete && shared_rows) add(shared_rows + size_t(token) * shape.hidden);
-      std::ranges::transform(sums, y + size_t(token) * shape.hidden, to_bf16);
-    }
+    for (int token = worker; token < routing.num_tokens; token += rank.num_workers)
+      sum_token(shape, token, complete, shared_rows, y, [&](int choice) {
+        const int slot = token * shape.topk + choice;
+        return is_used(routing.id(slot), shape) ? rank.result_row(Home::of(rank.index, slot)) : nullptr;
+      });
   }
 
  private:

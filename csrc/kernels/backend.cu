@@ -4,6 +4,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/launch.h"
+#include "kernels/messages.h"
 
 namespace megamoe::kernels {
 namespace {
@@ -45,6 +46,7 @@ void preload_once(int device, const KernelSet& kernels) {
   for (const GemmKernel& kernel : kernels.gemm) preload(kernel.function, shared_bytes);
   preload_exchange();
   preload_rows();
+  preload_messages();
   loaded.insert({device, &kernels});
 }
 
@@ -71,6 +73,14 @@ class CudaBackend final : public Backend {
   }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
+
+  void plan(const PlanCall& call) const override { run(call); }
+  void write_lines(const WriteLinesCall& call) const override { run(call); }
+  void read_lines(const ReadLinesCall& call) const override { run(call); }
+  void reply(const ReplyCall& call) const override { run(call); }
+  void sum_replies(const SumRepliesCall& call) const override { run(call); }
+  void count(const CountCall& call) const override { run(call); }
+  void spoil(const SpoilCall& call) const override { run(call); }
 
  private:
   template <class... Arguments>

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "core/calls.h"
+#include "core/backend.h"
 
 namespace megamoe::kernels {
 

@@ -1,37 +1,28 @@
 // Kernels that give each row to one warp: packing weights, mapping ids, staging tokens, and the unfused SwiGLU.
 #include "device/staging.cuh"
+#include "kernels/each_row.cuh"
 #include "kernels/launch.h"
 
 namespace megamoe::kernels {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpThreads;
-
-static int grid_for(int64_t num_rows) { return clamped<int64_t>(ceil_div<int64_t>(num_rows, kWarps), 1, 2048); }
-
-template <class Run>
-MEGAMOE_DEVICE void for_each_row(int64_t num_rows, Run run) {
-  for (int64_t row = blockIdx.x * kWarps + warp_index(); row < num_rows; row += gridDim.x * kWarps) run(row);
-}
-
-__global__ void __launch_bounds__(kThreads) pack_weights_kernel(const __grid_constant__ PackCall call) {
+__global__ void __launch_bounds__(kRowThreads) pack_weights_kernel(const __grid_constant__ PackCall call) {
   for_each_row(call.num_row_pairs(), [&](int64_t pair) { pack_row_pair(WarpTeam(), call, pair); });
 }
 
-__global__ void __launch_bounds__(kThreads) map_experts_kernel(const __grid_constant__ MapCall call) {
+__global__ void __launch_bounds__(kRowThreads) map_experts_kernel(const __grid_constant__ MapCall call) {
   static_assert(kMaxTopk <= kWarpThreads);
   for_each_row(call.logical.num_tokens, [&](int token) {
     if (WarpTeam().lane() < call.topk) call.map(token * call.topk + WarpTeam().lane());
   });
 }
 
-__global__ void __launch_bounds__(kThreads) stage_tokens_kernel(const __grid_constant__ StageCall call) {
+__global__ void __launch_bounds__(kRowThreads) stage_tokens_kernel(const __grid_constant__ StageCall call) {
   for_each_row(call.num_rows, [&](int row) {
     call.out.scales[row] = stage_token<8>(call.x, row, WholeWarp(), RowTarget::staged(call.out, row));
   });
 }
 
-__global__ void __launch_bounds__(kThreads) swiglu_kernel(const __grid_constant__ SwigluCall call) {
+__global__ void __launch_bounds__(kRowThreads) swiglu_kernel(const __grid_constant__ SwigluCall call) {
   // Padding rows are converted like any other, which saves a search for each row's expert.
   const int num_rows = call.grouping.padded_rows(WarpTeam());
   with_activation(call.activation, [&](auto function) {
@@ -52,19 +43,19 @@ void preload_rows() {
 }
 
 void launch(const PackCall& call, cudaStream_t stream) {
-  pack_weights_kernel<<<grid_for(call.num_row_pairs()), kThreads, 0, stream>>>(call);
+  pack_weights_kernel<<<grid_for(call.num_row_pairs()), kRowThreads, 0, stream>>>(call);
 }
 
 void launch(const MapCall& call, cudaStream_t stream) {
-  map_experts_kernel<<<grid_for(call.logical.num_tokens), kThreads, 0, stream>>>(call);
+  map_experts_kernel<<<grid_for(call.logical.num_tokens), kRowThreads, 0, stream>>>(call);
 }
 
 void launch(const StageCall& call, cudaStream_t stream) {
-  stage_tokens_kernel<<<grid_for(call.num_rows), kThreads, 0, stream>>>(call);
+  stage_tokens_kernel<<<grid_for(call.num_rows), kRowThreads, 0, stream>>>(call);
 }
 
 void launch(const SwigluCall& call, cudaStream_t stream) {
-  swiglu_kernel<<<grid_for(call.grouping.max_rows), kThreads, 0, stream>>>(call);
+  swiglu_kernel<<<grid_for(call.grouping.max_rows), kRowThreads, 0, stream>>>(call);
 }
 
 }  // namespace megamoe::kernels

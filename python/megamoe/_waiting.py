@@ -54,12 +54,12 @@ def interruptibly(wait: Callable[[], None]) -> None:
                 outcome.exception()
 
 
-def release_after_calls(rank: _native.Rank, device: torch.device) -> None:
-    """For a buffer that was never destroyed: keeps `rank`, and so its memory, until its calls have ended."""
+def release_after_calls(owner: object, device: torch.device) -> None:
+    """For a buffer that was never destroyed: keeps `owner`, and so its memory, until the calls have ended."""
     ends_on_an_exception = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
     # An error here means that the context is lost, and its calls with it.
     with cancelling(live_ranks if ends_on_an_exception else []), suppress(RuntimeError):
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            _never_freed.append(rank)  # Waiting would end the capture.
+            _never_freed.append(owner)  # Waiting would end the capture.
         else:
             synchronize(device)

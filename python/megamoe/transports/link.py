@@ -9,12 +9,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from megamoe._devices import backend_for
+from megamoe._waiting import release_after_calls
 from megamoe.failures import START_AGAIN, CallFailedError
 
 Arrival = Callable[[], torch.Tensor]  # Waits for what was received: on the stream with NCCL, else on the host.
 
 _LOOK_INTERVAL_S = 0.05
-_BEGUN, _ENDED = 0, 1
+_BEGUN, _ENDED, _ABORTED = range(3)
 
 
 class Link:
@@ -94,11 +96,8 @@ class StreamLink(Link):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> None:
         super().__init__(group, device, timeout_s)
-        with torch.inference_mode(False):
-            self._counts = torch.zeros(2, dtype=torch.int64, device=device)
-            self._each_count = self._counts.unbind()
-            self._counts_seen = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=True)
-            self._aborted = torch.zeros(1, dtype=torch.bool, device="cpu", pin_memory=True)
+        self._words = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._addresses = [word.data_ptr() for word in self._words]
         self._closed = threading.Event()
 
     def connect(self) -> None:
@@ -125,19 +124,18 @@ class StreamLink(Link):
         return arrival
 
     def _count(self, which: int) -> None:
-        self._each_count[which].add_(1)
-        self._counts_seen.copy_(self._counts, non_blocking=True)
+        backend_for(self.device).count(self._addresses[which])
 
     def _watch(self, group: dist.ProcessGroup) -> None:
-        counts = self._counts_seen.numpy()
-        last, since = counts.tolist(), time.monotonic()
+        words = self._words.numpy()
+        last, since = words.tolist(), time.monotonic()
         while not self._closed.wait(_LOOK_INTERVAL_S):
-            now = counts.tolist()
+            now = words.tolist()
             if now != last or now[_BEGUN] == now[_ENDED]:
                 last, since = now, time.monotonic()
             elif time.monotonic() - since > self.timeout_s:
                 self.fail("ran out of time waiting for a peer in an all-to-all, and aborted the process group")
-                self._aborted.numpy()[0] = True
+                words[_ABORTED] = 1
                 with suppress(RuntimeError):
                     group.abort()
                 return
@@ -146,9 +144,11 @@ class StreamLink(Link):
     def call(self, y: torch.Tensor) -> Iterator[None]:
         with super().call(y):
             yield
-            y.masked_fill_(self._aborted.to(self.device, non_blocking=True), torch.nan)
+            backend_for(self.device).spoil(self._addresses[_ABORTED], y.data_ptr(), y.numel())
 
     def close(self) -> None:
+        if not self._closed.is_set():
+            release_after_calls(self._words, self.device)  # First, since only the watchdog bounds that wait.
         self._closed.set()
         super().close()
 

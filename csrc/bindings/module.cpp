@@ -1,29 +1,17 @@
 // The Python module. It takes addresses, not tensors, so that it is tied to no version of PyTorch;
 // the Python package checks every tensor first.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <array>
 #include <atomic>
 #include <optional>
 
+#include "bindings/common.h"
 #include "cpu/backend.h"
 #ifdef MEGAMOE_WITH_CUDA
 #include "kernels/backend.h"
 #endif
 
-namespace py = pybind11;
-using namespace py::literals;
-
 namespace megamoe {
 namespace {
-
-using Address = uintptr_t;
-
-template <class T = void>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 const char* describe(WaitSite site) {
   switch (site) {
@@ -207,9 +195,9 @@ void bind_operands(py::module_& m) {
 }
 
 void bind_backends(py::module_& m) {
-  // Ranks may be threads of one process.
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<Backend>(m, "Backend")
+  py::class_<Backend> backends(m, "Backend");
+  bind_messages(m, backends);
+  backends
       .def(
           "pack",
           [](const Backend& backend, Address codes, Address scales, int num_experts, int first_row, int num_rows,

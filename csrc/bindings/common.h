@@ -1,0 +1,26 @@
+// What the parts of the Python module share.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "core/backend.h"
+
+namespace megamoe {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+using Address = uintptr_t;
+
+template <class T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// Ranks may be threads of one process.
+constexpr py::call_guard<py::gil_scoped_release> without_gil;
+
+void bind_messages(py::module_& m, py::class_<Backend>& backends);
+
+}  // namespace megamoe

@@ -1,0 +1,97 @@
+// The collective transport's part of the Python module.
+#include "bindings/common.h"
+
+namespace megamoe {
+namespace {
+
+using Counts = std::vector<int>;  // one for each rank
+
+Splits splits_of(const Counts& counts, const MessageFormat& format) {
+  Splits splits = {};
+  for (int peer = 0; peer < format.shape.num_ranks; ++peer)
+    splits.first[peer + 1] = splits.first[peer] + counts.at(peer);
+  return splits;
+}
+
+void bind_operands(py::module_& m) {
+  py::class_<MessageFormat>(m, "MessageFormat")
+      .def(py::init<Shape, int, int>(), "shape"_a, "decode_tokens"_a, "chunk_tokens"_a)
+      .def_property_readonly("line_bytes", [](const MessageFormat& f) { return f.lines(nullptr).line_bytes(); })
+      .def_property_readonly("header_bytes", &MessageFormat::header_bytes)
+      .def_property_readonly("fixed_lines", &MessageFormat::fixed_lines);
+
+  py::class_<Batch>(m, "Batch")
+      .def(py::init([](const MessageFormat& format, int rank, TokenRows x, Routing routing, Address places) {
+             return Batch{format, rank, x, routing, at<Tally>(places)};
+           }),
+           "format"_a, "rank"_a, "x"_a, "routing"_a, "places"_a)
+      .def("fixed",
+           [](const Batch& batch) {
+             // A larger batch will go in chunks, so these messages only announce it.
+             const int size = batch.routing.num_tokens;
+             return Parcel{batch, 0, size <= batch.format.decode_tokens ? size : 0, true, {}, {}};
+           })
+      .def(
+          "chunk",
+          [](const Batch& batch, int index, const Counts& lines, const Counts& results) {
+            const MessageFormat& format = batch.format;
+            const int first = index * format.chunk_tokens;
+            const int size = clamped(batch.routing.num_tokens - first, 0, format.chunk_tokens);
+            return Parcel{batch, first, size, false, splits_of(lines, format), splits_of(results, format)};
+          },
+          "index"_a, "lines"_a, "results"_a);
+  py::class_<Parcel>(m, "Parcel");
+}
+
+}  // namespace
+
+void bind_messages(py::module_& m, py::class_<Backend>& backends) {
+  bind_operands(m);
+  backends
+      .def(
+          "plan",
+          [](const Backend& backend, const Batch& batch, Address lines) {
+            backend.plan({batch, batch.format.lines(at<std::byte>(lines))});
+          },
+          without_gil, "batch"_a, "lines"_a)
+      .def(
+          "write_lines",
+          [](const Backend& backend, const Parcel& parcel, Address lines, bool in_graph) {
+            backend.write_lines({parcel, parcel.batch.format.lines(at<std::byte>(lines)), in_graph});
+          },
+          without_gil, "parcel"_a, "lines"_a, "in_graph"_a)
+      .def(
+          "read_lines",
+          [](const Backend& backend, const Rank& local, const MessageFormat& format, Address lines, int num_tokens,
+             bool is_fixed) {
+            backend.read_lines({format, format.lines(at<std::byte>(lines)), num_tokens, is_fixed, local});
+          },
+          without_gil, "local"_a, "format"_a, "lines"_a, "num_tokens"_a, "is_fixed"_a)
+      .def(
+          "reply",
+          [](const Backend& backend, const Rank& local, const MessageFormat& format, Address lines, int num_lines,
+             const Counts& results, Address out) {
+            backend.reply({format.lines(at<std::byte>(lines)), num_lines, format.shape.num_ranks,
+                           splits_of(results, format), local, at<Bf16>(out)});
+          },
+          without_gil, "local"_a, "format"_a, "lines"_a, "num_lines"_a, "results"_a, "out"_a)
+      .def(
+          "sum_replies",
+          [](const Backend& backend, const Rank& local, const Parcel& parcel, Address replies, Address shared_rows,
+             Address y) {
+            backend.sum_replies(
+                {parcel, at<Bf16>(replies), at<Bf16>(shared_rows), at<Bf16>(y), local.own(local.layout.control)});
+          },
+          without_gil, "local"_a, "parcel"_a, "replies"_a, "shared_rows"_a, "y"_a)
+      .def(
+          "count", [](const Backend& backend, Address count) { backend.count({at<uint64_t>(count)}); }, without_gil,
+          "count"_a)
+      .def(
+          "spoil",
+          [](const Backend& backend, Address aborted, Address y, size_t num_values) {
+            backend.spoil({at<uint64_t>(aborted), at<Bf16>(y), num_values});
+          },
+          without_gil, "aborted"_a, "y"_a, "num_values"_a);
+}
+
+}  // namespace megamoe

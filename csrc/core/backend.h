@@ -1,0 +1,32 @@
+// The interface that a back end implements.
+#pragma once
+
+#include "core/calls.h"
+#include "core/messages.h"
+
+namespace megamoe {
+
+// A GPU back end queues each operation on its stream; the CPU's returns when it is done.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual void pack(const PackCall&) const = 0;
+  virtual void map_experts(const MapCall&) const = 0;
+  virtual void greet(const Rank&, const GreetCall&) const = 0;
+  virtual void fused(const Rank&, const FusedCall&) const = 0;
+  virtual void dispatch(const Rank&, const DispatchCall&) const = 0;
+  virtual void stage(const StageCall&) const = 0;
+  virtual void gemm(const GemmCall&) const = 0;
+  virtual void swiglu(const SwigluCall&) const = 0;
+  virtual void combine(const Rank&, const CombineCall&) const = 0;
+
+  virtual void plan(const PlanCall&) const = 0;
+  virtual void write_lines(const WriteLinesCall&) const = 0;
+  virtual void read_lines(const ReadLinesCall&) const = 0;
+  virtual void reply(const ReplyCall&) const = 0;
+  virtual void sum_replies(const SumRepliesCall&) const = 0;
+  virtual void count(const CountCall&) const = 0;
+  virtual void spoil(const SpoilCall&) const = 0;
+};
+
+}  // namespace megamoe

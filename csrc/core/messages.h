@@ -1,0 +1,290 @@
+// The collective transport's messages, which Python moves with an all-to-all. docs/scaling.md describes them.
+// A token travels to a rank as a line, and that rank replies with a row of results for each slot that it owns.
+#pragma once
+
+#include "core/calls.h"
+
+namespace megamoe {
+
+struct Tally {
+  int lines, results;
+};
+
+// Leads a fixed message. If the sender is not in a graph, the receiver's Tally of each chunk follows.
+struct Header {
+  int num_tokens;
+  int in_graph;
+};
+
+// A line is the token's staged codes, as an outbox has them, then a Label and a Choice for each slot.
+// If no choice is used, the rest is never written or read.
+struct Label {
+  float scale;
+  Home reply;  // the sender, and the row of its reply that takes the token's first result
+};
+
+struct Choice {
+  int expert;  // among the receiver's, or -1
+  float weight;
+};
+
+struct Lines {
+  std::byte* first;
+  int hidden, topk;
+
+  MEGAMOE_INLINE int line_bytes() const {
+    return round_up<int>(padded_k(hidden) + sizeof(Label) + topk * sizeof(Choice), kChunkBytes);
+  }
+  MEGAMOE_INLINE Fp8* codes(int line) const { return reinterpret_cast<Fp8*>(first) + size_t(line) * line_bytes(); }
+  MEGAMOE_INLINE Label* label(int line) const { return reinterpret_cast<Label*>(codes(line) + padded_k(hidden)); }
+  MEGAMOE_INLINE Choice* choices(int line) const { return reinterpret_cast<Choice*>(label(line) + 1); }
+
+  // Of the line's first `count` choices.
+  MEGAMOE_INLINE int num_used(int line, int count) const {
+    int used = 0;
+    for (int choice = 0; choice < count; ++choice) used += choices(line)[choice].expert >= 0;
+    return used;
+  }
+};
+
+// The same on every rank.
+struct MessageFormat {
+  Shape shape;
+  int decode_tokens, chunk_tokens;
+
+  MEGAMOE_INLINE Lines lines(std::byte* first) const { return {first, shape.hidden, shape.topk}; }
+  MEGAMOE_INLINE int max_chunks() const { return ceil_div(shape.max_tokens, chunk_tokens); }
+  MEGAMOE_INLINE int header_bytes() const {
+    return shape.max_tokens > decode_tokens ? sizeof(Header) + max_chunks() * sizeof(Tally) : 0;
+  }
+  MEGAMOE_INLINE int header_lines() const { return ceil_div(header_bytes(), lines(nullptr).line_bytes()); }
+  MEGAMOE_INLINE int fixed_lines() const { return header_lines() + decode_tokens; }
+
+  // Of the fixed messages to or from all ranks, which lie end to end.
+  MEGAMOE_INLINE Header* header(const Lines& all, int peer) const {
+    return reinterpret_cast<Header*>(all.codes(peer * fixed_lines()));
+  }
+  MEGAMOE_INLINE Tally* tallies(const Lines& all, int peer) const {
+    return reinterpret_cast<Tally*>(header(all, peer) + 1);
+  }
+  MEGAMOE_INLINE int fixed_line(int peer, int token) const { return peer * fixed_lines() + header_lines() + token; }
+};
+
+// Where each rank's part of an all-to-all begins, and then where the last one's ends.
+struct Splits {
+  int first[kMaxRanks + 1];
+
+  // -1 past the part's end, where garbage from an aborted exchange or ids that change during a call could lead.
+  MEGAMOE_INLINE int at(int peer, int index) const {
+    return uint32_t(index) < uint32_t(first[peer + 1] - first[peer]) ? first[peer] + index : -1;
+  }
+};
+
+// A rank's own tokens in one call.
+struct Batch {
+  MessageFormat format;
+  int rank;
+  TokenRows x;
+  Routing routing;
+  Tally* places;  // [peer][token]: what that peer gets of the chunk's earlier tokens
+
+  MEGAMOE_INLINE Tally& place(int peer, int token) const { return places[size_t(peer) * routing.num_tokens + token]; }
+
+  // Among the peer's experts, or -1.
+  MEGAMOE_INLINE int expert_on(int peer, int token, int choice) const {
+    const Shape& shape = format.shape;
+    const uint64_t expert = uint64_t(routing.id(token * shape.topk + choice)) - peer * shape.local_experts;
+    return expert < uint64_t(shape.local_experts) ? int(expert) : -1;
+  }
+  // Of the token's first `count` slots.
+  MEGAMOE_INLINE int slots_on(int peer, int token, int count) const {
+    int slots = 0;
+    for (int choice = 0; choice < count; ++choice) slots += expert_on(peer, token, choice) >= 0;
+    return slots;
+  }
+  MEGAMOE_INLINE Tally tally(int peer, int token) const {
+    const int slots = slots_on(peer, token, format.shape.topk);
+    return {slots > 0, slots};
+  }
+};
+
+// The tokens of one exchange. A fixed one has room for any routing, and a chunk has no gaps.
+struct Parcel {
+  Batch batch;
+  int first_token, num_tokens;
+  bool is_fixed;
+  Splits lines, results;  // of a chunk
+
+  // Among all the rows that come back, or -1 for an unused slot.
+  MEGAMOE_INLINE int result_row(int token, int choice) const {
+    const Shape& shape = batch.format.shape;
+    const int64_t id = batch.routing.id(token * shape.topk + choice);
+    if (!is_used(id, shape)) return -1;
+    const int peer = int(id) / shape.local_experts;
+    if (is_fixed) return (peer * batch.format.decode_tokens + token) * shape.topk + choice;
+    return results.at(peer, batch.place(peer, token).results + batch.slots_on(peer, token, choice));
+  }
+};
+
+// The calls below that have run() are num_jobs() independent jobs, each for a team. `Rows` is the back end's
+// stage(x, token, codes), which returns the scale, and copy(from, hidden, to).
+
+// Fills the batch's places, and the tallies of its fixed messages.
+struct PlanCall {
+  Batch batch;
+  Lines out;
+
+  MEGAMOE_INLINE int num_jobs() const { return batch.format.max_chunks() * batch.format.shape.num_ranks; }
+
+  template <class Team>
+  MEGAMOE_INLINE void run(const Team& team, int job) const {
+    const MessageFormat& format = batch.format;
+    const int chunk = job / format.shape.num_ranks, peer = job % format.shape.num_ranks;
+    const int first = chunk * format.chunk_tokens;
+    const int size = clamped(batch.routing.num_tokens - first, 0, format.chunk_tokens);
+    const int share = ceil_div(size, Team::kSize), begin = team.lane() * share, end = lesser(begin + share, size);
+    auto add = [&](Tally& sum, int token) {
+      const Tally own = batch.tally(peer, token);
+      sum = {sum.lines + own.lines, sum.results + own.results};
+    };
+
+    Tally sum = {};
+    for (int i = begin; i < end; ++i) add(sum, first + i);
+    sum = {int(team.sum_before(sum.lines, INT32_MAX)), int(team.sum_before(sum.results, INT32_MAX))};
+    for (int i = begin; i < end; ++i) {
+      batch.place(peer, first + i) = sum;
+      add(sum, first + i);
+    }
+    if (team.lane() == Team::kSize - 1) format.tallies(out, peer)[chunk] = sum;
+  }
+};
+
+struct WriteLinesCall {
+  Parcel parcel;
+  Lines out;
+  bool in_graph;
+
+  MEGAMOE_INLINE int jobs_per_peer() const {
+    return parcel.is_fixed ? parcel.batch.format.decode_tokens : parcel.num_tokens;
+  }
+  MEGAMOE_INLINE int num_jobs() const { return jobs_per_peer() * parcel.batch.format.shape.num_ranks; }
+
+  template <class Team, class Rows>
+  MEGAMOE_INLINE void run(const Team& team, Rows rows, int job) const {
+    const Batch& batch = parcel.batch;
+    const MessageFormat& format = batch.format;
+    const int peer = job % format.shape.num_ranks, index = job / format.shape.num_ranks;
+    const int token = parcel.first_token + index, topk = format.shape.topk;
+    if (parcel.is_fixed && format.header_bytes() > 0 && index == 0 && team.lane() == 0)
+      *format.header(out, peer) = {batch.routing.num_tokens, in_graph};
+
+    const bool is_needed = index < parcel.num_tokens && batch.slots_on(peer, token, topk) > 0;
+    if (!is_needed && !parcel.is_fixed) return;
+    const Tally place = parcel.is_fixed ? Tally{} : batch.place(peer, token);
+    const int line = parcel.is_fixed ? format.fixed_line(peer, token) : parcel.lines.at(peer, place.lines);
+    if (line < 0) return;
+    for (int choice = team.lane(); choice < topk; choice += Team::kSize)
+      out.choices(line)[choice] =
+          is_needed ? Choice{batch.expert_on(peer, token, choice), batch.routing.weights[token * topk + choice]}
+                    : Choice{-1, 0};
+    if (!is_needed) return;
+    const float scale = rows.stage(batch.x, token, out.codes(line));
+    if (team.lane() == 0) *out.label(line) = {scale, Home::of(batch.rank, place.results)};
+  }
+};
+
+// Makes the lines that arrived the inputs of `local`, a buffer of one rank whose x_sf holds floats.
+struct ReadLinesCall {
+  MessageFormat format;
+  Lines in;
+  int num_tokens;
+  bool is_fixed;
+  Rank local;
+
+  MEGAMOE_INLINE int num_jobs() const { return num_tokens; }
+
+  template <class Team, class Rows>
+  MEGAMOE_INLINE void run(const Team& team, Rows, int token) const {
+    const BufferLayout& layout = local.layout;
+    const int line = is_fixed ? format.fixed_line(token / format.decode_tokens, token % format.decode_tokens) : token;
+    for (int choice = team.lane(); choice < in.topk; choice += Team::kSize) {
+      const auto [expert, weight] = in.choices(line)[choice];
+      local.own(layout.topk_idx)[token * in.topk + choice] = expert;
+      local.own(layout.topk_weights)[token * in.topk + choice] = weight;
+    }
+    if (in.num_used(line, in.topk) == 0) return;
+
+    const int largest = unpermute(team, in.codes(line), local.own(layout.x) + size_t(token) * in.hidden);
+    const float scale = scale_to_stage_again(in.label(line)->scale, largest);
+    for (int block = team.lane(), blocks = k_blocks_in(in.hidden); block < blocks; block += Team::kSize)
+      local.own(layout.x_sf)[size_t(token) * blocks + block] = bits_as<uint32_t>(scale);
+  }
+
+ private:
+  // Returns the code of the largest magnitude, NaN apart.
+  template <class Team>
+  MEGAMOE_INLINE int unpermute(const Team& team, const Fp8* __restrict__ from, Fp8* __restrict__ to) const {
+    struct alignas(4) Quad {
+      Fp8 codes[4];
+    };
+    struct alignas(kChunkBytes) Chunk {
+      Quad quads[4];
+    };
+    int largest = 0;
+    MEGAMOE_UNROLLED
+    for (int k = team.lane() * kChunkBytes; k < in.hidden; k += Team::kSize * kChunkBytes) {
+      Chunk chunk;
+      for (int i = 0; i < 4; ++i) {
+        const Fp8* quad = from + k / kBlockK * kBlockK + permuted_k(k % kBlockK + 4 * i);
+        chunk.quads[i] = *reinterpret_cast<const Quad*>(quad);
+        for (Fp8 code : chunk.quads[i].codes) largest = greater(largest, ((code + 1) & 0x7F) - 1);
+      }
+      *reinterpret_cast<Chunk*>(to + k) = chunk;
+    }
+    return team.max(largest);
+  }
+};
+
+// Packs the results that `local` holds for a chunk's lines.
+struct ReplyCall {
+  Lines in;
+  int num_lines, num_ranks;
+  Splits replies;
+  Rank local;
+  Bf16* out;
+
+  MEGAMOE_INLINE int num_jobs() const { return num_lines * in.topk; }
+
+  template <class Team, class Rows>
+  MEGAMOE_INLINE void run(const Team&, Rows rows, int slot) const {
+    const int line = slot / in.topk, choice = slot % in.topk;
+    if (in.choices(line)[choice].expert < 0) return;
+    const Home reply = in.label(line)->reply;
+    const int row = reply.rank() < num_ranks ? replies.at(reply.rank(), reply.slot() + in.num_used(line, choice)) : -1;
+    if (row >= 0) rows.copy(local.result_row(Home::of(0, slot)), in.hidden, out + size_t(row) * in.hidden);
+  }
+};
+
+// Adds up the replies to a parcel as a combine does. `y` and `shared_rows`, which may be null, are the whole batch's.
+struct SumRepliesCall {
+  Parcel parcel;
+  const Bf16* replies;
+  const Bf16* shared_rows;
+  Bf16* y;
+  const Control* local;  // A call that failed there leaves NaN.
+};
+
+// For the thread that watches a stream's exchanges. Both words are in host memory.
+struct CountCall {
+  volatile uint64_t* count;
+
+  MEGAMOE_INLINE void run() const { *count = *count + 1; }
+};
+
+struct SpoilCall {
+  const volatile uint64_t* aborted;  // If it is set, y becomes NaN.
+  Bf16* y;
+  size_t num_values;
+};
+
+}  // namespace megamoe

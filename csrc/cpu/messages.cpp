@@ -1,0 +1,46 @@
+// The collective transport's operations.
+#include "cpu/backend.h"
+#include "cpu/rows.h"
+
+namespace megamoe::cpu {
+namespace {
+
+struct HostRows {
+  float stage(const TokenRows& x, int token, Fp8* codes) const { return restage(read_row(x, token, x.k), codes); }
+  void copy(const Bf16* from, int hidden, Bf16* to) const { std::copy_n(from, hidden, to); }
+};
+
+template <class Call>
+void run_jobs(const Call& call) {
+  for (int job = 0; job < call.num_jobs(); ++job) call.run(SoloTeam(), HostRows(), job);
+}
+
+}  // namespace
+
+void CpuBackend::plan(const PlanCall& call) const {
+  for (int job = 0; job < call.num_jobs(); ++job) call.run(SoloTeam(), job);
+}
+
+void CpuBackend::write_lines(const WriteLinesCall& call) const { run_jobs(call); }
+
+void CpuBackend::read_lines(const ReadLinesCall& call) const { run_jobs(call); }
+
+void CpuBackend::reply(const ReplyCall& call) const { run_jobs(call); }
+
+void CpuBackend::sum_replies(const SumRepliesCall& call) const {
+  const Parcel& parcel = call.parcel;
+  const Shape& shape = parcel.batch.format.shape;
+  for (int token = parcel.first_token; token < parcel.first_token + parcel.num_tokens; ++token)
+    sum_token(shape, token, call.local->failed.value == 0, call.shared_rows, call.y, [&](int choice) {
+      const int row = parcel.result_row(token, choice);
+      return row < 0 ? nullptr : call.replies + size_t(row) * shape.hidden;
+    });
+}
+
+void CpuBackend::count(const CountCall& call) const { call.run(); }
+
+void CpuBackend::spoil(const SpoilCall& call) const {
+  if (*call.aborted) std::fill_n(call.y, call.num_values, kBf16Nan);
+}
+
+}  // namespace megamoe::cpu

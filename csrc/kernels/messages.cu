@@ -1,0 +1,143 @@
+// The collective transport's kernels. None waits for anything.
+#include "device/transfer.cuh"
+#include "kernels/each_row.cuh"
+#include "kernels/messages.h"
+
+namespace megamoe::kernels {
+namespace {
+
+// As much of a team as a plan needs.
+struct BlockTeam {
+  static constexpr int kWarps = 32, kSize = kWarps * kWarpThreads;
+
+  MEGAMOE_DEVICE int lane() const { return threadIdx.x; }
+  MEGAMOE_DEVICE uint32_t sum_before(uint32_t value, uint32_t limit) const {
+    __shared__ uint32_t totals[kWarps];
+    const WarpTeam warp;
+    const uint32_t in_warp = warp.sum_before(value, limit);
+    __syncthreads();
+    if (warp.lane() == warp.kSize - 1) totals[threadIdx.x / warp.kSize] = lesser(in_warp + value, limit);
+    __syncthreads();
+    const uint32_t before = warp.sum_before(totals[warp.lane()], limit);
+    return lesser(__shfl_sync(kWholeWarp, before, threadIdx.x / warp.kSize) + in_warp, limit);
+  }
+};
+
+struct WarpRows {
+  MEGAMOE_DEVICE float stage(const TokenRows& x, int token, Fp8* codes) const {
+    return stage_token<8>(x, token, WholeWarp(), RowTarget::contiguous(codes));
+  }
+  MEGAMOE_DEVICE void copy(const Bf16* from, int hidden, Bf16* to) const {
+    copy_row<8>(from, hidden * sizeof(Bf16) / kBlockK, WholeWarp(), RowTarget::contiguous(to));
+  }
+};
+
+constexpr int kChunkValues = kChunkBytes / sizeof(Bf16);
+
+MEGAMOE_INLINE int segments_in(const Parcel& parcel) {
+  return ceil_div(parcel.batch.format.shape.hidden, kChunkValues * kWarpThreads);
+}
+
+struct ChunkSum {
+  float2 pairs[4] = {};
+
+  MEGAMOE_DEVICE void add(uint4 chunk) {
+    const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = ptx::from_bf16_pair(words[i]);
+      pairs[i] = {pairs[i].x + pair.x, pairs[i].y + pair.y};
+    }
+  }
+  MEGAMOE_DEVICE uint4 rounded(bool is_healthy) const {
+    auto word = [&](int i) { return is_healthy ? ptx::to_bf16_pair(pairs[i].x, pairs[i].y) : kBf16Nan * 0x10001u; };
+    return {word(0), word(1), word(2), word(3)};
+  }
+};
+
+}  // namespace
+
+__global__ void __launch_bounds__(BlockTeam::kSize) plan_kernel(const __grid_constant__ PlanCall call) {
+  for (int job = blockIdx.x; job < call.num_jobs(); job += gridDim.x) call.run(BlockTeam(), job);
+}
+
+template <class Call>
+__global__ void __launch_bounds__(kRowThreads) lines_kernel(const __grid_constant__ Call call) {
+  for_each_row(call.num_jobs(), [&](int job) { call.run(WarpTeam(), WarpRows(), job); });
+}
+
+// A warp takes a segment of one token, a chunk for each lane.
+__global__ void __launch_bounds__(kRowThreads) sum_replies_kernel(const __grid_constant__ SumRepliesCall call) {
+  constexpr int kSlotBatch = 8;
+  static_assert(kMaxTopk <= kWarpThreads && kWarpThreads % kSlotBatch == 0);
+  const Parcel& parcel = call.parcel;
+  const Shape& shape = parcel.batch.format.shape;
+  const int lane = WarpTeam().lane(), segments = segments_in(parcel);
+  const bool is_healthy = call.local->failed.value == 0;
+
+  for_each_row(parcel.num_tokens * segments, [&](int job) {
+    const int token = parcel.first_token + job / segments;
+    const int column = (job % segments * kWarpThreads + lane) * kChunkValues;
+    auto load = [&](const Bf16* rows, int row) {
+      if (row < 0 || column >= shape.hidden) return uint4{};
+      return __ldcs(reinterpret_cast<const uint4*>(rows + size_t(row) * shape.hidden + column));
+    };
+    const int row_of_lane = lane < shape.topk ? parcel.result_row(token, lane) : -1;
+
+    ChunkSum sum;
+    for (int first = 0; first < shape.topk; first += kSlotBatch) {
+      uint4 loaded[kSlotBatch];
+#pragma unroll
+      for (int s = 0; s < kSlotBatch; ++s)
+        loaded[s] = load(call.replies, __shfl_sync(kWholeWarp, row_of_lane, first + s));
+#pragma unroll
+      for (uint4 chunk : loaded) sum.add(chunk);
+    }
+    if (call.shared_rows) sum.add(load(call.shared_rows, token));
+    if (column < shape.hidden)
+      *reinterpret_cast<uint4*>(call.y + size_t(token) * shape.hidden + column) = sum.rounded(is_healthy);
+  });
+}
+
+__global__ void count_kernel(const CountCall call) { call.run(); }
+
+// One block, so that a healthy call pays for one read of host memory.
+__global__ void __launch_bounds__(BlockTeam::kSize) spoil_kernel(const SpoilCall call) {
+  if (!__syncthreads_or(threadIdx.x == 0 && *call.aborted)) return;
+  for (size_t at = threadIdx.x; at < call.num_values; at += blockDim.x) call.y[at] = kBf16Nan;
+}
+
+template <class Call>
+static void launch_lines(const Call& call, cudaStream_t stream) {
+  lines_kernel<<<grid_for(call.num_jobs()), kRowThreads, 0, stream>>>(call);
+}
+
+void preload_messages() {
+  preload(plan_kernel);
+  preload(lines_kernel<WriteLinesCall>);
+  preload(lines_kernel<ReadLinesCall>);
+  preload(lines_kernel<ReplyCall>);
+  preload(sum_replies_kernel);
+  preload(count_kernel);
+  preload(spoil_kernel);
+}
+
+void launch(const PlanCall& call, cudaStream_t stream) {
+  plan_kernel<<<lesser(call.num_jobs(), 2048), BlockTeam::kSize, 0, stream>>>(call);
+}
+
+void launch(const WriteLinesCall& call, cudaStream_t stream) { launch_lines(call, stream); }
+
+void launch(const ReadLinesCall& call, cudaStream_t stream) { launch_lines(call, stream); }
+
+void launch(const ReplyCall& call, cudaStream_t stream) { launch_lines(call, stream); }
+
+void launch(const SumRepliesCall& call, cudaStream_t stream) {
+  sum_replies_kernel<<<grid_for(call.parcel.num_tokens * segments_in(call.parcel)), kRowThreads, 0, stream>>>(call);
+}
+
+void launch(const CountCall& call, cudaStream_t stream) { count_kernel<<<1, 1, 0, stream>>>(call); }
+
+void launch(const SpoilCall& call, cudaStream_t stream) { spoil_kernel<<<1, BlockTeam::kSize, 0, stream>>>(call); }
+
+}  // namespace megamoe::kernels

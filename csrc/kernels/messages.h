@@ -1,0 +1,19 @@
+// The launchers of the collective transport's kernels.
+#pragma once
+
+#include "core/messages.h"
+#include "kernels/launch.h"
+
+namespace megamoe::kernels {
+
+void preload_messages();
+
+void launch(const PlanCall&, cudaStream_t);
+void launch(const WriteLinesCall&, cudaStream_t);
+void launch(const ReadLinesCall&, cudaStream_t);
+void launch(const ReplyCall&, cudaStream_t);
+void launch(const SumRepliesCall&, cudaStream_t);
+void launch(const CountCall&, cudaStream_t);
+void launch(const SpoilCall&, cudaStream_t);
+
+}  // namespace megamoe::kernels

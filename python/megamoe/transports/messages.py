@@ -1,0 +1,87 @@
+"""Writes and reads the collective transport's messages. csrc/core/messages.h defines them."""
+
+from typing import NamedTuple
+
+import torch
+
+from megamoe import _native
+from megamoe._checks import Inputs
+from megamoe._devices import backend_for
+from megamoe._operands import Operands, optional_address
+from megamoe.buffer import SymmBuffer
+
+_WORD = torch.int32
+
+
+class Tallies(NamedTuple):
+    """Of one chunk, a count for each rank."""
+
+    lines: list[int]
+    results: list[int]
+
+
+class Headers(NamedTuple):
+    """Of the fixed messages to or from all ranks."""
+
+    words: list[tuple[int, ...]]  # [word][rank]
+
+    @property
+    def num_tokens(self) -> tuple[int, ...]:
+        return self.words[0]
+
+    @property
+    def in_graph(self) -> tuple[int, ...]:
+        return self.words[1]
+
+    def tallies(self, chunk: int) -> Tallies:
+        return Tallies(list(self.words[2 + 2 * chunk]), list(self.words[3 + 2 * chunk]))
+
+
+class Messages:
+    """Those of one call. Lines are int32 [lines, words], and results BF16 [rows, H]."""
+
+    def __init__(self, form: _native.MessageFormat, buffer: SymmBuffer, local: SymmBuffer, inputs: Inputs) -> None:
+        x, ids, weights = inputs
+        self._form, self._num_ranks, self._local = form, buffer.num_ranks, local
+        self._backend, self._operands = backend_for(local.device), Operands()
+        self._places = torch.empty((buffer.num_ranks, len(ids), 2), dtype=_WORD, device=local.device)
+        tokens, routing = self._operands.tokens(x), self._operands.routing(ids, weights, len(ids))
+        self.batch = _native.Batch(form, buffer.rank, tokens, routing, self._places.data_ptr())
+
+    def write_fixed(self, in_graph: bool) -> torch.Tensor:
+        lines = self.write(self.batch.fixed(), self._num_ranks * self._form.fixed_lines, in_graph)
+        if self._form.header_bytes and not in_graph:
+            self._backend.plan(self.batch, lines.data_ptr())
+        return lines
+
+    def write(self, parcel: _native.Parcel, num_lines: int, in_graph: bool = False) -> torch.Tensor:
+        shape = num_lines, self._form.line_bytes // _WORD.itemsize
+        lines = torch.empty(shape, dtype=_WORD, device=self._local.device)
+        self._backend.write_lines(parcel, lines.data_ptr(), in_graph)
+        return lines
+
+    def headers(self, *fixed: torch.Tensor) -> list[Headers]:
+        """Waits for the device."""
+        num_words = self._form.header_bytes // _WORD.itemsize
+        words = torch.stack([lines.view(self._num_ranks, -1)[:, :num_words] for lines in fixed]).tolist()
+        return [Headers(list(zip(*by_rank, strict=True))) for by_rank in words]
+
+    def read(self, lines: torch.Tensor, num_tokens: int, is_fixed: bool) -> Inputs:
+        """Into the local buffer's own inputs."""
+        local = self._local
+        self._backend.read_lines(local.native(), self._form, lines.data_ptr(), num_tokens, is_fixed)
+        x = local.x[:num_tokens], local.x_sf[:num_tokens]
+        return x, local.topk_idx[:num_tokens], local.topk_weights[:num_tokens]
+
+    def reply(self, lines: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """The results that the local buffer holds for a chunk's lines, `counts` of them for each rank."""
+        local = self._local
+        results = torch.empty((sum(counts), local.hidden), dtype=torch.bfloat16, device=local.device)
+        self._backend.reply(local.native(), self._form, lines.data_ptr(), len(lines), counts, results.data_ptr())
+        return results
+
+    def add_up(
+        self, parcel: _native.Parcel, results: torch.Tensor, shared: torch.Tensor | None, y: torch.Tensor
+    ) -> None:
+        addresses = results.data_ptr(), optional_address(shared), y.data_ptr()
+        self._backend.sum_replies(self._local.native(), parcel, *addresses)
