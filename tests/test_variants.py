@@ -12,6 +12,7 @@ from megamoe.bench.models import MODELS, STORAGE, VARIANTS, Variant
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4SparseMoeBlock
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
 
 GPT_OSS = VARIANTS["gpt-oss-120b"]
@@ -175,12 +176,12 @@ def test_bad_variants_are_refused(device, path):
             path(*inputs, Layer(device).l1, Layer(device).l2, buffer)
 
 
-@pytest.mark.parametrize("model", ["gpt-oss", "step3p7"])
+@pytest.mark.parametrize("model", ["gpt-oss", "step3p7", "qwen3"])
 @torch.no_grad()
 def test_against_the_modules_of_transformers(device, model):
     """On a GPU, at gpt-oss's own sizes."""
     hidden, intermediate, _, topk = MODELS["gpt-oss-120b"] if device.type == "cuda" else (192, 320, 0, 4)
-    variant = GPT_OSS if model == "gpt-oss" else Variant("swiglustep", 1.5)
+    variant = {"gpt-oss": GPT_OSS, "step3p7": Variant("swiglustep", 1.5), "qwen3": Variant("swiglu", None)}[model]
     layer = Layer(device, 8, topk, hidden, intermediate, variant=variant)
     w1, w2 = (reference.dequantize_mxfp4(*pair).float() for pair in (layer.w1, layer.w2))
     sizes = {"hidden_size": hidden, "num_local_experts": 8, "experts_implementation": "eager"}
@@ -192,6 +193,9 @@ def test_against_the_modules_of_transformers(device, model):
         module = GptOssExperts(transformers.GptOssConfig(intermediate_size=intermediate, **sizes))
         state = {"gate_up_proj": interleaved(w1).mT, "down_proj": w2.mT, "down_proj_bias": layer.options["l2_bias"]}
         state["gate_up_proj_bias"] = interleaved(layer.options["l1_bias"])
+    elif model == "qwen3":
+        module = Qwen3MoeExperts(transformers.Qwen3MoeConfig(moe_intermediate_size=intermediate, **sizes))
+        state = {"gate_up_proj": w1, "down_proj": w2}
     else:
         config = transformers.Step3p7TextConfig(moe_intermediate_size=intermediate, n_routed_experts=8, **sizes)
         module = Step3p7Experts(config, 0)
