@@ -177,6 +177,35 @@ def test_a_stalled_peer_is_an_error_over_nccl(gpu, tmp_path):
     assert exit_codes(lose_a_peer, 2, tmp_path, gpu, "stalled", 4, "nccl", limit_s=70) == [0, 0]
 
 
+def replay_alone(rank, device, folder):
+    os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+    layer, limit_s, graph = Layer(device), 5, torch.cuda.CUDAGraph()
+    inputs, buffer = layer.inputs(4), layer.buffer(8, dist.new_group(backend="nccl"), timeout_s=limit_s, **SMALL)
+    expected = layer.expected(inputs)
+    with torch.cuda.graph(graph):
+        y = layer.call(inputs, buffer)
+    dist.barrier()
+    graph.replay()
+    assert_same_bits(y, expected)
+    if rank == 0:
+        graph.replay()
+        with pytest.raises(megamoe.CallFailedError, match="ran out of time waiting for a peer"):
+            buffer.check()
+        assert y.isnan().all()
+        buffer.destroy()
+        (folder / "gave-up").touch()
+    deadline = time.monotonic() + 4 * limit_s
+    while not (folder / "gave-up").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    os._exit(0)
+
+
+@pytest.mark.gpu
+def test_a_stalled_peer_is_an_error_in_a_graph(gpu, tmp_path):
+    assert exit_codes(replay_alone, 2, tmp_path, gpu, tmp_path, limit_s=90) == [0, 0]
+
+
 def graphs_over_nccl(rank, device, num_ranks):
     os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     layer, group = Layer(device, storage=V4), dist.new_group(backend="nccl")

@@ -70,6 +70,19 @@ def test_same_bits_as_one_rank(device, sizes, topk, hidden, decode_tokens, chunk
         assert_same_bits(torch.cat(list(pool.map(run, range(len(sizes))))), layer.expected(inputs))
 
 
+@pytest.mark.parametrize("tokens", [4, 9], ids=["fixed", "chunks"])
+def test_a_rank_whose_kernel_failed_replies_with_nan(device, tokens):
+    layer = Layer(device)
+    inputs, buffers = layer.inputs(tokens), thread_ranks(layer, 2, tokens, 4, 5)
+    inputs.topk_idx[:] = torch.tensor([0, 3])
+    inputs.topk_idx[::2, 1] = 4  # on the second rank
+    buffers[1].scratch[buffers[1].local.config.layout().failed] = 1
+    with ThreadPoolExecutor(2) as pool:
+        healthy, failed = pool.map(lambda buffer: layer.call(inputs, buffer), buffers)
+    assert failed.isnan().all() and healthy[::2].isnan().all()
+    assert_same_bits(healthy[1::2], layer.expected(inputs)[1::2])
+
+
 def messages_of(layer, inputs):
     [buffer] = thread_ranks(layer, 1, len(inputs[1]), None, None)
     form = _native.MessageFormat(buffer.config.shape(), buffer.decode_tokens, buffer.chunk_tokens)
@@ -104,7 +117,7 @@ def test_garbage_lines_stay_within_the_reply(device):
 
 
 def test_what_the_watchdog_shares_with_the_stream(device):
-    words = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
+    words = torch.zeros(2, dtype=torch.int32, pin_memory=device.type == "cuda")
     backend, y = backend_for(device), torch.ones(3000, dtype=torch.bfloat16, device=device)
     for aborted in (0, 1):
         words[1] = aborted

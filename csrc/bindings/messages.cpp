@@ -84,14 +84,14 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
           },
           without_gil, "local"_a, "parcel"_a, "replies"_a, "shared_rows"_a, "y"_a)
       .def(
-          "count", [](const Backend& backend, Address count) { backend.count({at<uint64_t>(count)}); }, without_gil,
+          "count", [](const Backend& backend, Address count) { backend.count({at<uint32_t>(count)}); }, without_gil,
           "count"_a)
       .def(
           "spoil",
-          [](const Backend& backend, Address aborted, Address y, size_t num_values) {
-            backend.spoil({at<uint64_t>(aborted), at<Bf16>(y), num_values});
+          [](const Backend& backend, Address flag, Address values, size_t num_values) {
+            backend.spoil({at<uint32_t>(flag), at<Bf16>(values), num_values});
           },
-          without_gil, "aborted"_a, "y"_a, "num_values"_a);
+          without_gil, "flag"_a, "values"_a, "num_values"_a);
 }
 
 }  // namespace megamoe

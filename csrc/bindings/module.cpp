@@ -88,6 +88,8 @@ void bind_buffer(py::module_& m) {
       .def_property_readonly("scratch_data", [](const BufferLayout& l) { return l.token_scales.offset; })
       .def_property_readonly("calls_ended",
                              [](const BufferLayout& l) { return l.control.offset + offsetof(Control, calls_ended); })
+      .def_property_readonly("failed",
+                             [](const BufferLayout& l) { return l.control.offset + offsetof(Control, failed); })
       .def_property_readonly("outbox", [](const BufferLayout& l) { return l.outbox.offset; })
       .def_property_readonly("results", [](const BufferLayout& l) { return l.results.offset; })
       .def_property_readonly("x", [](const BufferLayout& l) { return l.x.offset; })

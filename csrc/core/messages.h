@@ -274,16 +274,17 @@ struct SumRepliesCall {
   const Control* local;  // A call that failed there leaves NaN.
 };
 
-// For the thread that watches a stream's exchanges. Both words are in host memory.
+// For the thread that watches a stream's exchanges. The word is in host memory.
 struct CountCall {
-  volatile uint64_t* count;
+  volatile uint32_t* count;
 
   MEGAMOE_INLINE void run() const { *count = *count + 1; }
 };
 
+// Makes the values NaN if the flag, which may be in host memory, is set.
 struct SpoilCall {
-  const volatile uint64_t* aborted;  // If it is set, y becomes NaN.
-  Bf16* y;
+  const volatile uint32_t* flag;
+  Bf16* values;
   size_t num_values;
 };
 

@@ -40,7 +40,7 @@ void CpuBackend::sum_replies(const SumRepliesCall& call) const {
 void CpuBackend::count(const CountCall& call) const { call.run(); }
 
 void CpuBackend::spoil(const SpoilCall& call) const {
-  if (*call.aborted) std::fill_n(call.y, call.num_values, kBf16Nan);
+  if (*call.flag) std::fill_n(call.values, call.num_values, kBf16Nan);
 }
 
 }  // namespace megamoe::cpu

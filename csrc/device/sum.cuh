@@ -8,13 +8,33 @@
 
 namespace megamoe {
 
+constexpr int kChunkValues = kChunkBytes / sizeof(Bf16);
+
+// One lane's values of a token's sum.
+struct ChunkSum {
+  float2 pairs[4] = {};
+
+  MEGAMOE_DEVICE void add(uint4 chunk) {
+    const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = ptx::from_bf16_pair(words[i]);
+      pairs[i] = {pairs[i].x + pair.x, pairs[i].y + pair.y};
+    }
+  }
+  MEGAMOE_DEVICE uint4 rounded(bool is_healthy) const {
+    auto word = [&](int i) { return is_healthy ? ptx::to_bf16_pair(pairs[i].x, pairs[i].y) : kBf16Nan * 0x10001u; };
+    return {word(0), word(1), word(2), word(3)};
+  }
+};
+
 // Waits for every rank's results, then sums in slot order, and adds `shared_rows`, which may be null or y.
 // A failed call leaves NaN.
 // Nothing waits for a sum, so a fixed share for each warp is safe even when blocks start late.
 template <int kChunks, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing,
                                 const Bf16* shared_rows, Bf16* y, int warp, int num_warps, Recorder record = {}) {
-  constexpr int kSlotBatch = 8, kChunkValues = kChunkBytes / sizeof(Bf16);
+  constexpr int kSlotBatch = 8;
   const Shape& shape = rank.shape;
   const int lane = WarpTeam().lane(), row_chunks = shape.hidden / kChunkValues;
   const uint32_t segments = ceil_div(row_chunks, kChunks * kWarpThreads), num_units = routing.num_tokens * segments;
@@ -36,15 +56,7 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
     const auto* slots = reinterpret_cast<const uint4*>(rank.result_row(Home::of(rank.index, token * shape.topk)));
     auto in_row = [&](int c) { return pass > 0 && first_chunk + c * kWarpThreads < row_chunks; };
 
-    float2 sums[kChunks][4] = {};
-    auto add = [&](int c, uint4 chunk) {
-      const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 pair = ptx::from_bf16_pair(words[i]);
-        sums[c][i] = {sums[c][i].x + pair.x, sums[c][i].y + pair.y};
-      }
-    };
+    ChunkSum sums[kChunks];
     uint4 shared[kChunks] = {};
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
@@ -64,18 +76,16 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 #pragma unroll
       for (int s = 0; s < kSlotBatch; ++s)
 #pragma unroll
-        for (int c = 0; c < kChunks; ++c) add(c, loaded[s][c]);
+        for (int c = 0; c < kChunks; ++c) sums[c].add(loaded[s][c]);
     }
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
-      if (shared_rows) add(c, shared[c]);
+      if (shared_rows) sums[c].add(shared[c]);
 
     auto* out = reinterpret_cast<uint4*>(y + size_t(token) * shape.hidden) + first_chunk;
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      auto word = [&](int i) { return complete ? ptx::to_bf16_pair(sums[c][i].x, sums[c][i].y) : kBf16Nan * 0x10001u; };
-      if (in_row(c)) out[c * kWarpThreads] = {word(0), word(1), word(2), word(3)};
-    }
+    for (int c = 0; c < kChunks; ++c)
+      if (in_row(c)) out[c * kWarpThreads] = sums[c].rounded(complete);
     // Warp 0 waits even with nothing to sum: the call must outlast every peer's use of its memory.
     if (pass == 0 && (warp < num_units || warp == 0)) {
       record(Activity::kAwaitPeers);

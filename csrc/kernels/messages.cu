@@ -1,4 +1,5 @@
 // The collective transport's kernels. None waits for anything.
+#include "device/sum.cuh"
 #include "device/transfer.cuh"
 #include "kernels/each_row.cuh"
 #include "kernels/messages.h"
@@ -32,28 +33,9 @@ struct WarpRows {
   }
 };
 
-constexpr int kChunkValues = kChunkBytes / sizeof(Bf16);
-
 MEGAMOE_INLINE int segments_in(const Parcel& parcel) {
   return ceil_div(parcel.batch.format.shape.hidden, kChunkValues * kWarpThreads);
 }
-
-struct ChunkSum {
-  float2 pairs[4] = {};
-
-  MEGAMOE_DEVICE void add(uint4 chunk) {
-    const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair = ptx::from_bf16_pair(words[i]);
-      pairs[i] = {pairs[i].x + pair.x, pairs[i].y + pair.y};
-    }
-  }
-  MEGAMOE_DEVICE uint4 rounded(bool is_healthy) const {
-    auto word = [&](int i) { return is_healthy ? ptx::to_bf16_pair(pairs[i].x, pairs[i].y) : kBf16Nan * 0x10001u; };
-    return {word(0), word(1), word(2), word(3)};
-  }
-};
 
 }  // namespace
 
@@ -103,8 +85,8 @@ __global__ void count_kernel(const CountCall call) { call.run(); }
 
 // One block, so that a healthy call pays for one read of host memory.
 __global__ void __launch_bounds__(BlockTeam::kSize) spoil_kernel(const SpoilCall call) {
-  if (!__syncthreads_or(threadIdx.x == 0 && *call.aborted)) return;
-  for (size_t at = threadIdx.x; at < call.num_values; at += blockDim.x) call.y[at] = kBf16Nan;
+  if (!__syncthreads_or(threadIdx.x == 0 && *call.flag)) return;
+  for (size_t at = threadIdx.x; at < call.num_values; at += blockDim.x) call.values[at] = kBf16Nan;
 }
 
 template <class Call>

@@ -5,7 +5,7 @@ Those go home unsummed, and are added there in slot order, so the bits are those
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from megamoe import _native, symmetric
 from megamoe._checks import Inputs
 from megamoe._config import BufferConfig
+from megamoe._devices import backend_for
 from megamoe.buffer import SymmBuffer
 from megamoe.transports.link import Arrival, make_link
 from megamoe.transports.messages import Headers, Messages
@@ -51,6 +52,7 @@ class CollectiveBuffer(SymmBuffer):
         fixed_bytes = self.num_ranks * self.decode_tokens * self.num_topk * self.hidden * torch.bfloat16.itemsize
         self._fixed_results = slice(layout.results, layout.results + fixed_bytes)
         self._rank, self.scratch = self.local.native(), self.local.scratch
+        self._failed_flag = self.scratch.data_ptr() + layout.failed
 
         inputs = config.layout()
         self._view_inputs(torch.zeros(inputs.symmetric_bytes - inputs.x, dtype=torch.uint8, device=device), inputs.x)
@@ -116,6 +118,11 @@ class CollectiveBuffer(SymmBuffer):
             )
         return True
 
+    def _send_back(self, results: torch.Tensor, sends: Sequence[int] = (), receives: Sequence[int] = ()) -> Arrival:
+        """Peers do not see the local buffer's failures, so a call that failed there must send them NaN."""
+        backend_for(self.device).spoil(self._failed_flag, results.data_ptr(), results.numel())
+        return self._link.start(results, sends, receives)
+
     def _run_fixed(
         self,
         y: torch.Tensor,
@@ -127,7 +134,7 @@ class CollectiveBuffer(SymmBuffer):
         """Every rank has sent a line for every token, and gets a row for every slot."""
         run_experts(messages.read(lines, self.num_ranks * self.decode_tokens, is_fixed=True), self.local)
         results = self.local.buffer[self._fixed_results].view(torch.bfloat16).view(-1, self.hidden)
-        messages.add_up(messages.batch.fixed(), self._link.start(results)(), shared, y)
+        messages.add_up(messages.batch.fixed(), self._send_back(results)(), shared, y)
 
     def _run_chunks(
         self,
@@ -149,7 +156,7 @@ class CollectiveBuffer(SymmBuffer):
         def send_results(index: int, lines: torch.Tensor) -> Arrival:
             run_experts(messages.read(lines, len(lines), is_fixed=False), self.local)
             counts = theirs.tallies(index).results
-            return self._link.start(messages.reply(lines, counts), counts, own.tallies(index).results)
+            return self._send_back(messages.reply(lines, counts), counts, own.tallies(index).results)
 
         # While a chunk is multiplied, the next one's tokens and the last one's results are on their way.
         tokens, results = {0: send_tokens(0)}, {}

@@ -96,7 +96,7 @@ class StreamLink(Link):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> None:
         super().__init__(group, device, timeout_s)
-        self._words = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._words = torch.zeros(3, dtype=torch.int32, device="cpu", pin_memory=True)
         self._addresses = [word.data_ptr() for word in self._words]
         self._closed = threading.Event()
 
