@@ -26,7 +26,7 @@ RunShared = Callable[[], torch.Tensor | None]
 
 
 class CollectiveBuffer(SymmBuffer):
-    """Only `local`, this rank's own, is known to the kernels."""
+    """It maps no peer's memory. The tokens that it receives run on `local`, a buffer of one rank."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class CollectiveBuffer(SymmBuffer):
             own, theirs = messages.headers(sent, received)
             self._link.check()  # An exchange that was aborted brings garbage.
             if max(theirs.num_tokens) > self.decode_tokens and not any(theirs.in_graph):
-                del sent, received, arrival
+                del sent, received, arrival  # Their memory can serve the chunks.
                 return self._run_chunks(y, messages, own, theirs, run_experts, shared)
             self._run_fixed(y, messages, received, run_experts, shared)
             if len(y) > self.decode_tokens:
