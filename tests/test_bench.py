@@ -69,6 +69,24 @@ def test_spawned_ranks_with_json_and_traces(device, tmp_path):
     assert all("mega_moe" in trace.read_text() for trace in traces)
 
 
+NAME_THREADS_AFTERWARDS = """
+import pathlib, sys
+from megamoe.__main__ import main
+status = main(sys.argv[1:])
+print("threads:", *(path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+sys.exit(status)
+"""
+
+
+def test_no_thread_of_the_group_outlives_a_profiled_rank(tmp_path):
+    """One that frees a tensor while Python ends aborts the process."""
+    command = [sys.executable, "-c", NAME_THREADS_AFTERWARDS, "bench", "--device", "cpu", "--num-processes", "2"]
+    command += [*SMALL, "--dump-profile-traces", tmp_path, "--local-rank-idx"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"MASTER_PORT": free_port()}}
+    for rank in [subprocess.Popen([*command, index], text=True, **options) for index in "01"]:
+        assert "gloo" not in finish(rank).split("threads:")[1]
+
+
 def test_spawned_ranks_on_the_collective_transport(device):
     flags = ["--num-max-tokens-per-rank", 200, "--transport", "collective", "--shared-expert", "mxfp4", "--json"]
     result = json.loads(finish(start("--device", device.type, "--num-processes", 2, *SMALL, *flags)))

@@ -10,6 +10,10 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+# Its default arguments keep the default group of the moment when it is imported, which the profiler does late. That
+# group's threads would then outlive the rank, and abort the process if one freed a tensor while Python was ending.
+import torch.distributed.nn
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from megamoe._checks import check_range
