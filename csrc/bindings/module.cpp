@@ -90,6 +90,9 @@ void bind_buffer(py::module_& m) {
                              [](const BufferLayout& l) { return l.control.offset + offsetof(Control, calls_ended); })
       .def_property_readonly("failed",
                              [](const BufferLayout& l) { return l.control.offset + offsetof(Control, failed); })
+      .def_property_readonly(
+          "worker_tickets",
+          [](const BufferLayout& l) { return l.control.offset + offsetof(Control, tickets[int(Queue::kWorkers)]); })
       .def_property_readonly("outbox", [](const BufferLayout& l) { return l.outbox.offset; })
       .def_property_readonly("results", [](const BufferLayout& l) { return l.results.offset; })
       .def_property_readonly("x", [](const BufferLayout& l) { return l.x.offset; })

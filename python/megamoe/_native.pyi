@@ -46,6 +46,7 @@ class Layout:
     scratch_data: int
     calls_ended: int
     failed: int
+    worker_tickets: int
     outbox: int
     results: int
     x: int

@@ -1,0 +1,124 @@
+"""Serves a small random model through an installed vLLM, with megamoe and with vLLM's own back ends, on one GPU.
+
+It compares their log-probabilities, and times one whole MoE block: router, routed experts and shared expert.
+Each model has two layers at full width, with the experts that one of eight ranks would hold.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from serving.checkpoints import Sizes, write_checkpoint
+from serving.engine import MEGA_LAYER, MOST_TOKENS, Engine, distance, random_prompt
+
+# Two correct back ends differ by a few hundredths, and unrelated experts by about 1.
+DISTANCE_LIMIT = 0.15
+
+
+class Model(NamedTuple):
+    family: str
+    sizes: Sizes
+    ours: tuple[str, ...]  # values of --moe-backend, with MEGAMOE_VLLM=1
+    theirs: tuple[str, ...]  # and without
+
+
+MODELS = {
+    "v4-flash": Model("deepseek-v4", Sizes(4096, 2048, 32, 6), ("auto", MEGA_LAYER), ("auto", MEGA_LAYER)),
+    "qwen3-235b": Model("qwen3", Sizes(4096, 1536, 16, 8), ("auto",), ("auto", "deep_gemm")),
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="what to serve")
+    add("--tokens", nargs="+", type=int, default=[1, 16, 128, 512, 2048], help="batch sizes")
+    add("--rounds", type=int, default=4, help="turns that each engine takes, in alternating order")
+    add("--llm", type=json.loads, default={}, metavar="JSON", help="further arguments of vllm.LLM")
+    options = parser.parse_args()
+    if min(options.tokens) < 1 or max(options.tokens) > MOST_TOKENS:
+        parser.error(f"--tokens is {options.tokens}; use integers from 1 to {MOST_TOKENS}")
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}; use a positive integer")
+    if not isinstance(options.llm, dict):
+        parser.error(f"""--llm is {options.llm!r}; pass an object, such as '{{"enforce_eager": true}}'""")
+    if not find_spec("vllm") or not torch.cuda.is_available():
+        parser.error("this needs a GPU and vLLM; pip install vllm==0.35.0 on a machine with one")
+    return options
+
+
+def start_engines(name: str, folder: Path, stack: ExitStack, arguments: dict[str, Any]) -> dict[str, Engine]:
+    model, engines = MODELS[name], {}
+    checkpoint = write_checkpoint(folder / name, model.family, model.sizes)
+    torch.cuda.empty_cache()
+    for side, backends in (("vLLM", model.theirs), ("megamoe", model.ours)):
+        for backend in backends:
+            # vLLM's warm-up would compile a kernel for every batch size. The untimed round covers those in use.
+            engine = Engine(
+                checkpoint,
+                folder / f"{name}-{side}-{backend}.log",
+                side == "megamoe",
+                {"VLLM_DEEP_GEMM_WARMUP": "skip"},
+                **arguments | {"moe_backend": backend},
+            )
+            engines[f"{side}, {backend}"] = stack.enter_context(engine)
+    return engines
+
+
+def warm_up(engines: list[Engine], tokens: list[int]) -> None:
+    """Side by side, so that nothing is left to compile once the timing starts."""
+    pending = [[engine.started, *(engine.ask_worker("time_block", count) for count in tokens)] for engine in engines]
+    for engine, steps in zip(engines, pending, strict=True):
+        for step in steps:
+            if error := step.exception():
+                sys.exit(f"{engine.log.read_text()[-3000:]}\n{engine.log.stem} failed: {error!r}")
+
+
+def time_blocks(engines: dict[str, Engine], tokens: list[int], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {label: [] for label in engines}
+    for count in tokens:
+        turns: dict[str, list[float]] = {label: [] for label in engines}
+        for round_ in range(rounds):
+            for label in list(engines)[:: -1 if round_ % 2 else 1]:
+                turns[label].append(engines[label].ask_worker("time_block", count).result())
+        for label, each in turns.items():
+            times[label].append(statistics.median(each))
+    return times
+
+
+def report(name: str, engines: dict[str, Engine], tokens: list[int], rounds: int) -> bool:
+    """Returns whether every engine agrees with the first."""
+    scores = [engine.score(random_prompt(400)) for engine in engines.values()]
+    gaps = [distance(each.result(), scores[0].result()) for each in scores]
+    times = time_blocks(engines, tokens, rounds)
+    best = [min(column) for column in zip(*(times[label] for label in times if label.startswith("vLLM")), strict=True)]
+    print(f"\n{name} on {torch.cuda.get_device_name()}: microseconds of the block, by tokens")
+    print(f"{'':32}" + "".join(f"{count:>9}" for count in tokens) + "   gap in log-probabilities")
+    for (label, row), gap in zip(times.items(), gaps, strict=True):
+        print(f"{label:32}" + "".join(f"{time:9.1f}" for time in row) + f"{gap:9.3f}")
+        if label.startswith("megamoe"):
+            speed_ups = (theirs / ours for theirs, ours in zip(best, row, strict=True))
+            print(f"{'  over the faster of vLLM':32}" + "".join(f"{each:8.3f}x" for each in speed_ups))
+    return all(gap <= DISTANCE_LIMIT for gap in gaps)
+
+
+def main() -> int:
+    options = parse_arguments()
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        models = {name: start_engines(name, Path(folder), stack, options.llm) for name in dict.fromkeys(options.models)}
+        warm_up([engine for engines in models.values() for engine in engines.values()], options.tokens)
+        agree = [report(name, engines, options.tokens, options.rounds) for name, engines in models.items()]
+    if not all(agree):
+        print(f"FAILED: an engine's log-probabilities are more than {DISTANCE_LIMIT} from the first's.")
+    return int(not all(agree))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

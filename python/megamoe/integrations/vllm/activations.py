@@ -1,0 +1,63 @@
+"""vLLM's three ways to state an activation, as the keywords of `megamoe.moe`."""
+
+from typing import Any, NamedTuple
+
+from megamoe._activation import make_activation
+from megamoe.integrations.vllm.refusals import UnsupportedError, as_unsupported
+
+
+class Activation(NamedTuple):
+    activation: str = "swiglu"
+    activation_clamp: float | None = None
+    activation_alpha: float = 1.0
+    activation_beta: float = 0.0
+
+    def checked(self) -> "Activation":
+        with as_unsupported():
+            make_activation(self.activation, self.activation_clamp, True, self.activation_alpha, self.activation_beta)
+        return self
+
+
+# The generic layer's names, with the values that vLLM uses where the model gives none.
+_DEFAULTS = {
+    "silu": Activation(),
+    "swigluoai": Activation("swiglu", 7.0, 1.702, 1.0),
+    "swigluoai_uninterleave": Activation(),
+    "swiglustep": Activation("swiglustep", 7.0),
+}
+
+
+def of_generic_layer(moe_config: Any) -> Activation:
+    name = moe_config.activation.value
+    if name == "situ":
+        caps = moe_config.activation_situ_beta or 1.0, max(moe_config.activation_situ_linear_beta or 0.0, 0.0)
+        return Activation("situ", None, *caps).checked()
+    if name not in _DEFAULTS:
+        raise UnsupportedError(f"its activation is {name}, and megamoe has {', '.join(_DEFAULTS)} and situ")
+    given = {
+        "activation_clamp": moe_config.swiglu_limit,
+        "activation_alpha": moe_config.swiglu_alpha,
+        "activation_beta": moe_config.swiglu_beta,
+    }
+    return _DEFAULTS[name]._replace(**{key: value for key, value in given.items() if value is not None}).checked()
+
+
+def interleaves_rows(moe_config: Any) -> bool:
+    """Whether gate and up rows alternate, as in gpt-oss."""
+    return bool(moe_config.activation.value == "swigluoai")
+
+
+def of_mega_layer(activation: Any) -> Activation:
+    return Activation(activation.name, activation.clamp, activation.alpha, activation.beta).checked()
+
+
+def of_module(module: Any) -> Activation | None:
+    """Of a dense MLP's `act_fn`, if megamoe has it."""
+    match type(module).__name__:
+        case "SiluAndMul":
+            return Activation()
+        case "SiluAndMulWithClamp":
+            return Activation("swiglu", module.swiglu_limit, module.alpha, module.beta)
+        case "SwigluStepAndMul":
+            return Activation("swiglustep", module.limit)
+    return None

@@ -1,0 +1,85 @@
+"""The buffers that an engine's layers share: one for each set of sizes and each micro-batch."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm.v1.worker.ubatching import dbo_current_ubatch_id
+
+import megamoe
+from megamoe._config import BufferConfig
+from megamoe.integrations.vllm import settings
+from megamoe.integrations.vllm.refusals import as_unsupported
+
+# The layers own them, so that they end with the model.
+_shared: weakref.WeakValueDictionary[tuple[object, ...], megamoe.SymmBuffer] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Sizes:
+    num_experts: int
+    capacity: int
+    topk: int
+    hidden: int
+    intermediate: int
+
+    def as_arguments(self) -> tuple[int, int, int, int, int]:
+        return self.num_experts, self.capacity, self.topk, self.hidden, self.intermediate
+
+
+class LayerBuffers:
+    """They are made in a layer's first call. vLLM makes that one on every rank as it measures memory, so before
+    it captures a graph, and outside the pool that sleep mode releases.
+    """
+
+    def __init__(self, config: Any, group: dist.ProcessGroup | None, sizes: Sizes) -> None:
+        self._group, self._sizes, self._num_shared_experts = group, sizes, 1
+        self._num_micro_batches = max(config.parallel_config.num_ubatches, 1)
+        self._buffers: list[megamoe.SymmBuffer] = []
+        self._validate(1)
+
+    def make_room_for_shared_expert(self, intermediate: int) -> None:
+        num_shared_experts = -(-intermediate // self._sizes.intermediate)
+        self._validate(num_shared_experts)
+        self._num_shared_experts = num_shared_experts
+
+    def _validate(self, num_shared_experts: int) -> None:
+        num_ranks = 1 if self._group is None else self._group.size()
+        with as_unsupported():
+            BufferConfig(num_ranks, *self._sizes.as_arguments(), "ue8m0", None, num_shared_experts).validate()
+
+    def current(self, device: torch.device) -> megamoe.SymmBuffer:
+        if not self._buffers:
+            self._buffers = [self._find_or_create(device, index) for index in range(self._num_micro_batches)]
+        buffer: megamoe.SymmBuffer = self._buffers[dbo_current_ubatch_id()]
+        return buffer
+
+    def _find_or_create(self, device: torch.device, micro_batch: int) -> megamoe.SymmBuffer:
+        key = self._group, device, self._sizes, self._num_shared_experts, micro_batch
+        if (buffer := _shared.get(key)) is None:
+            _shared[key] = buffer = megamoe.get_symm_buffer_for_mega_moe(
+                self._group,
+                *self._sizes.as_arguments(),
+                device,
+                settings.timeout_s(),
+                num_shared_experts=self._num_shared_experts,
+                transport="symmetric",
+            )
+        return buffer
+
+
+def live_buffers() -> list[megamoe.SymmBuffer]:
+    return list(_shared.values())
+
+
+def raise_if_failed() -> None:
+    """Of the calls that the device has run so far. It reads host memory, and does not wait."""
+    try:
+        for buffer in live_buffers():
+            buffer.native()
+    except megamoe.CallFailedError as error:
+        raise megamoe.CallFailedError(
+            f"{error}. In vLLM, that takes a restart of the engine, and timeout_s is {settings.TIMEOUT}"
+        ) from None

@@ -1,0 +1,67 @@
+"""Packs the parameters that vLLM has created and loaded, within their own memory.
+
+Packed codes are a little larger than stored ones, so new tensors could not reuse the memory of the old. In sleep
+mode nothing returns that memory until the model has loaded, which would then hold its experts twice.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+import megamoe
+from megamoe._checks import Pair
+from megamoe._stored_weights import validate_stored, with_expert_dimension
+from megamoe.integrations.vllm.encodings import Stored
+from megamoe.weights import WeightShape
+
+_DUMMY_SCALE = 2.0**-12  # vLLM would draw scales of either sign.
+
+
+class Projection(NamedTuple):
+    """One matrix of every local expert. It is told the module each time, since a reload replaces its parameters."""
+
+    stored: Stored
+    prefix: str  # of its parameters' names
+    shape: WeightShape
+    is_interleaved: bool = False
+
+    def tensors(self, module: torch.nn.Module) -> Any:
+        return tuple(getattr(module, self.prefix + name) for name in self.stored.parameters)
+
+    def is_packed(self, module: torch.nn.Module) -> bool:
+        return bool(self.tensors(module)[0].shape == self.shape.packed_sizes(self.stored.encoding.name)[0])
+
+    def prepare(self, module: torch.nn.Module, config: Any) -> None:
+        """Once vLLM has created the parameters."""
+        layouts = self.shape.zeros(torch.device("meta"), self.stored.encoding.name)
+        for parameter, layout in zip(self.tensors(module), layouts, strict=True):
+            if parameter.untyped_storage().nbytes() < layout.nbytes:
+                parameter.untyped_storage().resize_(layout.nbytes)
+            if parameter.dtype == torch.float32:
+                parameter.dummy_weight_value = _DUMMY_SCALE
+        if config.load_config.load_format == "sharded_state":  # It holds the parameters as a running engine had them.
+            self._overwrite(module, self.shape.zeros(self.tensors(module)[0].device, self.stored.encoding.name))
+
+    @torch.no_grad()
+    def pack(self, module: torch.nn.Module, name: str) -> None:
+        """After each load. Weights that came from another engine are packed already."""
+        if self.is_packed(module):
+            return
+        weights = with_expert_dimension(name, self.tensors(module))
+        if self.is_interleaved:
+            weights = _gates_first(weights[0]), _gates_first(weights[1])
+        validate_stored(weights, name)
+        self._overwrite(module, megamoe.pack_weights(weights, gated=self.shape.gated))
+        if self.is_interleaved and (bias := getattr(module, f"{self.prefix}bias", None)) is not None:
+            bias.copy_(_gates_first(bias))
+
+    def _overwrite(self, module: torch.nn.Module, packed: Pair) -> None:
+        for parameter, part in zip(self.tensors(module), packed, strict=True):
+            storage = parameter.untyped_storage()
+            # A direct reload writes the stored layout here again, so it needs all of the memory kept.
+            fits = storage.nbytes() >= part.nbytes if hasattr(parameter, "_ckpt") else storage.nbytes() == part.nbytes
+            parameter.data = part.new_empty(0).set_(storage, 0, part.shape).copy_(part) if fits else part
+
+
+def _gates_first(rows: torch.Tensor) -> torch.Tensor:
+    return torch.cat([rows[:, 0::2], rows[:, 1::2]], dim=1)

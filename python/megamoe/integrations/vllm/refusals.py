@@ -1,0 +1,65 @@
+"""What megamoe cannot serve: saying so, and the reasons that hold for every layer of an engine."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+
+from megamoe._devices import resolve_device
+from megamoe.integrations.vllm import settings
+from megamoe.transports import topology
+
+logger = init_logger("vllm.megamoe")  # vLLM prints only the loggers below its own.
+
+
+class UnsupportedError(NotImplementedError):
+    """The message is a reason, and then any flag that would avoid it."""
+
+
+def refuse(subject: str, reason: object) -> None:
+    """Raises, unless the user has allowed vLLM to serve the subject."""
+    if not settings.is_on(settings.FALLBACK):
+        raise UnsupportedError(
+            f"megamoe cannot serve {subject}: {reason}. "
+            f"To leave such layers to vLLM, set {settings.FALLBACK}=1; to leave all of them, unset {settings.SWITCH}"
+        ) from None
+    logger.warning_once("megamoe leaves MoE layers to vLLM, as %s=1 allows: %s.", settings.FALLBACK, str(reason))
+
+
+@contextmanager
+def as_unsupported() -> Iterator[None]:
+    """For megamoe's own checks of values that come from the model, which the user cannot correct."""
+    try:
+        yield
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from error
+
+
+def check_engine(config: Any, group: torch.distributed.ProcessGroup | None) -> None:
+    """Every rank of `group` must call."""
+    parallel = config.parallel_config
+    if config.lora_config is not None:
+        raise UnsupportedError("LoRA is on, and megamoe adds no adapter to an expert; drop --enable-lora")
+    if config.model_config is not None and config.model_config.dtype != torch.bfloat16:
+        raise UnsupportedError(f"the model runs in {config.model_config.dtype}; add --dtype bfloat16")
+    if parallel.enable_elastic_ep or parallel.enable_fault_tolerance:
+        raise UnsupportedError(
+            "ranks may join or leave, and megamoe's are fixed; drop --enable-elastic-ep and --enable-fault-tolerance"
+        )
+    if config.kernel_config.monokernel:
+        raise UnsupportedError("vLLM's specialized decode kernels read the experts' weights too; drop --monokernel")
+    with as_unsupported():
+        device = resolve_device(config.device_config.device)
+    if group is not None and (reason := _why_unmappable(group, device)):
+        raise UnsupportedError(
+            f"{reason}, and the plug-in needs ranks that share memory; "
+            "keep the expert-parallel group on one node, with --pipeline-parallel-size between nodes"
+        )
+
+
+@functools.lru_cache(maxsize=1)
+def _why_unmappable(group: torch.distributed.ProcessGroup, device: torch.device) -> str | None:
+    return topology.why_unmappable(topology.survey(group, device))
