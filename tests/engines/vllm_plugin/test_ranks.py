@@ -99,7 +99,7 @@ def tensor_parallel(rank, configure_rank, expected):
         load(configure_rank("gpt-oss", enable_expert_parallel=False))
     with pytest.raises(NotImplementedError, match="use --expert-placement-strategy linear"):
         load(configure_rank("glm4", expert_placement_strategy="round_robin"))
-    with pytest.raises(NotImplementedError, match="--eplb-config.num_redundant_experts 1"):
+    with pytest.raises(NotImplementedError, match=r"--eplb-config\.num_redundant_experts 1"):
         load(configure_rank("qwen3", hf_overrides={"num_experts": 7}))
 
 
