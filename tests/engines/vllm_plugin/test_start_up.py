@@ -19,6 +19,8 @@ from vllm.config import LoRAConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedExperts
 from vllm.model_executor.layers.fused_moe import deep_gemm_mega_moe as theirs
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config
+from vllm.models.deepseek_v41.nvidia.quantization import MarlinMxfp4MoEMethod
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -32,6 +34,7 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(refusals.logger, "handlers", [caplog.handler])
     monkeypatch.setattr(refusals.logger, "propagate", False)
     monkeypatch.setattr(refusals.logger, "warning_once", refusals.logger.warning)
+    monkeypatch.setattr(caplog.handler, "filters", [logging.Filter(refusals.logger.name)])
     with caplog.at_level(logging.INFO, refusals.logger.name):
         yield caplog
 
@@ -92,6 +95,13 @@ def test_a_vllm_whose_interface_has_changed(monkeypatch, change, message):
     monkeypatch.setenv(FALLBACK, "1")
     with pytest.warns(UserWarning, match="It serves no MoE layer"):
         plugin.take_over.__wrapped__()
+
+
+def test_the_method_that_v41_chooses_on_hopper(config, monkeypatch):
+    quant_config = Mxfp4Config()
+    monkeypatch.setattr(quant_config, "get_quant_method", lambda layer, prefix: MarlinMxfp4MoEMethod(layer.moe_config))
+    layer = make_layer(quant_config).routed_experts
+    assert layer.quant_method.megamoe.encoding == "mxfp4" and layer.w13_weight.shape == (8, 256, 128)
 
 
 class Rescaling(RoutedExperts):

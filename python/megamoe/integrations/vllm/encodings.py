@@ -19,6 +19,7 @@ ENCODINGS = (
         methods={
             "Mxfp4MoEMethod": ("weight", "weight_scale"),
             "GptOssMxfp4MoEMethod": ("weight", "weight_scale"),
+            "MarlinMxfp4MoEMethod": ("weight", "weight_scale"),  # DeepSeek V4.1's, on Hopper
             "CompressedTensorsW4A4Mxfp4MoEMethod": ("weight_packed", "weight_scale"),
             "CompressedTensorsW4A8Mxfp4MoEMethod": ("weight_packed", "weight_scale"),
         },
