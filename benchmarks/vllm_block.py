@@ -18,7 +18,7 @@ import torch
 from serving.checkpoints import Sizes, write_checkpoint
 from serving.engine import MEGA_LAYER, MOST_TOKENS, Engine, distance, random_prompt
 
-# Two correct back ends differ by a few hundredths, and unrelated experts by about 1.
+# Two correct back ends differ by 0.05 to 0.12, as vLLM's own do, and unrelated experts by about 1.
 DISTANCE_LIMIT = 0.15
 
 

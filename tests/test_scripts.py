@@ -42,7 +42,7 @@ def test_the_snippets(default_device, page, count):
 
 def follow_the_engine_guide(rank, folder):
     torch.manual_seed(rank)
-    exec(snippets_of("engines.md", 4), {"folder": folder, "group": dist.group.WORLD})
+    exec(snippets_of("own_engine.md", 4), {"folder": folder, "group": dist.group.WORLD})
 
 
 def test_the_engine_guide_on_two_ranks(device, tmp_path, monkeypatch):

@@ -199,7 +199,8 @@ def install() -> None:
         except UnsupportedError as reason:
             refuse(prefix, reason)
             return get_quant_method(layer, prefix, quant_config, moe_config)
-        method.__class__ = _served_class(type(method))
+        kind: type = type(method)
+        method.__class__ = _served_class(kind)
         method.take_over(experts)
         return method
 

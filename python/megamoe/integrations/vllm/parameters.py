@@ -60,7 +60,10 @@ class Projection(NamedTuple):
             storage = parameter.untyped_storage()
             # A direct reload writes the stored layout here again, so it needs all of the memory kept.
             fits = storage.nbytes() >= part.nbytes if hasattr(parameter, "_ckpt") else storage.nbytes() == part.nbytes
-            parameter.data = part.new_empty(0).set_(storage, 0, part.shape).copy_(part) if fits else part
+            if fits:
+                parameter.data = part.new_empty(0).set_(storage, 0, part.shape, part.stride()).copy_(part)
+            else:
+                parameter.data = part
 
 
 def _gates_first(rows: torch.Tensor) -> torch.Tensor:

@@ -65,7 +65,7 @@ def _checked(step: Callable[..., Any]) -> Callable[..., Any]:
         result = step(*arguments, **options)
         raise_if_failed()
         if isinstance(result, AsyncModelRunnerOutput):
-            _check_after(type(result), "get_output")
+            _check_after(result.__class__, "get_output")
         return result
 
     return checked_step
@@ -83,7 +83,7 @@ def _load_model(wrapper: Any, *arguments: object, **options: object) -> None:
     report(worker.vllm_config, [worker.get_model(), *([] if draft is None else [draft])])
     # Every executor, and an idle rank's dummy batch, goes through these.
     for method in ("execute_model", "sample_tokens"):
-        _check_after(type(worker.model_runner), method)
+        _check_after(worker.model_runner.__class__, method)
 
 
 def install() -> None:
