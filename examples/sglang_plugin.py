@@ -99,6 +99,7 @@ def run_experts(
         cumulative_local_expert_recv_stats=eplb_load_row,
         activation=activation,
         activation_clamp=activation_clamp,
+        tag=getattr(experts, "layer_id", 0),
     )
 
 

@@ -154,11 +154,11 @@ def test_an_unsupported_option_raises(device, ep_buffer):
             ),
             (
                 lambda **options: deep_ep.ElasticBuffer(None, **sizes, **options),
-                {"use_fp8_dispatch": False, "allow_multiple_reduction": True, "num_allocated_qps": 4},
+                {"use_fp8_dispatch": False, "use_logfmt": True},
             ),
             (
                 lambda **options: ep_buffer.dispatch(fp8, ids, weights, num_experts=8, **{"do_expand": True} | options),
-                {"do_expand": False, "do_cpu_sync": True, "expert_alignment": 1, "async_with_compute_stream": True},
+                {"do_expand": False, "do_cpu_sync": True, "expert_alignment": 1, "do_zero_padding": True},
             ),
             (lambda **options: ep_buffer.combine(y, None, **options), {"bias": y, "topk_weights": weights}),
             (

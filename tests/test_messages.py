@@ -12,6 +12,7 @@ from layers import Layer, assert_same_bits, slice_inputs
 from megamoe import _native, testing, unfused
 from megamoe._config import BufferConfig
 from megamoe._devices import backend_for, resolve_num_sms
+from megamoe._identity import Identity
 from megamoe.transports.collective import CollectiveBuffer
 from megamoe.transports.link import Link
 from megamoe.transports.messages import Messages
@@ -86,7 +87,7 @@ def test_a_rank_whose_kernel_failed_replies_with_nan(device, tokens):
 def messages_of(layer, inputs):
     [buffer] = thread_ranks(layer, 1, len(inputs[1]), None, None)
     form = _native.MessageFormat(buffer.config.shape(), buffer.decode_tokens, buffer.chunk_tokens)
-    return Messages(form, buffer, buffer.local, inputs)
+    return Messages(form, buffer, buffer.local, inputs, Identity().claim(buffer))
 
 
 def test_a_token_is_staged_as_its_sender_staged_it(device):

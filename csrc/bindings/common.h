@@ -21,6 +21,7 @@ T* at(Address address) {
 // Ranks may be threads of one process.
 constexpr py::call_guard<py::gil_scoped_release> without_gil;
 
+void bind_failures(py::module_& m, py::class_<Rank>& ranks);
 void bind_messages(py::module_& m, py::class_<Backend>& backends);
 
 }  // namespace megamoe

@@ -17,14 +17,14 @@ void bind_operands(py::module_& m) {
   py::class_<MessageFormat>(m, "MessageFormat")
       .def(py::init<Shape, int, int>(), "shape"_a, "decode_tokens"_a, "chunk_tokens"_a)
       .def_property_readonly("line_bytes", [](const MessageFormat& f) { return f.lines(nullptr).line_bytes(); })
+      .def_property_readonly("has_chunks", &MessageFormat::has_chunks)
       .def_property_readonly("header_bytes", &MessageFormat::header_bytes)
       .def_property_readonly("fixed_lines", &MessageFormat::fixed_lines);
 
   py::class_<Batch>(m, "Batch")
-      .def(py::init([](const MessageFormat& format, int rank, TokenRows x, Routing routing, Address places) {
-             return Batch{format, rank, x, routing, at<Tally>(places)};
-           }),
-           "format"_a, "rank"_a, "x"_a, "routing"_a, "places"_a)
+      .def(py::init([](const MessageFormat& format, int rank, TokenRows x, Routing routing, Address places,
+                       const Claim& claim) { return Batch{format, rank, x, routing, at<Tally>(places), claim}; }),
+           "format"_a, "rank"_a, "x"_a, "routing"_a, "places"_a, "claim"_a)
       .def("fixed",
            [](const Batch& batch) {
              // A larger batch will go in chunks, so these messages only announce it.
@@ -78,11 +78,11 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
       .def(
           "sum_replies",
           [](const Backend& backend, const Rank& local, const Parcel& parcel, Address replies, Address shared_rows,
-             Address y) {
-            backend.sum_replies(
-                {parcel, at<Bf16>(replies), at<Bf16>(shared_rows), at<Bf16>(y), local.own(local.layout.control)});
+             Address y, Address received) {
+            backend.sum_replies({parcel, at<Bf16>(replies), at<Bf16>(shared_rows), at<Bf16>(y), local,
+                                 parcel.batch.format.lines(at<std::byte>(received))});
           },
-          without_gil, "local"_a, "parcel"_a, "replies"_a, "shared_rows"_a, "y"_a)
+          without_gil, "local"_a, "parcel"_a, "replies"_a, "shared_rows"_a, "y"_a, "received"_a)
       .def(
           "count", [](const Backend& backend, Address count) { backend.count({at<uint32_t>(count)}); }, without_gil,
           "count"_a)

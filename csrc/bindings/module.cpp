@@ -1,7 +1,6 @@
 // The Python module. It takes addresses, not tensors, so that it is tied to no version of PyTorch;
 // the Python package checks every tensor first.
 #include <array>
-#include <atomic>
 #include <optional>
 
 #include "bindings/common.h"
@@ -12,29 +11,6 @@
 
 namespace megamoe {
 namespace {
-
-const char* describe(WaitSite site) {
-  switch (site) {
-    case WaitSite::kPeerRouting: return "routing";
-    case WaitSite::kPeerReady: return "ready flag";
-    case WaitSite::kPeerDone: return "done flag";
-    case WaitSite::kRowsPulled: return "pulled tokens";
-    case WaitSite::kRowsActivated: return "first GEMM";
-    case WaitSite::kRowsRestaged: return "staged activations";
-    case WaitSite::kRingRowsFree: return "free ring rows";
-    case WaitSite::kEarlierCall: return "earlier call";
-    case WaitSite::kNone: break;
-  }
-  return "";
-}
-
-std::string describe(WaitSite site, uint32_t value) {
-  if (!expects_stamp(site)) return std::to_string(value);
-  constexpr const char* kKinds[] = {"", "fused", "dispatch", "combine"};
-  const Stamp stamp{value};
-  if (stamp.kind() == CallKind::kNone) return "no call";
-  return "call " + std::to_string(stamp.number()) + " (" + kKinds[int(stamp.kind())] + ")";
-}
 
 void bind_constants(py::module_& m) {
   m.attr("MAX_RANKS") = kMaxRanks;
@@ -100,7 +76,8 @@ void bind_buffer(py::module_& m) {
       .def_property_readonly("topk_idx", [](const BufferLayout& l) { return l.topk_idx.offset; })
       .def_property_readonly("topk_weights", [](const BufferLayout& l) { return l.topk_weights.offset; });
 
-  py::class_<Rank>(m, "Rank")
+  py::class_<Rank> ranks(m, "Rank");
+  ranks
       .def(py::init([](const Shape& shape, const BufferLayout& layout, int index, int num_workers, uint64_t timeout_ns,
                        Address status, Address scratch, const std::vector<Address>& symmetric, py::handle /*owner*/) {
              Rank rank{shape,
@@ -122,31 +99,11 @@ void bind_buffer(py::module_& m) {
           "pull_from",
           [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },
           "outbox"_a)
-      .def(
-          "cancel_waits",
-          [](const Rank& rank, bool cancelled) { std::atomic_ref(rank.status->cancelled).store(cancelled); },
-          "cancelled"_a)
-      .def("failure", [](const Rank& rank) -> std::optional<std::pair<Cause, Failure>> {
-        const auto cause = Cause(std::atomic_ref(rank.status->cause).load(std::memory_order_acquire));
-        if (cause == Cause::kNone) return std::nullopt;
-        return std::pair(cause, rank.status->failure);
+      .def_readwrite("num_workers", &Rank::num_workers)
+      .def_property_readonly("placement_digest", [](const Rank& rank) {
+        return Address(&rank.own(rank.layout.control)->placement_digest.value);
       });
-}
-
-void bind_failures(py::module_& m) {
-  py::enum_<Cause>(m, "Cause")
-      .value("TIMEOUT", Cause::kTimeout)
-      .value("OTHER_KIND_OF_CALL", Cause::kOtherKindOfCall)
-      .value("PEER_GAVE_UP", Cause::kPeerGaveUp)
-      .value("CANCELLED", Cause::kCancelled)
-      .value("OVERLAP", Cause::kOverlap);
-
-  py::class_<Failure>(m, "Failure")
-      .def_readonly("peer", &Failure::peer)
-      .def_readonly("quitter", &Failure::quitter)
-      .def_property_readonly("wait", [](const Failure& f) { return describe(f.site); })
-      .def_property_readonly("expected", [](const Failure& f) { return describe(f.site, f.expected); })
-      .def_property_readonly("seen", [](const Failure& f) { return describe(f.site, f.seen); });
+  bind_failures(m, ranks);
 }
 
 void bind_operands(py::module_& m) {
@@ -214,9 +171,21 @@ void bind_backends(py::module_& m) {
           "map_experts",
           [](const Backend& backend, Routing logical, int topk, Address table, int num_logical, int num_physical,
              int rank, Address physical) {
-            backend.map_experts({logical, topk, {at<int>(table), num_logical, num_physical}, rank, at<int>(physical)});
+            backend.map_experts(
+                {{logical, topk, rank, at<int>(physical)}, {at<int>(table), num_logical, num_physical}});
           },
           without_gil, "logical"_a, "topk"_a, "table"_a, "num_logical"_a, "num_physical"_a, "rank"_a, "physical"_a)
+      .def(
+          "place_experts",
+          [](const Backend& backend, Routing logical, int topk, Address placement, int num_logical, int num_physical,
+             int rank, Address physical, Address digest) {
+            backend.place_experts({{logical, topk, rank, at<int>(physical)},
+                                   {at<int64_t>(placement), num_logical, num_physical},
+                                   at<uint32_t>(digest)});
+          },
+          without_gil, "logical"_a, "topk"_a, "placement"_a, "num_logical"_a, "num_physical"_a, "rank"_a, "physical"_a,
+          "digest"_a)
+      .def("take_turn", &Backend::take_turn)
       .def(
           "greet",
           [](const Backend& backend, const Rank& rank, uint64_t greeting, Address echoes) {
@@ -227,24 +196,24 @@ void bind_backends(py::module_& m) {
           "fused",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
              PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline,
-             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared) {
+             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared, const Claim& claim) {
             const auto [shared_up, shared_down] = shared.value_or(std::pair<PackedWeights, PackedWeights>());
             const Inputs inputs = Inputs::of(rank, x, routing);
             backend.fused(rank, {inputs, Forecast::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y),
-                                 at<int>(statistics), timeline, shared_up, shared_down});
+                                 at<int>(statistics), timeline, shared_up, shared_down, claim});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a,
-          "timeline"_a, "shared"_a)
+          "timeline"_a, "shared"_a, "claim"_a)
       .def(
           "dispatch",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
-             Address routing_weights, Address homes, Address rows_per_expert, Address statistics) {
+             Address routing_weights, Address homes, Address rows_per_expert, Address statistics, const Claim& claim) {
             const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
-            backend.dispatch(rank,
-                             {Inputs::of(rank, x, routing), inbox, at<int>(rows_per_expert), at<int>(statistics)});
+            backend.dispatch(
+                rank, {Inputs::of(rank, x, routing), inbox, at<int>(rows_per_expert), at<int>(statistics), claim});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a,
-          "statistics"_a)
+          "statistics"_a, "claim"_a)
       .def(
           "stage",
           [](const Backend& backend, TokenRows x, int num_rows, StagedRows out) { backend.stage({x, num_rows, out}); },
@@ -274,6 +243,7 @@ void bind_backends(py::module_& m) {
 
   m.def("cpu_backend", []() -> std::unique_ptr<Backend> { return std::make_unique<cpu::CpuBackend>(); });
 #ifdef MEGAMOE_WITH_CUDA
+  m.attr("NVCC_VERSION") = MEGAMOE_NVCC_VERSION;
   m.attr("PORTABLE_ARCHITECTURES") = std::vector<int>{MEGAMOE_PORTABLE_ARCHITECTURES};
   m.def("cuda_backend", &kernels::make_backend, "device"_a, "stream"_a, "portable"_a, "shared_bytes_limit"_a);
 #endif
@@ -284,7 +254,6 @@ void bind_backends(py::module_& m) {
 
 PYBIND11_MODULE(_native, m) {
   megamoe::bind_constants(m);
-  megamoe::bind_failures(m);
   megamoe::bind_buffer(m);
   megamoe::bind_operands(m);
   megamoe::bind_backends(m);

@@ -33,12 +33,15 @@ struct Fp8Scale {
   MEGAMOE_INLINE float inverse() const { return bits_as<float>((254 - exponent) << 23); }
 };
 
+// `value`, or NaN if `witness` is infinite. E4M3 has no infinity, and saturating would make an ordinary number of one.
+MEGAMOE_INLINE float unless_infinite(float witness, float value) { return fmaf(witness, 0, value); }
+
 // What a group's codes are multiplied by to move them from the group's scale to the row's.
 MEGAMOE_INLINE float restaging_factor(float group_scale, Fp8Scale row_scale) {
   // Only an all-zero group can need more than this, and infinity would turn its zeros into NaN.
   constexpr float kLimit = 1 << 20;
   const float factor = group_scale * row_scale.inverse();
-  return fabsf(factor) > kLimit ? kLimit : factor;
+  return unless_infinite(group_scale, fabsf(factor) > kLimit ? kLimit : factor);
 }
 
 // A scale under which a staged row is staged to the same codes again. If its largest magnitude was rounded down to 224,

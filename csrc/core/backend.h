@@ -12,6 +12,9 @@ class Backend {
   virtual ~Backend() = default;
   virtual void pack(const PackCall&) const = 0;
   virtual void map_experts(const MapCall&) const = 0;
+  virtual void place_experts(const PlaceCall&) const = 0;
+  // Before a call that competes with another buffer's for the SMs: see kernels/turns.h.
+  virtual void take_turn() const {}
   virtual void greet(const Rank&, const GreetCall&) const = 0;
   virtual void fused(const Rank&, const FusedCall&) const = 0;
   virtual void dispatch(const Rank&, const DispatchCall&) const = 0;

@@ -2,6 +2,7 @@
 // Both start as zeros. The layout is written here once; Python asks for it.
 #pragma once
 
+#include "core/identity.h"
 #include "core/shape.h"
 
 namespace megamoe {
@@ -11,6 +12,9 @@ struct alignas(8) Route {
   int slot;
   float weight;
 };
+
+// What each rank sends to each other as a call begins: see RouteTable.
+MEGAMOE_INLINE constexpr int route_words_per_rank(const Shape& s) { return s.local_experts + 1 + Identity::kWords; }
 
 // How far a tile has come. Each count only rises during a call.
 enum class Progress : int {
@@ -32,6 +36,7 @@ struct alignas(128) Counter {
 struct Control {
   Counter calls_ended;
   Counter failed;
+  Counter placement_digest;  // left for a call by the PlaceCall before it
   // The rest are zero between calls.
   Counter tickets[int(Queue::kCount)];
   Counter inputs_finished;
@@ -72,7 +77,7 @@ struct BufferLayout {
   using Scratch = Region<T, Space::kScratch>;
 
   // The small regions come first, so that a call can prefetch them together.
-  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][local expert + 1], written by peers
+  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][route word], written by peers
   Symmetric<uint32_t> ready_flags;    // [peer], written by peers
   Symmetric<uint32_t> done_flags;     // [peer], written by peers
   Symmetric<uint32_t> quitter;        // 1 + a rank that gave up a wait, written by peers
@@ -118,7 +123,7 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
   Arena<Space::kScratch> scratch;
   const size_t rows = ring_rows + kMaxTileRows, hidden = padded_k(s.hidden);
   const size_t intermediate = padded_k(s.widest_intermediate);
-  return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1),
+  return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, route_words_per_rank(s)),
           .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
           .quitter = symmetric.take<uint32_t>(1),

@@ -97,6 +97,7 @@ struct FusedCall {
   int* statistics;  // may be null
   Timeline timeline;
   PackedWeights shared_up = {}, shared_down = {};  // one expert, or no blocks
+  Claim claim = {};
 
   MEGAMOE_INLINE const PackedWeights& weights(Layer layer, bool is_shared) const {
     if (is_shared) return layer == Layer::kUp ? shared_up : shared_down;
@@ -124,6 +125,7 @@ struct DispatchCall {
   Inbox inbox;
   int* rows_per_expert;
   int* statistics;  // may be null
+  Claim claim = {};
 
   // A count that no healthy call returns, and that the later steps read as no rows.
   template <class Team>
@@ -165,15 +167,28 @@ struct CombineCall {
   const Bf16* shared_rows = nullptr;  // [token][H], added last
 };
 
-struct MapCall {
+struct IdMapping {
   Routing logical;
   int topk;
-  ReplicaTable table;
   int rank;  // Shifts the turns, or every rank's first token would go to the same replica.
   int* physical;
 
   MEGAMOE_INLINE int num_slots() const { return logical.num_tokens * topk; }
-  MEGAMOE_INLINE void map(int slot) const { physical[slot] = table.pick(logical.id(slot), slot / topk + rank); }
+  MEGAMOE_INLINE uint32_t turn(int slot) const { return slot / topk + rank; }
+};
+
+struct MapCall {
+  IdMapping ids;
+  ReplicaTable table;
+
+  MEGAMOE_INLINE void map(int slot) const { ids.physical[slot] = table.pick(ids.logical.id(slot), ids.turn(slot)); }
+};
+
+// The same mapping straight from a placement, so that there is no table to go stale.
+struct PlaceCall {
+  IdMapping ids;
+  Placement placement;
+  uint32_t* digest;
 };
 
 struct GreetCall {

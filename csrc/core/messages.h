@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/calls.h"
+#include "core/watchdog.h"
 
 namespace megamoe {
 
@@ -14,6 +15,7 @@ struct Tally {
 struct Header {
   int num_tokens;
   int in_graph;
+  Identity identity;
 };
 
 // A line is the token's staged codes, as an outbox has them, then a Label and a Choice for each slot.
@@ -54,9 +56,8 @@ struct MessageFormat {
 
   MEGAMOE_INLINE Lines lines(std::byte* first) const { return {first, shape.hidden, shape.topk}; }
   MEGAMOE_INLINE int max_chunks() const { return ceil_div(shape.max_tokens, chunk_tokens); }
-  MEGAMOE_INLINE int header_bytes() const {
-    return shape.max_tokens > decode_tokens ? sizeof(Header) + max_chunks() * sizeof(Tally) : 0;
-  }
+  MEGAMOE_INLINE bool has_chunks() const { return shape.max_tokens > decode_tokens; }
+  MEGAMOE_INLINE int header_bytes() const { return sizeof(Header) + (has_chunks() ? max_chunks() * sizeof(Tally) : 0); }
   MEGAMOE_INLINE int header_lines() const { return ceil_div(header_bytes(), lines(nullptr).line_bytes()); }
   MEGAMOE_INLINE int fixed_lines() const { return header_lines() + decode_tokens; }
 
@@ -87,7 +88,11 @@ struct Batch {
   TokenRows x;
   Routing routing;
   Tally* places;  // [peer][token]: what that peer gets of the chunk's earlier tokens
+  Claim claim;
 
+  MEGAMOE_INLINE Identity identity() const {
+    return claim.identity(rank * format.shape.local_experts, format.shape.num_experts);
+  }
   MEGAMOE_INLINE Tally& place(int peer, int token) const { return places[size_t(peer) * routing.num_tokens + token]; }
 
   // Among the peer's experts, or -1.
@@ -175,8 +180,8 @@ struct WriteLinesCall {
     const MessageFormat& format = batch.format;
     const int peer = job % format.shape.num_ranks, index = job / format.shape.num_ranks;
     const int token = parcel.first_token + index, topk = format.shape.topk;
-    if (parcel.is_fixed && format.header_bytes() > 0 && index == 0 && team.lane() == 0)
-      *format.header(out, peer) = {batch.routing.num_tokens, in_graph};
+    if (parcel.is_fixed && index == 0 && team.lane() == 0)
+      *format.header(out, peer) = {batch.routing.num_tokens, in_graph, batch.identity()};
 
     const bool is_needed = index < parcel.num_tokens && batch.slots_on(peer, token, topk) > 0;
     if (!is_needed && !parcel.is_fixed) return;
@@ -271,7 +276,19 @@ struct SumRepliesCall {
   const Bf16* replies;
   const Bf16* shared_rows;
   Bf16* y;
-  const Control* local;  // A call that failed there leaves NaN.
+  Rank local;      // A call that failed there leaves NaN.
+  Lines received;  // the fixed messages; null for a chunk, as the host has compared their identities
+
+  // It is left until now so that a rank's host cannot hear of it between the exchanges, and leave its peers waiting.
+  template <class Memory, class Team>
+  MEGAMOE_INLINE bool is_healthy(const Team& team) const {
+    const MessageFormat& format = parcel.batch.format;
+    const Watchdog<Memory> watchdog(local);
+    if (received.first)
+      watchdog.require_agreement(team, format.shape.num_ranks,
+                                 [&](int peer) { return format.header(received, peer)->identity; });
+    return team.all(!watchdog.has_failed());
+  }
 };
 
 // For the thread that watches a stream's exchanges. The word is in host memory.

@@ -37,23 +37,34 @@ class Protocol {
       watchdog().fail(Cause::kOverlap, {WaitSite::kEarlierCall, rank_.index, num_workers, worker_ticket + 1, -1});
   }
 
-  // Word `word` of the RouteTable-shaped list that tells each peer where its experts' routes are.
-  // Each word carries the stamp, so weight loads can start without a fence or a second flag.
+  // One of RouteTable::num_offsets() words, which tell each peer where its experts' routes are.
   MEGAMOE_INLINE void send_route_offset(int word, const int* expert_offsets) const {
     const uint32_t per_rank = rank_.shape.local_experts + 1, peer = word / per_rank;
-    Memory::store_relaxed(route_offsets(peer) + rank_.index * per_rank + word % per_rank,
-                          uint64_t(call_.bits) << 32 | uint32_t(expert_offsets ? expert_offsets[word - peer] : 0));
+    send_word(own_route_words(peer) + word % per_rank, expert_offsets ? expert_offsets[word - peer] : 0);
+  }
+
+  // One team of the rank calls this.
+  template <class Team>
+  MEGAMOE_INLINE void send_identity(const Team& team, const Claim& claim) const {
+    const Shape& shape = rank_.shape;
+    const auto words = bits_as<Identity::Words>(claim.identity(rank_.index * shape.local_experts, shape.num_experts));
+    MEGAMOE_ROLLED
+    for (int peer = team.lane(); peer < shape.num_ranks; peer += Team::kSize) {
+      uint64_t* to = own_route_words(peer) + shape.local_experts + 1;
+      for (int i = 0; i < Identity::kWords; ++i) send_word(to + i, words.at[i]);
+    }
   }
 
   // For a combine, which has no routes. No stamp then stays in place long enough to come round again.
   template <class Team>
   MEGAMOE_INLINE void send_no_routes(const Team& team) const {
     MEGAMOE_ROLLED
-    for (int word = team.lane(); word < RouteTable::num_words(rank_.shape); word += Team::kSize)
+    for (int word = team.lane(); word < RouteTable::num_offsets(rank_.shape); word += Team::kSize)
       send_route_offset(word, nullptr);
+    send_identity(team, {});
   }
 
-  // Pairs with send_route_offset(). Fills words first, first + stride, ... of the table.
+  // Pairs with send_route_offset() and send_identity(). Fills words first, first + stride, ... of the table.
   MEGAMOE_INLINE bool receive_route_offsets(const RouteTable& table, int first, int stride) const {
     constexpr int kBatch = 4;  // loads in flight
     const int num_words = RouteTable::num_words(rank_.shape);
@@ -80,6 +91,12 @@ class Protocol {
       if (!arrived) return false;
     }
     return true;
+  }
+
+  // Comes before any finish_transfers() of the team's, so that no rank of a call that disagrees raises `done`.
+  template <class Team>
+  MEGAMOE_INLINE void check_identities(const Team& team, const RouteTable& table) const {
+    watchdog().require_agreement(team, rank_.shape.num_ranks, [&](int peer) { return table.identity(peer); });
   }
 
   // Whoever finishes the last of `total` tells the peers that the routes and the outbox may be
@@ -189,6 +206,15 @@ class Protocol {
   // Two copies, because a peer may begin the next call while a late worker here reads this call's.
   MEGAMOE_INLINE uint64_t* route_offsets(int peer) const {
     return rank_.on(peer, rank_.layout.route_offsets) + call_.number() % 2 * RouteTable::num_words(rank_.shape);
+  }
+
+  MEGAMOE_INLINE uint64_t* own_route_words(int peer) const {
+    return route_offsets(peer) + rank_.index * route_words_per_rank(rank_.shape);
+  }
+
+  // Each word carries the stamp, so weight loads can start without a fence or a second flag.
+  MEGAMOE_INLINE void send_word(uint64_t* to, uint32_t value) const {
+    Memory::store_relaxed(to, uint64_t(call_.bits) << 32 | value);
   }
 
   MEGAMOE_INLINE void raise(Flags flags) const {

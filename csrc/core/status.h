@@ -1,7 +1,7 @@
 // How ranks name a call to each other, and how a rank tells its host that one failed.
 #pragma once
 
-#include "core/portable.h"
+#include "core/identity.h"
 
 namespace megamoe {
 
@@ -40,7 +40,16 @@ enum class WaitSite : uint32_t {
 
 MEGAMOE_INLINE constexpr bool expects_stamp(WaitSite site) { return site <= WaitSite::kPeerDone; }
 
-enum class Cause : uint32_t { kNone, kTimeout, kOtherKindOfCall, kPeerGaveUp, kCancelled, kOverlap };
+enum class Cause : uint32_t {
+  kNone,
+  kTimeout,
+  kOtherKindOfCall,
+  kPeerGaveUp,
+  kCancelled,
+  kOverlap,
+  kDisagreement,
+  kHostError
+};
 
 // The first wait that was given up.
 struct Failure {
@@ -51,10 +60,17 @@ struct Failure {
   int quitter;  // with kPeerGaveUp, the rank that did
 };
 
+// A rank whose identity does not agree with rank 0's. It may be rank 0.
+struct Disagreement {
+  int peer;
+  Identity first, theirs;
+};
+
 // It lives in host memory, which the host reads and writes without synchronizing.
 struct Status {
-  uint32_t cause;  // a Cause, written after the failure
+  uint32_t cause;  // a Cause, written after its details
   Failure failure;
+  Disagreement disagreement;
   uint32_t cancelled;  // written by the host
 };
 

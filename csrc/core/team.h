@@ -14,6 +14,13 @@ struct SoloTeam {
   MEGAMOE_INLINE bool all(bool value) const { return value; }
   // The sum over lower lanes, saturated at `limit`.
   MEGAMOE_INLINE uint32_t sum_before(uint32_t, uint32_t /*limit*/) const { return 0; }
+  // On words that the team shares.
+  MEGAMOE_INLINE void add(uint32_t* word, uint32_t value) const { *word += value; }
+  MEGAMOE_INLINE int exchange(int* word, int value) const {
+    const int old = *word;
+    *word = value;
+    return old;
+  }
 };
 
 // Replaces values[0..n) with the sums of those before, and sets values[n] to the total.

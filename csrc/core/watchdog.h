@@ -50,11 +50,18 @@ class Watchdog {
     }
   }
 
-  // The first failure is the one that the host hears of.
-  MEGAMOE_INLINE void fail(Cause cause, const Failure& failure) const {
-    if (Memory::increment_relaxed(failed()) != 0) return;
-    rank_.status->failure = failure;
-    Memory::release_to_all(1, uint32_t(cause), [&](int) { return &rank_.status->cause; });
+  MEGAMOE_INLINE void fail(Cause cause, const Failure& failure) const { report(cause, rank_.status->failure, failure); }
+
+  // identity_of(peer) for each of `num_ranks`, which is more than this rank's own with the collective transport.
+  template <class Team, class IdentityOf>
+  MEGAMOE_INLINE void require_agreement(const Team& team, int num_ranks, IdentityOf identity_of) const {
+    MEGAMOE_ROLLED
+    for (int peer = team.lane(); peer < num_ranks; peer += Team::kSize) {
+      const Disagreement pair{peer, identity_of(0), identity_of(peer)};
+      if (__builtin_expect(!pair.theirs.agrees_with(pair.first), false))
+        report(Cause::kDisagreement, rank_.status->disagreement, pair);
+    }
+    team.sync();
   }
 
   // Spares the peers a timeout of their own. They hear of the rank that gave up first.
@@ -67,6 +74,14 @@ class Watchdog {
   }
 
  private:
+  // The first failure is the one that the host hears of.
+  template <class Details>
+  MEGAMOE_INLINE void report(Cause cause, Details& in_status, const Details& details) const {
+    if (Memory::increment_relaxed(failed()) != 0) return;
+    in_status = details;
+    Memory::release_to_all(1, uint32_t(cause), [&](int) { return &rank_.status->cause; });
+  }
+
   MEGAMOE_INLINE uint32_t* failed() const { return &rank_.own(rank_.layout.control)->failed.value; }
   MEGAMOE_INLINE uint32_t* quitter_word(int peer) const { return rank_.on(peer, rank_.layout.quitter); }
 

@@ -9,6 +9,7 @@ class CpuBackend final : public Backend {
  public:
   void pack(const PackCall&) const override;
   void map_experts(const MapCall&) const override;
+  void place_experts(const PlaceCall&) const override;
   void greet(const Rank&, const GreetCall&) const override;
   void fused(const Rank&, const FusedCall&) const override;
   void dispatch(const Rank&, const DispatchCall&) const override;

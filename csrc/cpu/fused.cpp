@@ -6,23 +6,27 @@
 namespace megamoe::cpu {
 namespace {
 
+constexpr int kMovers = 2;
+
 class FusedWorker : Worker {
  public:
   FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank, CallKind::kFused), call_(call) {}
 
-  void run(int worker) {
+  void run(int worker, std::span<SpareThread> movers) {
+    if (worker == 0) protocol.send_identity(SoloTeam(), call_.claim);
     publish_inputs(call_.inputs);
     receive_routing(call_.shared_rows());
     schedule_ =
         Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.shared_down.k);
     const int head_rows = schedule_.head_rows;
-    {
-      const std::jthread puller([&] { pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows); });
-      const std::jthread restager([&] { restage_activations(); });
+    const auto play = [&](int role) {
+      if (role == 1) return pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows);
+      if (role == 2) return restage_activations();
       pull_rows(Queue::kHeadPulls, 0, head_rows);
       run_gemms();
       sum(call_.inputs.routing, call_.has_shared() ? call_.y : nullptr, call_.y, worker);
-    }
+    };
+    run_on(movers, failing_rank_on_error(rank, play));
     if (protocol.leave(SoloTeam(), schedule_.num_tiles) && protocol.has_failed()) call_.mark_failed(SoloTeam());
   }
 
@@ -107,7 +111,8 @@ class FusedWorker : Worker {
 }  // namespace
 
 void CpuBackend::fused(const Rank& rank, const FusedCall& call) const {
-  run_threads(rank.num_workers, [&](int worker) { FusedWorker(rank, call).run(worker); });
+  std::vector<SpareThread> movers(kMovers * rank.num_workers);
+  run_workers(rank, [&](int worker) { FusedWorker(rank, call).run(worker, {&movers[kMovers * worker], kMovers}); });
 }
 
 }  // namespace megamoe::cpu

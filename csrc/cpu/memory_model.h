@@ -5,7 +5,6 @@
 #include <atomic>
 #include <chrono>
 #include <thread>
-#include <vector>
 
 #include "core/protocol.h"
 
@@ -49,13 +48,5 @@ struct HostMemory {
 };
 
 using HostProtocol = Protocol<HostMemory>;
-
-// Runs work(0) to work(count - 1), each on a thread of its own.
-template <class Work>
-void run_threads(int count, Work work) {
-  std::vector<std::jthread> threads;
-  for (int i = 1; i < count; ++i) threads.emplace_back(work, i);
-  work(0);
-}
 
 }  // namespace megamoe::cpu

@@ -1,5 +1,6 @@
 // The collective transport's operations.
 #include "cpu/backend.h"
+#include "cpu/memory_model.h"
 #include "cpu/rows.h"
 
 namespace megamoe::cpu {
@@ -30,8 +31,9 @@ void CpuBackend::reply(const ReplyCall& call) const { run_jobs(call); }
 void CpuBackend::sum_replies(const SumRepliesCall& call) const {
   const Parcel& parcel = call.parcel;
   const Shape& shape = parcel.batch.format.shape;
+  const bool is_healthy = call.is_healthy<HostMemory>(SoloTeam());
   for (int token = parcel.first_token; token < parcel.first_token + parcel.num_tokens; ++token)
-    sum_token(shape, token, call.local->failed.value == 0, call.shared_rows, call.y, [&](int choice) {
+    sum_token(shape, token, is_healthy, call.shared_rows, call.y, [&](int choice) {
       const int row = parcel.result_row(token, choice);
       return row < 0 ? nullptr : call.replies + size_t(row) * shape.hidden;
     });

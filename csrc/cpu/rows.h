@@ -22,7 +22,7 @@ Group quantize(ValueAt value_at) {
   for (int i = 0; i < kGroupK; ++i) largest = std::fmax(largest, std::fabs(values[i] = value_at(i)));
   const auto scale = Fp8Scale::covering(largest);
   Group group{{}, scale.value()};
-  for (int i = 0; i < kGroupK; ++i) group.codes[i] = to_fp8(values[i] * scale.inverse());
+  for (int i = 0; i < kGroupK; ++i) group.codes[i] = to_fp8(values[i] * unless_infinite(largest, scale.inverse()));
   return group;
 }
 

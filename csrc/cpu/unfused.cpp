@@ -25,7 +25,16 @@ void CpuBackend::pack(const PackCall& call) const {
 }
 
 void CpuBackend::map_experts(const MapCall& call) const {
-  for (int slot = 0; slot < call.num_slots(); ++slot) call.map(slot);
+  for (int slot = 0; slot < call.ids.num_slots(); ++slot) call.map(slot);
+}
+
+void CpuBackend::place_experts(const PlaceCall& call) const {
+  const IdMapping& ids = call.ids;
+  ReplicaLists replicas;
+  replicas.build(SoloTeam(), call.placement);
+  *call.digest = replicas.digest();
+  for (int slot = 0; slot < ids.num_slots(); ++slot)
+    ids.physical[slot] = replicas.pick(call.placement, ids.logical.id(slot), ids.turn(slot));
 }
 
 void CpuBackend::greet(const Rank& rank, const GreetCall& call) const {
@@ -34,8 +43,9 @@ void CpuBackend::greet(const Rank& rank, const GreetCall& call) const {
 }
 
 void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
-  run_threads(rank.num_workers, [&](int) {
+  run_workers(rank, [&](int index) {
     Worker worker(rank, CallKind::kDispatch);
+    if (index == 0) worker.protocol.send_identity(SoloTeam(), call.claim);
     worker.publish_inputs(call.inputs);
     worker.receive_routing();
     const TileTable table = worker.tables().tiles();
@@ -86,7 +96,7 @@ void CpuBackend::swiglu(const SwigluCall& call) const {
 
 void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
   const int hidden = rank.shape.hidden;
-  run_threads(rank.num_workers, [&](int index) {
+  run_workers(rank, [&](int index) {
     Worker worker(rank, CallKind::kCombine);
     call.grouping.tile(SoloTeam(), worker.tables().tiles());
     auto raise_ready = [&] {

@@ -5,8 +5,28 @@
 
 #include "cpu/memory_model.h"
 #include "cpu/rows.h"
+#include "cpu/threads.h"
 
 namespace megamoe::cpu {
+
+// For work that other threads wait for: if it throws, the rank has failed, and their waits end.
+template <class Work>
+auto failing_rank_on_error(const Rank& rank, Work work) {
+  return [&rank, work](int index) {
+    try {
+      work(index);
+    } catch (...) {
+      Watchdog<HostMemory>(rank).fail(Cause::kHostError, {});
+      Watchdog<HostMemory>(rank).tell_peers(SoloTeam());
+      throw;
+    }
+  };
+}
+
+template <class Work>
+void run_workers(const Rank& rank, Work work) {
+  run_threads(rank.num_workers, failing_rank_on_error(rank, work));
+}
 
 class Worker {
  public:
@@ -43,6 +63,7 @@ class Worker {
 
   void receive_routing(int shared_rows = 0) {
     const bool complete = protocol.receive_route_offsets(tables().routes(), 0, 1);
+    protocol.check_identities(SoloTeam(), tables().routes());
     tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles(), kMaxTileRows, shared_rows);
   }
 
@@ -80,7 +101,7 @@ class Worker {
       cursors[routing.id(slot)] += slot < begin;
     }
     exclusive_scan(SoloTeam(), offsets, shape.num_experts);
-    for (int word = 0; begin == 0 && word < RouteTable::num_words(shape); ++word)
+    for (int word = 0; begin == 0 && word < RouteTable::num_offsets(shape); ++word)
       protocol.send_route_offset(word, offsets);
     for (int slot = begin; slot < end; ++slot) {
       const int64_t id = routing.id(slot);

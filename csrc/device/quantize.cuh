@@ -38,8 +38,9 @@ MEGAMOE_DEVICE Piece quantize(const Values& values) {
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < kPieceValues; ++i) largest = fmaxf(largest, fabsf(values[i]));
-  const auto scale = Fp8Scale::covering(fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 1)));
-  const float inverse = scale.inverse();
+  largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 1));
+  const auto scale = Fp8Scale::covering(largest);
+  const float inverse = unless_infinite(largest, scale.inverse());
   Piece piece{.scale = scale.value()};
 #pragma unroll
   for (int i = 0; i < kPieceValues; i += 4)

@@ -1,27 +1,15 @@
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <set>
 
 #include "kernels/backend.h"
 #include "kernels/launch.h"
 #include "kernels/messages.h"
+#include "kernels/turns.h"
 
 namespace megamoe::kernels {
 namespace {
-
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "query the current GPU");
-    if (previous_ != device_) check(cudaSetDevice(device_), "select the GPU");
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
 
 // What the device offers, within `limit` and what the main loop can use.
 int choose_shared_bytes(int device, const KernelSet& kernels, int limit) {
@@ -50,6 +38,9 @@ void preload_once(int device, const KernelSet& kernels) {
   loaded.insert({device, &kernels});
 }
 
+// A kernel that starts early sets itself up while the one before it ends, and must call ptx::await_earlier_kernels().
+enum class Start { kInTurn, kEarly };
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, cudaStream_t stream, const KernelSet& kernels, int shared_bytes_limit)
@@ -62,14 +53,20 @@ class CudaBackend final : public Backend {
 
   void pack(const PackCall& call) const override { run(call); }
   void map_experts(const MapCall& call) const override { run(call); }
+  void place_experts(const PlaceCall& call) const override { run(call); }
+  void take_turn() const override {
+    thread_local std::map<int, Turns> by_device;
+    const DeviceGuard guard(device_);
+    by_device[device_].take(stream_);
+  }
   void greet(const Rank& rank, const GreetCall& call) const override { run(rank, call); }
   void fused(const Rank& rank, const FusedCall& call) const override {
-    run_build(kernels_.fused, features_of(call), rank.num_workers, rank, call);
+    run_build(kernels_.fused, features_of(call), rank.num_workers, Start::kEarly, rank, call);
   }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }
   void stage(const StageCall& call) const override { run(call); }
   void gemm(const GemmCall& call) const override {
-    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, call);
+    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, Start::kInTurn, call);
   }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
@@ -91,12 +88,21 @@ class CudaBackend final : public Backend {
   }
 
   template <class... Arguments>
-  void run_build(const std::vector<BuiltKernel<Arguments...>>& builds, Features needed, int num_blocks,
+  void run_build(const std::vector<BuiltKernel<Arguments...>>& builds, Features needed, int num_blocks, Start start,
                  const Arguments&... arguments) const {
-    const auto& build = *std::ranges::find_if(builds, [&](const auto& b) { return (needed & ~b.features) == 0; });
+    const auto build = std::ranges::find_if(builds, [&](const auto& b) { return (needed & ~b.features) == 0; });
+    if (build == builds.end())
+      throw std::logic_error("megamoe has no kernel with features " + std::to_string(needed) + "; please report this");
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{dim3(num_blocks),
+                                    dim3(build->num_threads),
+                                    size_t(shared_bytes_),
+                                    stream_,
+                                    &early,
+                                    start == Start::kEarly && !getenv("NO_PDL")};
     const DeviceGuard guard(device_);
-    build.function<<<num_blocks, build.num_threads, shared_bytes_, stream_>>>(arguments...);
-    check(cudaGetLastError(), "launch a kernel");
+    check(cudaLaunchKernelEx(&config, build->function, arguments...), "launch a kernel");
   }
 
   int device_;

@@ -51,13 +51,18 @@ __global__ void __launch_bounds__(kThreads, 1)
     input_state.ticket = protocol.draw(Queue::kInputs);
     jobs_finished = 0;
   }
-  if (threadIdx.x == kWarpThreads) protocol.check_alone(protocol.draw(Queue::kWorkers));
+  if (warp_index() == 1) {
+    const uint32_t worker = warp.first(draw_for_warp(rank, Queue::kWorkers));
+    if (warp.lane() == 0) protocol.check_alone(worker);
+    if (worker == 0) protocol.send_identity(warp, call.claim);
+  }
   __syncthreads();
 
   publish_inputs<kWarps>(rank, protocol, call.inputs, input_state, tables);
   publish_long_rows<kWarps>(rank, protocol, call.inputs, input_state);
   const bool complete = __syncthreads_and(protocol.receive_route_offsets(tables.routes(), threadIdx.x, kThreads));
   if (warp_index() == 0) tables.routes().tile(warp, rank.shape, complete, table);
+  if (warp_index() == 1) protocol.check_identities(warp, tables.routes());
   __syncthreads();
 
   const uint32_t ticket = warp.first(drawn);

@@ -34,6 +34,7 @@ class FusedBlock {
 
   // All threads. The first ticket of the queues that every block uses is drawn here, so that the round trips overlap.
   MEGAMOE_DEVICE void enter() const {
+    ptx::await_earlier_kernels();
     record_.start();
     if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kHeadPulls))
       ticket(Queue(WarpTeam().lane())) = DeviceProtocol::draw(rank_, Queue(WarpTeam().lane()));
@@ -120,7 +121,10 @@ class FusedBlock {
   MEGAMOE_DEVICE void plan() const {
     constexpr int kPlanners = gemm::kWarpgroupThreads - kWarpThreads;
     const int thread = threadIdx.x - (gemm::kBlockThreads - kPlanners);
-    if (thread >= kPlanners - kWarpThreads) prefetch_bookkeeping();
+    if (thread >= kPlanners - kWarpThreads) {
+      prefetch_bookkeeping();
+      if (ticket(Queue::kWorkers) == 0) protocol().send_identity(WarpTeam(), call_.claim);
+    }
     record_(Activity::kAwaitRouting);
     if (!protocol().receive_route_offsets(tables().routes(), thread, kPlanners)) shared_.routing_lost = true;
     ptx::barrier_sync(gemm::kPlannerBarrier, kPlanners);
@@ -135,6 +139,7 @@ class FusedBlock {
       pipeline_.planned().arrive(0);
     }
     await_plan();
+    protocol().check_identities(WarpTeam(), tables().routes());
     record_(Activity::kNone);
   }
 

@@ -1,20 +1,12 @@
 // Each kernel's launcher, for kernels/backend.cu.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <stdexcept>
-#include <string>
 #include <vector>
 
 #include "core/features.h"
+#include "kernels/runtime.h"
 
 namespace megamoe::kernels {
-
-inline void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess)
-    throw std::runtime_error(std::string("megamoe could not ") + action + ": " + cudaGetErrorString(status));
-}
 
 // Also loads the kernel. Loading can wait for the device, so it must not happen between two ranks' launches.
 template <class Kernel>
@@ -51,6 +43,7 @@ void launch(const Rank&, const DispatchCall&, cudaStream_t);
 void launch(const Rank&, const CombineCall&, cudaStream_t);
 void launch(const PackCall&, cudaStream_t);
 void launch(const MapCall&, cudaStream_t);
+void launch(const PlaceCall&, cudaStream_t);
 void launch(const StageCall&, cudaStream_t);
 void launch(const SwigluCall&, cudaStream_t);
 

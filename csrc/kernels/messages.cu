@@ -1,4 +1,5 @@
 // The collective transport's kernels. None waits for anything.
+#include "device/block_team.cuh"
 #include "device/sum.cuh"
 #include "device/transfer.cuh"
 #include "kernels/each_row.cuh"
@@ -6,23 +7,6 @@
 
 namespace megamoe::kernels {
 namespace {
-
-// As much of a team as a plan needs.
-struct BlockTeam {
-  static constexpr int kWarps = 32, kSize = kWarps * kWarpThreads;
-
-  MEGAMOE_DEVICE int lane() const { return threadIdx.x; }
-  MEGAMOE_DEVICE uint32_t sum_before(uint32_t value, uint32_t limit) const {
-    __shared__ uint32_t totals[kWarps];
-    const WarpTeam warp;
-    const uint32_t in_warp = warp.sum_before(value, limit);
-    __syncthreads();
-    if (warp.lane() == warp.kSize - 1) totals[threadIdx.x / warp.kSize] = lesser(in_warp + value, limit);
-    __syncthreads();
-    const uint32_t before = warp.sum_before(totals[warp.lane()], limit);
-    return lesser(__shfl_sync(kWholeWarp, before, threadIdx.x / warp.kSize) + in_warp, limit);
-  }
-};
 
 struct WarpRows {
   MEGAMOE_DEVICE float stage(const TokenRows& x, int token, Fp8* codes) const {
@@ -55,7 +39,7 @@ __global__ void __launch_bounds__(kRowThreads) sum_replies_kernel(const __grid_c
   const Parcel& parcel = call.parcel;
   const Shape& shape = parcel.batch.format.shape;
   const int lane = WarpTeam().lane(), segments = segments_in(parcel);
-  const bool is_healthy = call.local->failed.value == 0;
+  const bool is_healthy = call.is_healthy<DeviceMemory>(WarpTeam());
 
   for_each_row(parcel.num_tokens * segments, [&](int job) {
     const int token = parcel.first_token + job / segments;

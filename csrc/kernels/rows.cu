@@ -1,4 +1,5 @@
-// Kernels that give each row to one warp: packing weights, mapping ids, staging tokens, and the unfused SwiGLU.
+// Kernels that wait for nothing: packing weights, mapping ids, staging tokens, and the unfused SwiGLU.
+#include "device/block_team.cuh"
 #include "device/staging.cuh"
 #include "kernels/each_row.cuh"
 #include "kernels/launch.h"
@@ -11,9 +12,20 @@ __global__ void __launch_bounds__(kRowThreads) pack_weights_kernel(const __grid_
 
 __global__ void __launch_bounds__(kRowThreads) map_experts_kernel(const __grid_constant__ MapCall call) {
   static_assert(kMaxTopk <= kWarpThreads);
-  for_each_row(call.logical.num_tokens, [&](int token) {
-    if (WarpTeam().lane() < call.topk) call.map(token * call.topk + WarpTeam().lane());
+  for_each_row(call.ids.logical.num_tokens, [&](int token) {
+    if (WarpTeam().lane() < call.ids.topk) call.map(token * call.ids.topk + WarpTeam().lane());
   });
+}
+
+// A thread for each slot. Its id is on its way while the block reads the placement.
+__global__ void __launch_bounds__(BlockTeam::kSize) place_experts_kernel(const __grid_constant__ PlaceCall call) {
+  __shared__ ReplicaLists replicas;
+  const IdMapping& ids = call.ids;
+  const int slot = blockIdx.x * BlockTeam::kSize + threadIdx.x;
+  const int64_t id = slot < ids.num_slots() ? ids.logical.id(slot) : -1;
+  replicas.build(BlockTeam(), call.placement);
+  if (slot == 0) *call.digest = replicas.digest();
+  if (slot < ids.num_slots()) ids.physical[slot] = replicas.pick(call.placement, id, ids.turn(slot));
 }
 
 __global__ void __launch_bounds__(kRowThreads) stage_tokens_kernel(const __grid_constant__ StageCall call) {
@@ -38,6 +50,7 @@ __global__ void __launch_bounds__(kRowThreads) swiglu_kernel(const __grid_consta
 void preload_rows() {
   preload(pack_weights_kernel);
   preload(map_experts_kernel);
+  preload(place_experts_kernel);
   preload(stage_tokens_kernel);
   preload(swiglu_kernel);
 }
@@ -47,7 +60,11 @@ void launch(const PackCall& call, cudaStream_t stream) {
 }
 
 void launch(const MapCall& call, cudaStream_t stream) {
-  map_experts_kernel<<<grid_for(call.logical.num_tokens), kRowThreads, 0, stream>>>(call);
+  map_experts_kernel<<<grid_for(call.ids.logical.num_tokens), kRowThreads, 0, stream>>>(call);
+}
+
+void launch(const PlaceCall& call, cudaStream_t stream) {
+  place_experts_kernel<<<call.ids.num_slots() / BlockTeam::kSize + 1, BlockTeam::kSize, 0, stream>>>(call);
 }
 
 void launch(const StageCall& call, cudaStream_t stream) {

@@ -2,6 +2,7 @@
 
 from megamoe import reference, unfused
 from megamoe._devices import use_backend
+from megamoe._sharding import sharded_state_dict
 from megamoe._version import __version__
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.failures import CallFailedError
@@ -38,6 +39,7 @@ __all__ = [
     "reference",
     "replace_expert",
     "replica_table",
+    "sharded_state_dict",
     "transform_weights_for_mega_moe",
     "unfused",
     "use_backend",

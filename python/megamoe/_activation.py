@@ -13,6 +13,7 @@ _KINDS = {
     "situ": _native.ActivationKind.SITU,
 }
 ACTIVATIONS = tuple(_KINDS)
+ActivationOptions = tuple[str, float | None, bool, float, float]  # the arguments of make_activation
 
 # An option and its inverse must both be normal in FP32.
 _LEAST, _MOST = 1e-30, 1e30

@@ -1,11 +1,15 @@
 """Argument checks. They read no device memory, and run before anything is launched."""
 
 import functools
+import operator
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
 
 from megamoe import _native
+from megamoe._memory import explain_no_memory, has_memory
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Tokens = torch.Tensor | Pair
@@ -28,18 +32,21 @@ def check_tensor(
     dtypes: Sequence[torch.dtype],
     shape: tuple[int | str, ...],
     device: torch.device | None = None,
+    for_kernel: bool = True,
 ) -> torch.Tensor:
-    """A string in `shape` names a dimension that may have any size."""
+    """A string in `shape` names a dimension that may have any size. What is not `for_kernel` only PyTorch reads."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to {' or '.join(map(str, dtypes))}")
-    sizes = tensor.shape
+    sizes, is_compiling = tensor.shape, torch.compiler.is_compiling()
     # The compiler warns of a cache.
-    if sizes != shape and not (_fits.__wrapped__ if torch.compiler.is_compiling() else _fits)(sizes, shape):
+    if sizes != shape and not (_fits.__wrapped__ if is_compiling else _fits)(sizes, shape):
         raise ValueError(f"{name} has shape {list(sizes)}; pass a tensor of shape [{', '.join(map(str, shape))}]")
-    if device is not None:
+    if device is not None and tensor.device != device:
         check_device(name, tensor, device)
+    if not is_compiling and not has_memory(tensor):
+        explain_no_memory(name, tensor, for_kernel)
     return tensor
 
 
@@ -68,10 +75,20 @@ def check_pair(name: str, pair: object, remedy: str) -> Pair:
     raise TypeError(f"{name} is a {type(pair).__name__}, not a pair of tensors; {remedy}")
 
 
-def check_range(name: str, value: object, least: int, most: int, multiple: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most or value % multiple:
+def plain_integer(value: Any) -> Any:
+    """An int for whatever stands for one, such as a NumPy integer. Anything else is left for a check to refuse."""
+    if type(value) is not int and not isinstance(value, bool) and getattr(value, "dtype", None) is not torch.bool:
+        with suppress(TypeError):
+            return int(operator.index(value))
+    return value
+
+
+def check_range(name: str, value: object, least: int, most: int, multiple: int = 1) -> int:
+    number = plain_integer(value)
+    if type(number) is not int or not least <= number <= most or number % multiple:
         kind = "an integer" if multiple == 1 else f"a multiple of {multiple}"
         raise ValueError(f"{name} is {value!r}; use {kind} from {least} to {most}")
+    return number
 
 
 def check_features(name: str, value: object) -> None:

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from megamoe.buffer import SymmBuffer
+from megamoe.symmetric import backend_of
 
 
 def group_of(buffer: SymmBuffer, purpose: str, alternative: str = "") -> dist.ProcessGroup | None:
@@ -21,12 +22,12 @@ def group_of(buffer: SymmBuffer, purpose: str, alternative: str = "") -> dist.Pr
 
 def carrier_of(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """Where a group's tensors must be. Gloo moves all data through the host."""
-    return device if device.type == "cuda" and "nccl" in dist.get_backend(group) else torch.device("cpu")
+    return device if device.type == "cuda" and backend_of(group, "cuda") == "nccl" else torch.device("cpu")
 
 
 def largest(group: dist.ProcessGroup | None, value: int, device: torch.device) -> int:
     if group is None:
         return value
-    values = torch.tensor([value], device="cpu" if "gloo" in dist.get_backend(group) else device)
+    values = torch.tensor([value], device="cpu" if backend_of(group, "cpu") else device)
     dist.all_reduce(values, dist.ReduceOp.MAX, group)
     return int(values)

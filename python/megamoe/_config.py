@@ -1,10 +1,10 @@
 """What every rank of a buffer must agree on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 
 from megamoe import _native
-from megamoe._checks import check_choice, check_features, check_range
+from megamoe._checks import check_choice, check_features, check_range, plain_integer
 from megamoe.quantize import SCALE_FORMATS
 
 DEFAULT_TIMEOUT_S = 600.0
@@ -30,6 +30,10 @@ class BufferConfig:
     transport: str = "auto"
     decode_tokens: int | None = None
     chunk_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, plain_integer(getattr(self, field.name)))
 
     @property
     def widest_intermediate(self) -> int:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from megamoe import _native
-from megamoe._checks import check_choice, check_range
+from megamoe._checks import check_choice, check_range, plain_integer
+from megamoe._tracing import refuse_recording
 
 DeviceLike = torch.device | str | int | None
 
@@ -71,7 +72,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
     """A supported device with its index; None means the current GPU, else the CPU."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    index = plain_integer(device)
+    resolved = torch.device("cuda", index) if isinstance(index, int) else torch.device(device)
     if resolved.type == "cuda" and resolved.index is None and torch.cuda.is_available():
         resolved = torch.device("cuda", torch.cuda.current_device())
     require_supported("device", resolved)
@@ -79,29 +81,30 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 @functools.cache
-def _count_sms(device: torch.device) -> int:
+def count_sms(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def resolve_num_sms(num_sms: int | None, device: torch.device, ranks_sharing: int = 1) -> int:
     """Blocks on a GPU; on the CPU, the workers that stand for them."""
     on_gpu = device.type == "cuda"
-    most = _count_sms(device) // ranks_sharing if on_gpu else _MAX_CPU_WORKERS
+    most = count_sms(device) // ranks_sharing if on_gpu else _MAX_CPU_WORKERS
     if num_sms is None:
         return most if on_gpu else max(1, min(_CPU_WORKERS, (os.cpu_count() or 1) // ranks_sharing))
-    if not isinstance(num_sms, int) or not 1 <= num_sms <= most:
+    number = plain_integer(num_sms)
+    if not isinstance(number, int) or not 1 <= number <= most:
         raise ValueError(f"num_sms is {num_sms!r}; use an integer from 1 to {most} on {device}, or None")
-    return num_sms
+    return number
 
 
 def _checked_choice(backend: str, kib: object, backend_name: str, kib_name: str) -> _Choice:
     check_choice(backend_name, backend, BACKENDS)
     if kib is None:
         return _Choice(backend, _MOST_KIB)
-    check_range(kib_name, kib, _LEAST_KIB, _MOST_KIB)
+    limit = check_range(kib_name, kib, _LEAST_KIB, _MOST_KIB)
     if backend != "portable":
         raise ValueError(f"{kib_name} is {kib}, which only the portable back end takes; set {backend_name} to that")
-    return _Choice(backend, int(str(kib)))
+    return _Choice(backend, limit)
 
 
 @functools.cache
@@ -137,6 +140,7 @@ def backend_name(device: torch.device) -> str:
 
 def backend_for(device: torch.device) -> _native.Backend:
     """The back end that runs on the device's current stream."""
+    refuse_recording()
     if device.type == "cpu":
         return _native.cpu_backend()
     # What torch.compile's kernels use; building a Stream object would add several microseconds to a call.

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from megamoe._checks import FLOATS, Pair, Tokens, check_dense, check_tensor, check_tokens, k_blocks_in
+from megamoe._checks import FLOATS, Inputs, Pair, Tokens, check_dense, check_tensor, check_tokens, k_blocks_in
+from megamoe._memory import Output
 from megamoe.buffer import SymmBuffer
 from megamoe.weights import WeightShape, check_packed, layer_shapes
 
@@ -132,3 +133,13 @@ class LayerWeights(NamedTuple):
         check_layer_weights(l1, l2, buffer)
         check_biases(l1_bias, l2_bias, buffer)
         return None if shared_l1 is None and shared_l2 is None else check_shared_weights(shared_l1, shared_l2, buffer)
+
+
+def clear_of(output: Output, inputs: Inputs, weights: LayerWeights, statistics: torch.Tensor | None) -> Inputs:
+    """For a caller's own output: inputs that it does not overlap."""
+    l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
+    layer = *l1, *l2, l1_bias, l2_bias, *(shared_l1 or ()), *(shared_l2 or ()), statistics
+    output.refuse("the layer's weights or statistics", *layer)
+    x, topk_idx, topk_weights = inputs
+    x = output.spare_rows(x) if isinstance(x, torch.Tensor) else (output.spare(x[0]), output.spare(x[1]))
+    return x, output.spare(topk_idx), output.spare(topk_weights)

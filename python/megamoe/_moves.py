@@ -51,3 +51,29 @@ def fetch_slices(
         sizes_in, sizes_out = ([counts[peer] for peer in range(num_ranks)] for counts in (sources, targets))
         dist.all_to_all_single(slices, sent, sizes_in, sizes_out, group)
     return {move.target: part for move, part in zip(incoming, slices, strict=True)}
+
+
+class Proposal(NamedTuple):
+    """What one rank means to move."""
+
+    tag: int
+    ordinal: int
+    num_layers: int
+    sizes: list[tuple[tuple[int, ...], torch.dtype] | None]
+    old: list[int]
+    new: list[int]
+
+
+def require_agreement(proposals: list[Proposal]) -> None:
+    """Every rank compares each with rank 0's, so all raise alike."""
+    first = proposals[0]
+    for peer, theirs in enumerate(proposals):
+        is_other_layer = theirs.num_layers == first.num_layers and theirs.ordinal != first.ordinal
+        for what, differs in (
+            ("the layer", theirs.tag != first.tag or is_other_layer),
+            ("the layer's encoding or biases", theirs.sizes != first.sizes),
+            ("the layer's current placement", theirs.old != first.old),
+            ("placement", theirs.new != first.new),
+        ):
+            if differs:
+                raise ValueError(f"{what} differs between rank 0 and rank {peer}; use the same on every rank")

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from enum import Enum
 
 MAX_RANKS: int
@@ -61,6 +62,8 @@ class Cause(Enum):
     PEER_GAVE_UP = ...
     CANCELLED = ...
     OVERLAP = ...
+    DISAGREEMENT = ...
+    HOST_ERROR = ...
 
 class Failure:
     wait: str
@@ -69,7 +72,28 @@ class Failure:
     seen: str
     quitter: int
 
+INVALID_PLACEMENT: int
+OTHER_RANKS_EXPERTS: int
+
+class Claim:
+    def __init__(self, tag: int, ordinal: int, num_layers: int, placement_digest: int, slots: int) -> None: ...
+
+class Identity:
+    tag: int
+    ordinal: int
+    experts: int
+    def __init__(self, words: Sequence[int]) -> None: ...
+    def is_other_layer(self, other: Identity) -> bool: ...
+    def agrees_with(self, first: Identity) -> bool: ...
+
+class Disagreement:
+    peer: int
+    first: Identity
+    theirs: Identity
+
 class Rank:
+    num_workers: int
+    placement_digest: int
     def __init__(
         self,
         shape: Shape,
@@ -84,7 +108,7 @@ class Rank:
     ) -> None: ...
     def pull_from(self, outbox: int) -> None: ...
     def cancel_waits(self, cancelled: bool) -> None: ...
-    def failure(self) -> tuple[Cause, Failure] | None: ...
+    def failure(self) -> tuple[Cause, Failure, Disagreement] | None: ...
 
 class TokenFormat(Enum):
     BF16 = ...
@@ -129,6 +153,7 @@ class Activation:
 
 class MessageFormat:
     line_bytes: int
+    has_chunks: bool
     header_bytes: int
     fixed_lines: int
     def __init__(self, shape: Shape, decode_tokens: int, chunk_tokens: int) -> None: ...
@@ -136,7 +161,9 @@ class MessageFormat:
 class Parcel: ...
 
 class Batch:
-    def __init__(self, format: MessageFormat, rank: int, x: TokenRows, routing: Routing, places: int) -> None: ...
+    def __init__(
+        self, format: MessageFormat, rank: int, x: TokenRows, routing: Routing, places: int, claim: Claim
+    ) -> None: ...
     def fixed(self) -> Parcel: ...
     def chunk(self, index: int, lines: list[int], results: list[int]) -> Parcel: ...
 
@@ -147,6 +174,18 @@ class Backend:
     def map_experts(
         self, logical: Routing, topk: int, table: int, num_logical: int, num_physical: int, rank: int, physical: int
     ) -> None: ...
+    def place_experts(
+        self,
+        logical: Routing,
+        topk: int,
+        placement: int,
+        num_logical: int,
+        num_physical: int,
+        rank: int,
+        physical: int,
+        digest: int,
+    ) -> None: ...
+    def take_turn(self) -> None: ...
     def greet(self, rank: Rank, greeting: int, echoes: int) -> None: ...
     def fused(
         self,
@@ -160,6 +199,7 @@ class Backend:
         statistics: int,
         timeline: Timeline,
         shared: tuple[PackedWeights, PackedWeights] | None,
+        claim: Claim,
     ) -> None: ...
     def dispatch(
         self,
@@ -171,6 +211,7 @@ class Backend:
         homes: int,
         rows_per_expert: int,
         statistics: int,
+        claim: Claim,
     ) -> None: ...
     def stage(self, x: TokenRows, num_rows: int, out: StagedRows) -> None: ...
     def gemm(
@@ -200,7 +241,9 @@ class Backend:
     def reply(
         self, local: Rank, format: MessageFormat, lines: int, num_lines: int, results: list[int], out: int
     ) -> None: ...
-    def sum_replies(self, local: Rank, parcel: Parcel, replies: int, shared_rows: int, y: int) -> None: ...
+    def sum_replies(
+        self, local: Rank, parcel: Parcel, replies: int, shared_rows: int, y: int, received: int
+    ) -> None: ...
     def count(self, count: int) -> None: ...
     def spoil(self, flag: int, values: int, num_values: int) -> None: ...
 
@@ -208,5 +251,6 @@ def cpu_backend() -> Backend: ...
 
 # Only in a build with nvcc.
 PORTABLE_ARCHITECTURES: list[int]
+NVCC_VERSION: str
 
 def cuda_backend(device: int, stream: int, portable: bool, shared_bytes_limit: int) -> Backend: ...

@@ -7,6 +7,7 @@ import torch
 
 from megamoe import _native
 from megamoe._checks import Pair, check_features, check_pair, check_range, check_tensor, k_blocks_in
+from megamoe._memory import awaiting_collectives
 from megamoe._native import FEATURE_STEP, GROUP_K, MAX_EXPONENT_OFFSET
 from megamoe.quantize import exponent_bytes, is_ue8m0
 
@@ -79,6 +80,7 @@ def validate_stored(weights: Pair, name: str = "weights") -> None:
 
 
 @torch.no_grad()
+@awaiting_collectives
 def validate_mxfp4(weights: Pair, name: str = "weights") -> int:
     """Raises on a scale that MXFP4 cannot hold. Warns of groups that packing re-rounds, and counts them.
 
@@ -112,6 +114,7 @@ def validate_mxfp4(weights: Pair, name: str = "weights") -> int:
 
 
 @torch.no_grad()
+@awaiting_collectives
 def validate_block_fp8(weights: Pair, name: str = "weights") -> None:
     """Raises on NaN, and on a scale that is negative or infinite. Quantizers give a block of zeros the scale 0.
 

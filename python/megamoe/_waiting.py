@@ -1,5 +1,6 @@
 """Waits for calls that may themselves be waiting for a peer, without losing Ctrl-C."""
 
+import atexit
 import sys
 import threading
 import weakref
@@ -15,7 +16,7 @@ from megamoe._devices import synchronize
 # Every rank in this process: a wait for the device is a wait for all of their calls.
 live_ranks: weakref.WeakSet[_native.Rank] = weakref.WeakSet()
 
-_never_freed: list[object] = []
+_collected: dict[torch.device, list[Callable[[], object]]] = {}
 
 
 @contextmanager
@@ -54,12 +55,29 @@ def interruptibly(wait: Callable[[], None]) -> None:
                 outcome.exception()
 
 
-def release_after_calls(owner: object, device: torch.device) -> None:
-    """For a buffer that was never destroyed: keeps `owner`, and so its memory, until the calls have ended."""
-    ends_on_an_exception = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
-    # An error here means that the context is lost, and its calls with it.
-    with cancelling(live_ranks if ends_on_an_exception else []), suppress(RuntimeError):
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            _never_freed.append(owner)  # Waiting would end the capture.
-        else:
+def release_after_calls(release: Callable[[], object], device: torch.device) -> None:
+    """For a buffer that was never destroyed: keeps `release`, and the memory that it holds, until the calls have ended.
+
+    Waiting for a GPU ends any thread's graph capture. So where there may be one, that is left for `release_collected`.
+    """
+    _collected.setdefault(device, []).append(release)
+    is_alone = threading.active_count() == 1 or not threading.main_thread().is_alive()
+    with suppress(RuntimeError):  # An error means that the context is lost, and its calls with it.
+        if device.type == "cpu" or (is_alone and not torch.cuda.is_current_stream_capturing()):
+            release_collected(device)
+
+
+def release_collected(device: torch.device) -> None:
+    """For callers that wait for the device anyway."""
+    if releases := _collected.pop(device, None):
+        ends_on_an_exception = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+        with cancelling(live_ranks if ends_on_an_exception else []), suppress(RuntimeError):
             synchronize(device)
+        for release in releases:
+            release()
+
+
+@atexit.register
+def _release_all() -> None:
+    for device in list(_collected):
+        release_collected(device)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megamoe import _native, _set_up, _waiting, failures, symmetric
 from megamoe._checks import k_blocks_in
 from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
-from megamoe._devices import DeviceLike, backend_for, resolve_device, resolve_num_sms, synchronize
+from megamoe._devices import DeviceLike, backend_for, count_sms, resolve_device, resolve_num_sms, synchronize
 from megamoe.failures import CallFailedError
 from megamoe.quantize import SCALE_FORMATS
 from megamoe.transports import nvshmem, topology
@@ -58,7 +58,7 @@ class SymmBuffer:
         )
         self._blocks_on_peers = not on_gpu and self.num_ranks > 1
         self._finalizer: weakref.finalize[..., SymmBuffer] = weakref.finalize(
-            self, _waiting.release_after_calls, self._rank, self.device
+            self, _waiting.release_after_calls, [self._rank].clear, self.device
         )
         _waiting.live_ranks.add(self._rank)
         backend_for(self.device)  # Loads the kernels now, while no peer is waiting.
@@ -82,6 +82,8 @@ class SymmBuffer:
         self.timeout_s = timeout_s
         self.num_sms = num_sms
         self.timeline = _native.Timeline(0, 0)  # Off, except within record_timeline.
+        self.num_layers = 0  # MegaMoEs made on it with no tag
+        self._takes_turns = False
 
         self.number = next(_numbers)
         _by_number[self.number] = self
@@ -117,6 +119,8 @@ class SymmBuffer:
         """Makes one call that involves the peers. A GPU only queues it, and the CPU runs it to its end."""
         with self._calling:
             backend, rank = backend_for(self.device), self.native()
+            if self._takes_turns:
+                backend.take_turn()
             if self._blocks_on_peers:
                 _waiting.interruptibly(lambda: call(backend, rank))
             else:
@@ -138,12 +142,14 @@ class SymmBuffer:
             self._rank = self.group = None
             for name in _TENSORS:
                 vars(self).pop(name, None)
+        _share_sms(self.device)
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda" and self.num_ranks > 1:
             _waiting.interruptibly(lambda: synchronize(self.device))
         else:
             synchronize(self.device)
+        _waiting.release_collected(self.device)
 
     def __deepcopy__(self, memo: object) -> "SymmBuffer":
         """A copy of a model shares its buffer, since only all ranks together can make another."""
@@ -169,6 +175,25 @@ def buffer_numbered(number: int) -> SymmBuffer:
     if (buffer := _by_number.get(number)) is None:
         raise RuntimeError(f"buffer_number is {number}, and no such buffer is alive; keep it while its graphs run")
     return buffer
+
+
+def _share_sms(device: torch.device) -> None:
+    """A call holds its SMs while it waits for peers, who may have started a call on another buffer first.
+
+    So where calls on a GPU's buffers could not all run at once, each leaves an SM free, on which another can end.
+    """
+    if device.type != "cuda":
+        return
+    buffers = [
+        (buffer, buffer._rank)
+        for buffer in list(_by_number.values())
+        if buffer.device == device and buffer.group and buffer.num_ranks > 1 and buffer.transport != "collective"
+    ]
+    num_sms = count_sms(device)
+    is_crowded = sum(buffer.num_sms for buffer, _ in buffers) > num_sms
+    for buffer, rank in buffers:
+        if rank is not None:
+            rank.num_workers, buffer._takes_turns = min(buffer.num_sms, num_sms - is_crowded), is_crowded
 
 
 def greeter_of(buffer: SymmBuffer) -> _set_up.Greeter:
@@ -209,7 +234,7 @@ def get_symm_buffer_for_mega_moe(
     meeting_device = None
     with suppress(ValueError, RuntimeError, TypeError):
         meeting_device = resolve_device(device)
-    if group is not None and "gloo" not in dist.get_backend(group):
+    if group is not None and not symmetric.backend_of(group, "cpu"):
         _set_up.refuse_capture(meeting_device)  # Telling the others would take the GPU, which is being captured.
 
     def check_arguments() -> tuple[torch.device, int]:
@@ -217,14 +242,17 @@ def get_symm_buffer_for_mega_moe(
         workers = resolve_num_sms(num_sms, resolved)
         # A call on an earlier buffer could still write to memory that a peer is about to use again.
         synchronize(resolved)
+        _waiting.release_collected(resolved)
         return resolved, workers
 
     resolved, workers = symmetric.on_every_rank(group, check_arguments, meeting_device)
     _set_up.compare_with_peers(group, config, resolved)
     choice = topology.choose(transport, group, resolved)
     create = _create_collective if choice.transport == "collective" else _create_mapped
-    buffer = create(replace(config, transport=choice.transport), group, resolved, timeout_s, workers)
+    with torch.inference_mode(False):  # Its inputs are filled later, perhaps outside that mode.
+        buffer = create(replace(config, transport=choice.transport), group, resolved, timeout_s, workers)
     buffer.group, (buffer.transport, buffer.transport_reason) = group, choice
+    _share_sms(resolved)
     return buffer
 
 

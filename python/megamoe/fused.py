@@ -3,9 +3,10 @@
 import torch
 
 from megamoe import _native
-from megamoe._activation import make_activation
+from megamoe._activation import ActivationOptions, make_activation
 from megamoe._checks import Inputs, Pair, Tokens, check_choice, check_pair, check_tensor
 from megamoe._gradients import refuse_gradient
+from megamoe._identity import Identity
 from megamoe._layer_checks import (
     LayerWeights,
     check_buffer,
@@ -14,9 +15,12 @@ from megamoe._layer_checks import (
     check_output,
     check_staged_inputs,
     check_statistics,
+    clear_of,
     make_output,
 )
+from megamoe._memory import Output, awaiting_collectives
 from megamoe._operands import Operands, optional_address
+from megamoe._tracing import is_watched
 from megamoe.buffer import SymmBuffer, buffer_numbered
 from megamoe.transports.collective import CollectiveBuffer, first_tokens
 from megamoe.unfused import shared_rows_of
@@ -42,29 +46,48 @@ def moe(
     shared_l1_weights: Pair | None = None,
     shared_l2_weights: Pair | None = None,
     out: torch.Tensor | None = None,
+    tag: int = 0,
 ) -> torch.Tensor:
     """Runs the layer on this rank's tokens, and returns BF16 [tokens, H].
 
     Every rank of the buffer must call, also with no tokens. `x` is BF16 [tokens, H] or the result of
-    `quantize_fp8`. An id outside [0, num_experts) marks an unused slot.
+    `quantize_fp8`. An id outside [0, num_experts) marks an unused slot. The call fails unless `tag` is the same
+    on every rank, so a number for each layer catches ranks that are out of step.
     """
-    statistics = cumulative_local_expert_recv_stats
-    if not torch.compiler.is_compiling():
-        y = _run(
-            (x, topk_idx, topk_weights),
-            LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
-            buffer,
-            statistics,
-            make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
-            out,
-        )
+    return call_layer(
+        (x, topk_idx, topk_weights),
+        LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
+        buffer,
+        cumulative_local_expert_recv_stats,
+        (activation, activation_clamp, fast_math, activation_alpha, activation_beta),
+        Identity(tag),
+        out,
+    )
+
+
+def call_layer(
+    inputs: Inputs,
+    weights: LayerWeights,
+    buffer: SymmBuffer,
+    statistics: torch.Tensor | None,
+    options: ActivationOptions,
+    identity: Identity,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    """Directly, or as the operator if anything records operators."""
+    x, topk_idx, topk_weights = inputs
+    l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
+    if not is_watched():
+        y = _run(inputs, weights, buffer, statistics, make_activation(*options), identity, out)
         return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
+    activation, activation_clamp, fast_math, activation_alpha, activation_beta = options
     y = torch.ops.megamoe.moe(
-        *operator_arguments(x, topk_idx, topk_weights, l1_weights, l2_weights, buffer),
+        *operator_arguments(x, topk_idx, topk_weights, l1, l2, buffer),
         statistics,
         *(None if bias is None else bias.detach() for bias in (l1_bias, l2_bias)),
-        *(shared_l1_weights or (None, None)),
-        *(shared_l2_weights or (None, None)),
+        *(shared_l1 or (None, None)),
+        *(shared_l2 or (None, None)),
+        *identity,
         activation=activation,
         activation_clamp=activation_clamp,
         activation_alpha=activation_alpha,
@@ -72,7 +95,9 @@ def moe(
         fast_math=fast_math,
     )
     y = refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
-    return y if out is None else check_tensor("out", out, [torch.bfloat16], tuple(y.shape), y.device).copy_(y)
+    if out is None:
+        return y
+    return check_tensor("out", out, [torch.bfloat16], tuple(y.shape), y.device, for_kernel=False).copy_(y)
 
 
 def operator_arguments(
@@ -110,6 +135,11 @@ def _operator(
     shared_l1_row_scales: torch.Tensor | None = None,
     shared_l2_blocks: torch.Tensor | None = None,
     shared_l2_row_scales: torch.Tensor | None = None,
+    tag: int = 0,
+    ordinal: int = 0,
+    slots: torch.Tensor | None = None,
+    placement: torch.Tensor | None = None,
+    num_logical_experts: int = 0,
     *,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
@@ -126,6 +156,7 @@ def _operator(
         buffer_numbered(buffer_number),
         cumulative_local_expert_recv_stats,
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
+        Identity(tag, ordinal, slots, placement, num_logical_experts),
         None,
     )
 
@@ -141,20 +172,23 @@ def _optional_pair(name: str, blocks: torch.Tensor | None, row_scales: torch.Ten
     return check_pair(name, (blocks, row_scales), f"pass both {name}_blocks and {name}_row_scales")
 
 
+@awaiting_collectives
 def _run(
     inputs: Inputs,
     weights: LayerWeights,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
     activation: _native.Activation,
+    identity: Identity,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     check_buffer(buffer)
     y = make_output(out, check_inputs(*inputs, buffer), buffer)
-    _launch(y, inputs, weights, buffer, statistics, activation)
+    _launch(y, None if out is None else "out", inputs, weights, buffer, statistics, activation, identity)
     return y
 
 
+@awaiting_collectives
 def fp8_fp4_mega_moe(
     y: torch.Tensor,
     l1_weights: Pair,
@@ -172,6 +206,7 @@ def fp8_fp4_mega_moe(
     l2_bias: torch.Tensor | None = None,
     shared_l1_weights: Pair | None = None,
     shared_l2_weights: Pair | None = None,
+    tag: int = 0,
 ) -> None:
     """Runs the layer on the first len(y) rows of the buffer's x, x_sf, topk_idx and topk_weights, into y."""
     check_buffer(buffer)
@@ -182,26 +217,35 @@ def fp8_fp4_mega_moe(
     statistics = cumulative_local_expert_recv_stats
     _launch(
         y,
+        "y",
         inputs,
         LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
         buffer,
         statistics,
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
+        Identity(tag),
     )
 
 
 def _launch(
     y: torch.Tensor,
+    name_of_y: str | None,
     inputs: Inputs,
     weights: LayerWeights,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
     activation: _native.Activation,
+    identity: Identity,
 ) -> None:
+    """`y` has a name if it is the caller's."""
     shared_shapes = weights.check(buffer)
     check_statistics(statistics, buffer)
+    claim = identity.claim(buffer)
+    if name_of_y:
+        inputs = clear_of(Output(name_of_y, y), inputs, weights, statistics)
+    inputs = identity.place(inputs, buffer)
     if isinstance(buffer, CollectiveBuffer):
-        return _exchange(y, first_tokens(inputs, len(y)), weights, buffer, statistics, activation)
+        return _exchange(y, first_tokens(inputs, len(y)), weights, buffer, statistics, activation, claim)
     x, topk_idx, topk_weights = inputs
     l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
     operands = Operands()
@@ -211,7 +255,7 @@ def _launch(
     if shared_shapes and shared_l1 and shared_l2:
         shared = native_weights(shared_l1, shared_shapes[0]), native_weights(shared_l2, shared_shapes[1])
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
-    rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared
+    rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared, claim
     buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))
 
 
@@ -222,11 +266,13 @@ def _exchange(
     buffer: CollectiveBuffer,
     statistics: torch.Tensor | None,
     activation: _native.Activation,
+    claim: _native.Claim,
 ) -> None:
     routed = weights._replace(shared_l1=None, shared_l2=None)
     buffer.exchange(
         y,
         inputs,
-        lambda received, local: _run(received, routed, local, statistics, activation, None),
+        claim,
+        lambda received, local: _run(received, routed, local, statistics, activation, Identity(), None),
         lambda: shared_rows_of(inputs[0], weights, activation, buffer.num_sms),
     )

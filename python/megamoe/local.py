@@ -54,10 +54,13 @@ class LocalRanks:
             num_shared_experts,
         )
         self.device = check_set_up(config, device, timeout_s)
+        num_ranks = config.num_ranks
         workers = resolve_num_sms(num_sms, self.device, ranks_sharing=num_ranks)
         self._streams = _make_streams(num_ranks, self.device) if self.device.type == "cuda" else []
-        memories = symmetric.allocate_in_process(num_ranks, config.layout().symmetric_bytes, self.device)
-        self.buffers = [SymmBuffer(config, rank, memory, timeout_s, workers) for rank, memory in enumerate(memories)]
+        _waiting.release_collected(self.device)
+        with torch.inference_mode(False):  # Their inputs are filled later, perhaps outside that mode.
+            memories = symmetric.allocate_in_process(num_ranks, config.layout().symmetric_bytes, self.device)
+            self.buffers = [SymmBuffer(config, rank, each, timeout_s, workers) for rank, each in enumerate(memories)]
         greeters = [greeter_of(buffer) for buffer in self.buffers]
         greetings = [greeter.greet() for greeter in greeters]
         for greeter in greeters:

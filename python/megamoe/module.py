@@ -1,20 +1,23 @@
 """One rank's experts of one layer, as a torch.nn.Module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.sym_node import DynamicInt
 
-from megamoe import _collectives, _moves, symmetric
+from megamoe import _collectives, _module_state, _moves, _sharding, symmetric
 from megamoe._activation import make_activation
 from megamoe._checks import FLOATS, Pair, Tokens, check_choice, check_range, check_tensor, check_tokens, is_dense
+from megamoe._identity import Identity
 from megamoe._layer_checks import LayerWeights, check_buffer, check_routing
+from megamoe._memory import awaiting_collectives
+from megamoe._native import FEATURE_STEP
+from megamoe._tags import check_tag
 from megamoe.buffer import SymmBuffer
-from megamoe.fused import moe
-from megamoe.placement import Placement, check_placement, map_experts, propose_placement, replica_table
-from megamoe.weights import ENCODINGS, PROJECTIONS, encoding_of, packed_shape, replace_expert
-
-_PACKED = ("l1", "l2", "shared_l1", "shared_l2")
+from megamoe.fused import call_layer
+from megamoe.placement import Placement, check_placement, propose_placement
+from megamoe.weights import ENCODINGS, PROJECTIONS, encoding_of, layer_shapes, prepare_replacement
 
 
 class MegaMoE(torch.nn.Module):
@@ -22,7 +25,8 @@ class MegaMoE(torch.nn.Module):
 
     With no weights, the experts are zero, in `encoding`, until `load_state_dict` or `replace_expert` fills them.
     `placement` gives the logical expert in each of the buffer's slots, on all ranks: a layer that has one takes
-    logical ids, and its experts can move.
+    logical ids, and its experts can move. Ranks check that they call the same layer, by `tag`, or else by the order
+    in which they made their layers.
     """
 
     # The state. Users store these names and formats, so a change needs a migration.
@@ -40,8 +44,8 @@ class MegaMoE(torch.nn.Module):
     placement: torch.Tensor | None
 
     recv_stats: torch.Tensor  # int32 [local experts]: rows received
-    _replicas: torch.Tensor | None
 
+    @awaiting_collectives
     def __init__(
         self,
         buffer: SymmBuffer,
@@ -59,17 +63,20 @@ class MegaMoE(torch.nn.Module):
         shared_l2_weights: Pair | None = None,
         placement: Placement | None = None,
         encoding: str = "mxfp4",
+        shared_intermediate_hidden: int | None = None,
+        tag: int | None = None,
     ) -> None:
         super().__init__()
         check_buffer(buffer)
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
         check_choice("encoding", encoding, ENCODINGS)
         experts = None if placement is None else check_placement(placement, buffer.num_experts)
-        self.buffer = buffer
+        self.buffer, self.tag = buffer, 0 if tag is None else tag
         self.activation, self.activation_clamp, self.fast_math = activation, activation_clamp, fast_math
         self.activation_alpha, self.activation_beta = activation_alpha, activation_beta
         self.num_logical_experts = buffer.num_experts if experts is None else max(experts) + 1
         self._first_slot = buffer.rank * buffer.num_local_experts
+        self._was_made_empty = l1_weights is None
 
         device = buffer.device
         with torch.inference_mode(False):  # These are written later, perhaps outside that mode.
@@ -77,18 +84,42 @@ class MegaMoE(torch.nn.Module):
                 l1_weights, l2_weights = (shape.zeros(device, encoding) for shape in buffer.weight_shapes)
             if l1_weights is None or l2_weights is None:
                 raise TypeError("one of l1_weights and l2_weights is None; pass both, or neither")
+            if shared_intermediate_hidden is not None:
+                if shared_l1_weights or shared_l2_weights:
+                    raise TypeError("shared_intermediate_hidden is given beside shared weights; pass one or the other")
+                shared_l1_weights, shared_l2_weights = _zero_expert(buffer, shared_intermediate_hidden, encoding)
             LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights).check(buffer)
-            for name, pair in zip(_PACKED, (l1_weights, l2_weights, shared_l1_weights, shared_l2_weights), strict=True):
-                self.register_buffer(f"{name}_blocks", None if pair is None else pair[0].detach())
-                self.register_buffer(f"{name}_row_scales", None if pair is None else pair[1].detach())
+            pairs = l1_weights, l2_weights, shared_l1_weights, shared_l2_weights
+            for name, pair in zip(_module_state.PACKED, pairs, strict=True):
+                self._register_pair(name, pair)
             for name, bias in (("l1_bias", l1_bias), ("l2_bias", l2_bias)):
                 self.register_buffer(name, None if bias is None else _as_the_kernel_reads(bias))
-            self.register_buffer("slots", torch.tensor([self._first_slot, buffer.num_experts], device=device))
+            self.register_buffer("slots", torch.tensor(self.own_slots(), device=device))
             self.register_buffer("placement", None if experts is None else torch.tensor(experts, device=device))
-            replicas = None if experts is None else replica_table(experts, device)
-            self.register_buffer("_replicas", replicas, persistent=False)
             statistics = torch.zeros(buffer.num_local_experts, dtype=torch.int32, device=device)
             self.register_buffer("recv_stats", statistics, persistent=False)
+        # torch.export miscounts the buffers that follow one that is None.
+        self._buffers = dict(sorted(self._buffers.items(), key=lambda item: item[1] is None))
+        buffer.num_layers += tag is None
+        self._ordinal = DynamicInt(buffer.num_layers if tag is None else 0)
+        if buffer.group and buffer.num_ranks > 1:
+            _sharding.watch_for_data_parallel()
+
+    def _register_pair(self, name: str, pair: Pair | None) -> None:
+        self.register_buffer(f"{name}_blocks", None if pair is None else pair[0].detach())
+        self.register_buffer(f"{name}_row_scales", None if pair is None else pair[1].detach())
+
+    @property
+    def tag(self) -> int:
+        return int(self._tag)
+
+    @tag.setter
+    def tag(self, tag: int) -> None:
+        self._tag = DynamicInt(check_tag(tag))  # A plain int would have the compiler make a graph for each layer.
+
+    def own_slots(self) -> list[int]:
+        """What `slots` holds in this rank's own state."""
+        return [self._first_slot, self.buffer.num_experts]
 
     @property
     def l1_weights(self) -> Pair:
@@ -119,28 +150,18 @@ class MegaMoE(torch.nn.Module):
         self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """`megamoe.moe` with this layer's experts. Every rank must call, also with no tokens."""
-        if self._replicas is not None:
-            topk_idx = map_experts(topk_idx, self._replicas, self.num_logical_experts, self.buffer.rank)
-        return moe(
-            x,
-            topk_idx,
-            topk_weights,
-            self.l1_weights,
-            self.l2_weights,
+        shared = self.shared_l1_weights, self.shared_l2_weights
+        return call_layer(
+            (x, topk_idx, topk_weights),
+            LayerWeights(self.l1_weights, self.l2_weights, self.l1_bias, self.l2_bias, *shared),
             self.buffer,
-            cumulative_local_expert_recv_stats=self.recv_stats,
-            activation=self.activation,
-            activation_clamp=self.activation_clamp,
-            activation_alpha=self.activation_alpha,
-            activation_beta=self.activation_beta,
-            fast_math=self.fast_math,
-            l1_bias=self.l1_bias,
-            l2_bias=self.l2_bias,
-            shared_l1_weights=self.shared_l1_weights,
-            shared_l2_weights=self.shared_l2_weights,
-            out=out,
+            self.recv_stats,
+            (self.activation, self.activation_clamp, self.fast_math, self.activation_alpha, self.activation_beta),
+            Identity(self._tag, self._ordinal, self.slots, self.placement, self.num_logical_experts),
+            out,
         )
 
+    @awaiting_collectives
     def forward_in_chunks(
         self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, max_tokens: int | None = None
     ) -> torch.Tensor:
@@ -153,7 +174,7 @@ class MegaMoE(torch.nn.Module):
         num_tokens = check_tokens("x", x, buffer.hidden, buffer.device).shape[0]
         check_routing(topk_idx, topk_weights, num_tokens, buffer)
         if max_tokens is not None:
-            check_range("max_tokens", max_tokens, num_tokens, 1 << 40)
+            max_tokens = check_range("max_tokens", max_tokens, num_tokens, 1 << 40)
         elif buffer.num_ranks == 1:
             max_tokens = num_tokens
         else:
@@ -169,14 +190,15 @@ class MegaMoE(torch.nn.Module):
             self.forward(part, topk_idx[rows], topk_weights[rows], out=y[rows])
         return y
 
+    @awaiting_collectives
     def replace_expert(
         self, expert: int, projection: str, weights: torch.Tensor | Pair, bias: torch.Tensor | None = None
     ) -> None:
         """`megamoe.replace_expert` on each replica of a logical expert that this rank holds, which may be none.
 
-        The projection's bias is replaced too if one is given.
+        The projection's bias is replaced too if one is given. Every rank checks the arguments alike.
         """
-        check_range("expert", expert, 0, self.num_logical_experts - 1)
+        expert = check_range("expert", expert, 0, self.num_logical_experts - 1)
         check_choice("projection", projection, PROJECTIONS)
         biases = self.l2_bias if projection == "down" else self.l1_bias
         if bias is not None:
@@ -184,9 +206,10 @@ class MegaMoE(torch.nn.Module):
                 raise ValueError(f"bias is given, but this layer has none for {projection!r}; make the layer with one")
             biases = biases.chunk(2, 1)[projection == "up"] if projection in ("gate", "up") else biases
             check_tensor("bias", bias, FLOATS, (biases.shape[1],))
+        write = prepare_replacement(self.l1_weights, self.l2_weights, projection, weights)
         for slot, held in enumerate(self.local_experts()):
             if held == expert:
-                replace_expert(self.l1_weights, self.l2_weights, slot, projection, weights)
+                write(slot)
                 if bias is not None and biases is not None:
                     with torch.inference_mode():
                         biases[slot].copy_(bias)
@@ -202,7 +225,7 @@ class MegaMoE(torch.nn.Module):
 
         Every rank must call. Returns the number of slots that changed.
         """
-        current = self._movable()[0].tolist()
+        current = self._movable().tolist()
         changed = self.move_experts(propose_placement(self.gather_loads().flatten(), current, self.buffer.num_ranks))
         self.recv_stats.zero_()
         return changed
@@ -213,17 +236,20 @@ class MegaMoE(torch.nn.Module):
         Every rank must call, with the same placement. Returns the number of slots that changed.
         """
         group, device = _collectives.group_of(self.buffer, "move experts"), self.buffer.device
-        old, new = symmetric.on_every_rank(
-            group, lambda: (self._movable()[0].tolist(), self._check_new(placement)), device, step_name="the move"
-        )
-        for peer, theirs in enumerate(symmetric.gather(group, (old, new), device)):
-            if theirs != (old, new):
-                which = "placement" if theirs[0] == old else "the layer's current placement"
-                raise ValueError(f"{which} differs between this rank and rank {peer}; use the same on every rank")
+        parts = (*self.l1_weights, *self.l2_weights, self.l1_bias, self.l2_bias)
+
+        def propose() -> _moves.Proposal:
+            _module_state.check_own_slots(self.slots.tolist(), self, "")
+            sizes = [None if part is None else (tuple(part.shape), part.dtype) for part in parts]
+            old, new = self._check_new(self._movable()), self._check_new(placement)
+            return _moves.Proposal(self.tag, int(self._ordinal), self.buffer.num_layers, sizes, old, new)
+
+        proposal = symmetric.on_every_rank(group, propose, device, step_name="the move")
+        _moves.require_agreement(symmetric.gather(group, proposal, device))
+        old, new = proposal.old, proposal.new
         moves = _moves.plan_moves(old, new, self.buffer.num_local_experts)
         if moves:
             # Everything arrives before anything is overwritten, so a failed exchange leaves the layer as it was.
-            parts = (*self.l1_weights, *self.l2_weights, self.l1_bias, self.l2_bias)
             tensors = [part for part in parts if part is not None]
             arrivals = [_moves.fetch_slices(tensor, moves, group) for tensor in tensors]
             with torch.inference_mode():  # The weights may have been packed in it.
@@ -233,13 +259,13 @@ class MegaMoE(torch.nn.Module):
             self._set_placement(new)
         return len(moves)
 
-    def _movable(self) -> Pair:
-        if self.placement is None or self._replicas is None:
+    def _movable(self) -> torch.Tensor:
+        if self.placement is None:
             raise ValueError(
                 "this layer was made with placement=None, so it maps no ids and its experts cannot move; "
                 f"make it with placement=range({self.buffer.num_experts})"
             )
-        return self.placement, self._replicas
+        return self.placement
 
     def _check_new(self, placement: Placement) -> list[int]:
         experts = check_placement(placement, self.buffer.num_experts)
@@ -248,49 +274,27 @@ class MegaMoE(torch.nn.Module):
         return experts
 
     def _set_placement(self, experts: list[int]) -> None:
-        placement, replicas = self._movable()
-        placement.copy_(torch.tensor(experts, device="cpu"))
-        replicas.copy_(replica_table(experts, "cpu"))
+        self._movable().copy_(torch.tensor(experts, device="cpu"))
         self.recv_stats.zero_()  # They counted other experts.
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """Refuses a state that would load but mean something else, before any of it is copied."""
-        if prefix + "slots" in state and (saved := state[prefix + "slots"].tolist()) != self.slots.tolist():
-            raise ValueError(
-                f"{prefix}slots says that the state starts at slot {saved[0]} of {saved[1]}, but this rank starts at "
-                f"{self._first_slot} of {self.buffer.num_experts}; load each rank's own state"
-            )
-        if any([self._check_saved_weights(state, prefix, name) for name in _PACKED]):
-            for name in ("l1_bias", "l2_bias", "placement", "shared_l1_blocks"):
-                self._check_both_have(state, prefix, name)
+        _sharding.unshard(self, state, prefix)
+        _module_state.check_slots(self, state, prefix)
+        with torch.inference_mode(False):
+            is_open = self._was_made_empty and self.shared_l1_blocks is None
+            room = _module_state.room_for_shared_expert(self, state, prefix) if is_open else {}
+        _module_state.check_weights(self, state, prefix, gains_shared_expert=bool(room))
         saved_placement = state.get(prefix + "placement")
         experts = None if saved_placement is None or self.placement is None else self._check_new(saved_placement)
+        for name, pair in room.items():
+            self._register_pair(name, pair)
         super()._load_from_state_dict(state, prefix, *arguments)
+        if self.recv_stats.is_meta and not self.l1_blocks.is_meta:  # With assign=True, only the state has left "meta".
+            with torch.inference_mode(False):
+                self.recv_stats = torch.zeros_like(self.recv_stats, device=self.l1_blocks.device)
         if experts is not None:
-            self._set_placement(experts)
-
-    def _check_saved_weights(self, state: dict[str, Any], prefix: str, name: str) -> bool:
-        """Returns whether the state and the layer both have them."""
-        keys, own = (f"{prefix}{name}_blocks", f"{prefix}{name}_row_scales"), self._pair(name)
-        if own is None or keys[0] not in state or keys[1] not in state:
-            return False
-        saved = state[keys[0]], state[keys[1]]
-        found, wanted = packed_shape(" with ".join(keys), saved), packed_shape(name, own)
-        if found != wanted:
-            raise ValueError(f"{keys[0]} holds {found} but the layer needs {wanted}; load a state that fits")
-        if encoding_of(saved) != encoding_of(own):
-            raise ValueError(
-                f"{keys[0]} is {encoding_of(saved)} but the layer's is {encoding_of(own)}; "
-                f"make the layer from the state's own tensors, or an empty one with encoding={encoding_of(saved)!r}"
-            )
-        return True
-
-    def _check_both_have(self, state: dict[str, Any], prefix: str, name: str) -> None:
-        if (prefix + name in state) != (getattr(self, name) is not None):
-            remedy = f'{name}=state["{prefix}{name}"]' if prefix + name in state else f"{name}=None"
-            if name.startswith("shared"):
-                remedy = f"{'the' if prefix + name in state else 'no'} shared_l1_weights and shared_l2_weights"
-            raise ValueError(f"only one of the state and the layer has {prefix}{name}; make it with {remedy}")
+            self.recv_stats.zero_()  # They counted other experts.
 
     def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Keeps `model.half()` and the like from rounding the row scales and biases, by showing them as integers."""
@@ -300,7 +304,17 @@ class MegaMoE(torch.nn.Module):
                 convert(tensor.view(torch.int32)).view(tensor.dtype) if tensor.is_floating_point() else convert(tensor)
             )
 
-        return super()._apply(keeping_dtype, recurse)
+        slots, statistics = self.slots, self.recv_stats
+        super()._apply(keeping_dtype, recurse)
+        # `to_empty` leaves garbage, and filling in the experts by other means than a state would not replace it.
+        with torch.inference_mode(False):
+            if self.slots is not slots:
+                values = self.own_slots() if slots.is_meta else slots.tolist()
+                self.slots = torch.tensor(values, device=self.slots.device)
+            if self.recv_stats is not statistics:
+                counts = torch.zeros_like(statistics, device="cpu") if statistics.is_meta else statistics
+                self.recv_stats = counts.to(self.recv_stats.device, copy=True)
+        return self
 
     def extra_repr(self) -> str:
         buffer = self.buffer
@@ -310,6 +324,12 @@ class MegaMoE(torch.nn.Module):
             f"activation_clamp={self.activation_clamp}, bias={self.l1_bias is not None or self.l2_bias is not None}, "
             f"encoding={encoding_of(self.l1_weights)}, shared_expert={self.shared_l1_blocks is not None}"
         )
+
+
+def _zero_expert(buffer: SymmBuffer, intermediate: int, encoding: str) -> Iterator[Pair]:
+    widest = buffer.config.widest_intermediate
+    width = check_range("shared_intermediate_hidden", intermediate, FEATURE_STEP, widest, FEATURE_STEP)
+    return (shape.zeros(buffer.device, encoding) for shape in layer_shapes(1, buffer.hidden, width))
 
 
 def _as_the_kernel_reads(bias: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from megamoe import _native
 from megamoe._checks import check_dense, check_range, check_tensor
 from megamoe._devices import backend_for, require_supported
+from megamoe._memory import awaiting_collectives
 from megamoe._operands import Operands
+from megamoe._tracing import is_watched
 
 Placement = Sequence[int] | torch.Tensor
 
@@ -32,11 +34,10 @@ def check_placement(placement: Placement, num_physical: int | None = None) -> li
             f"placement has {len(experts)} slots; give an expert for each of the {num_physical} on all ranks"
         )
     check_range("the length of placement", len(experts), 1, _native.MAX_EXPERTS)
-    for slot, expert in enumerate(experts):
-        check_range(f"placement[{slot}]", expert, 0, len(experts) - 1)
+    experts = [check_range(f"placement[{slot}]", expert, 0, len(experts) - 1) for slot, expert in enumerate(experts)]
     if missing := set(range(max(experts))) - set(experts):
         raise ValueError(f"placement has no slot for expert {min(missing)}; give every logical expert at least one")
-    return list(experts)
+    return experts
 
 
 def replica_table(placement: Placement, device: torch.device | str | None = None) -> torch.Tensor:
@@ -53,11 +54,12 @@ def map_experts(topk_idx: torch.Tensor, table: torch.Tensor, num_logical_experts
 
     Token t takes replica (t + rank) modulo their number. `table` is from `replica_table`.
     """
-    step = torch.ops.megamoe.map_experts if torch.compiler.is_compiling() else _map_experts
+    step = torch.ops.megamoe.map_experts if is_watched() else _map_experts
     physical: torch.Tensor = step(topk_idx, table, num_logical_experts, rank)
     return physical
 
 
+@awaiting_collectives
 def _map_experts(topk_idx: torch.Tensor, table: torch.Tensor, num_logical_experts: int, rank: int) -> torch.Tensor:
     tokens, topk = check_tensor("topk_idx", topk_idx, (torch.int64, torch.int32), ("tokens", "k")).shape
     device = topk_idx.device
@@ -65,8 +67,8 @@ def _map_experts(topk_idx: torch.Tensor, table: torch.Tensor, num_logical_expert
     check_range("k of topk_idx", topk, 1, _native.MAX_TOPK)
     check_range("the number of tokens in topk_idx", tokens, 0, _native.MAX_ROWS // topk)
     check_dense("table", check_tensor("table", table, (torch.int32,), ("words",), device), alignment=4)
-    check_range("num_logical_experts", num_logical_experts, 1, (len(table) - 1) // 2)
-    check_range("rank", rank, 0, _native.MAX_RANKS - 1)
+    num_logical_experts = check_range("num_logical_experts", num_logical_experts, 1, (len(table) - 1) // 2)
+    rank = check_range("rank", rank, 0, _native.MAX_RANKS - 1)
     physical = torch.empty((tokens, topk), dtype=torch.int32, device=device)
     operands = Operands()
     backend_for(device).map_experts(
@@ -93,7 +95,7 @@ def propose_placement(loads: Sequence[float] | torch.Tensor, placement: Placemen
     deterministic, so ranks with the same loads agree.
     """
     current = np.array(check_placement(placement))
-    check_range("num_ranks", num_ranks, 1, len(current))
+    num_ranks = check_range("num_ranks", num_ranks, 1, len(current))
     if len(current) % num_ranks:
         raise ValueError(f"num_ranks is {num_ranks}; use a divisor of the placement's {len(current)} slots")
     received = torch.as_tensor(loads, dtype=torch.float64, device="cpu").numpy()

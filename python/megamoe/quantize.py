@@ -31,7 +31,10 @@ def _scale_groups(values: torch.Tensor, group_size: int, format_max: float, powe
         scales = (_covering_exponent(largest, format_max) << 23).view(torch.float32)
     else:
         scales = (largest / format_max).clamp(min=torch.finfo(torch.float32).tiny)
-    return (groups / scales.unsqueeze(-1)).clamp_(-format_max, format_max).flatten(-2).contiguous(), scales.contiguous()
+    divisors = scales + largest * 0  # NaN for a group with an infinity, which clamping would make an ordinary number.
+    return (groups / divisors.unsqueeze(-1)).clamp_(-format_max, format_max).flatten(
+        -2
+    ).contiguous(), scales.contiguous()
 
 
 def is_ue8m0(scales: torch.Tensor) -> torch.Tensor:
@@ -83,7 +86,7 @@ def quantize_mxfp4(weights: torch.Tensor) -> Pair:
 
     Each group gets the least scale that clips none of its values.
     """
-    check_tensor("weights", weights, FLOATS, ("experts", "N", "K"))
+    check_tensor("weights", weights, FLOATS, ("experts", "N", "K"), for_kernel=False)
     experts, rows, k = weights.shape
     if k == 0 or k % GROUP_K:
         raise ValueError(f"weights has K = {k}; pad it to a positive multiple of {GROUP_K}")
@@ -101,7 +104,7 @@ def quantize_block_fp8(weights: torch.Tensor) -> Pair:
 
     Each block's largest value becomes 448.
     """
-    experts, rows, k = check_tensor("weights", weights, FLOATS, ("experts", "N", "K")).shape
+    experts, rows, k = check_tensor("weights", weights, FLOATS, ("experts", "N", "K"), for_kernel=False).shape
     if rows == 0 or k == 0:
         raise ValueError(f"weights has shape {list(weights.shape)}; pass matrices that are not empty")
     grid = k_blocks_in(rows), k_blocks_in(k)
@@ -126,7 +129,7 @@ def quantize_fp8(x: torch.Tensor, x_sf_format: str = "ue8m0") -> Pair:
     "ue8m0" gives a power of two each 32 values, four to an int32, and is what `moe` does itself.
     "fp32" gives any FP32 scale each 128.
     """
-    check_tensor("x", x, FLOATS, ("tokens", "H"))
+    check_tensor("x", x, FLOATS, ("tokens", "H"), for_kernel=False)
     check_choice("x_sf_format", x_sf_format, list(SCALE_FORMATS))
     width = x.shape[1]
     if width == 0 or width % FEATURE_STEP:

@@ -18,6 +18,7 @@ from megamoe._checks import (
     k_blocks_in,
 )
 from megamoe._devices import backend_for, require_supported
+from megamoe._memory import awaiting_collectives
 from megamoe._native import BLOCK_K, ROW_ALIGNMENT
 from megamoe._operands import Operands
 
@@ -68,6 +69,7 @@ class StagedTokens:
         return _native.StagedRows(self.codes.data_ptr(), self.scales.data_ptr(), len(self.scales))
 
 
+@awaiting_collectives
 def stage_tokens(x: Tokens) -> StagedTokens:
     """Rewrites BF16 rows, or the result of `quantize_fp8`, for `grouped_gemm`."""
     values = check_tokens("x", x, "K", None)

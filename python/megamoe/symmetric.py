@@ -4,8 +4,8 @@ import ctypes
 import mmap
 import os
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +16,9 @@ T = TypeVar("T")
 
 SHARED_GPU_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
+# PyTorch tells GPUs apart by number, and each is number 0 where a process sees only its own. We compare UUIDs instead.
+# Nothing here uses multicast, whose set-up fails on some fabrics.
+_RENDEZVOUS_SETTINGS = {SHARED_GPU_VARIABLE: "1", "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1"}
 _MFD_CLOEXEC = 1
 
 
@@ -24,6 +27,12 @@ class SymmetricMemory:
     local: torch.Tensor
     addresses: list[int]  # of each rank's copy, in this process; 0 if it could not be mapped
     owner: object = None  # keeps the peers' copies mapped
+
+
+def backend_of(group: dist.ProcessGroup, device_type: str) -> str | None:
+    """What moves the group's tensors of that kind. `get_backend` cannot say, unless the group was given just one."""
+    pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    return {kind: backend for kind, backend in pairs}.get(device_type)
 
 
 def gather(group: dist.ProcessGroup | None, value: T, device: torch.device | None = None) -> list[T]:
@@ -69,20 +78,35 @@ def allocate_in_process(num_ranks: int, num_bytes: int, device: torch.device) ->
     return [SymmetricMemory(copy, [peer.data_ptr() for peer in copies], copies) for copy in copies]
 
 
+@contextmanager
+def _our_settings() -> Iterator[None]:
+    """PyTorch reads them at each use, so the process's other symmetric memory keeps the user's."""
+    before = {name: os.environ[name] for name in _RENDEZVOUS_SETTINGS if name in os.environ}
+    os.environ.update(_RENDEZVOUS_SETTINGS)
+    try:
+        yield
+    finally:
+        for name in _RENDEZVOUS_SETTINGS:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _allocate_on_gpus(group: dist.ProcessGroup, num_bytes: int, device: torch.device) -> SymmetricMemory:
     import torch.distributed._symmetric_memory as torch_symmetric
 
     gpus = gather(group, str(torch.cuda.get_device_properties(device).uuid), device)
+    may_share = os.environ.get(SHARED_GPU_VARIABLE) == "1"
 
     def allocate_local() -> torch.Tensor:
-        if len(set(gpus)) < len(gpus) and os.environ.get(SHARED_GPU_VARIABLE) != "1":
+        if len(set(gpus)) < len(gpus) and not may_share:
             raise ValueError(
                 f"device is {device}, and {len(gpus)} ranks are on {len(set(gpus))} GPUs; give each rank its own "
                 f"with torch.cuda.set_device, or set {SHARED_GPU_VARIABLE}=1 to share them for testing"
             )
-        return torch_symmetric.empty(num_bytes, dtype=torch.uint8, device=device)
+        # Not `empty`, whose pool would hand the same block, set up without multicast, to other users.
+        return torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p((num_bytes,), (1,), torch.uint8, device)
 
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), _our_settings():
         local = on_every_rank(group, allocate_local, device)
         handle = on_every_rank(group, lambda: torch_symmetric.rendezvous(local, group), device)
 

@@ -82,7 +82,7 @@ def record_timeline(buffer: SymmBuffer, marks_per_track: int = 4096) -> Iterator
     check_buffer(buffer)
     if buffer.device.type != "cuda":
         raise ValueError(f"buffer is on {buffer.device}, and only the GPU kernel records a timeline; use a GPU buffer")
-    check_range("marks_per_track", marks_per_track, 2, 1 << 20)
+    marks_per_track = check_range("marks_per_track", marks_per_track, 2, 1 << 20)
     timeline, previous = Timeline(buffer, marks_per_track), buffer.timeline
     buffer.timeline = _native.Timeline(timeline.marks.data_ptr(), marks_per_track)
     try:

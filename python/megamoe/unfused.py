@@ -26,14 +26,17 @@ from megamoe._checks import (
 )
 from megamoe._devices import backend_for, require_supported, resolve_num_sms
 from megamoe._gradients import refuse_gradient
+from megamoe._identity import Identity
 from megamoe._layer_checks import (
     LayerWeights,
     check_buffer,
     check_capacity,
     check_inputs,
     check_statistics,
+    clear_of,
     make_output,
 )
+from megamoe._memory import Output, awaiting_collectives
 from megamoe._native import ROW_ALIGNMENT
 from megamoe._operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer
@@ -66,6 +69,7 @@ class Dispatched:
     topk_idx: torch.Tensor  # of this rank's own tokens, which combine reads again
 
 
+@awaiting_collectives
 def dispatch(
     x: Tokens,
     topk_idx: torch.Tensor,
@@ -73,6 +77,7 @@ def dispatch(
     buffer: SymmBuffer,
     *,
     cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    tag: int = 0,
 ) -> Dispatched:
     """Brings each token, as FP8, to the ranks of its experts. Every rank must call.
 
@@ -81,6 +86,7 @@ def dispatch(
     check_buffer(buffer)
     num_tokens = check_inputs(x, topk_idx, topk_weights, buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
+    claim = Identity(tag).claim(buffer)
     rows = buffer.config.shape(num_tokens if buffer.num_ranks == 1 else None).max_rows()
     device = buffer.device
     result = Dispatched(
@@ -101,11 +107,13 @@ def dispatch(
             homes=result.homes.data_ptr(),
             rows_per_expert=result.rows_per_expert.data_ptr(),
             statistics=optional_address(cumulative_local_expert_recv_stats),
+            claim=claim,
         )
     )
     return result
 
 
+@awaiting_collectives
 def grouped_gemm(
     tokens: StagedTokens | Tokens,
     weights: Pair,
@@ -144,6 +152,7 @@ def grouped_gemm(
     if out is None:
         out = torch.empty((tokens.num_rows, shape.rows), dtype=torch.bfloat16, device=device)
     check_dense("out", check_tensor("out", out, [torch.bfloat16], (tokens.num_rows, shape.rows), device))
+    Output("out", out).refuse("an input", tokens.codes, tokens.scales, *weights, rows_per_expert, bias, bias_factors)
     operands = Operands()
     backend_for(device).gemm(
         tokens=tokens.native(),
@@ -156,6 +165,7 @@ def grouped_gemm(
     return out
 
 
+@awaiting_collectives
 def swiglu(
     gate_up: torch.Tensor,
     routing_weights: torch.Tensor,
@@ -198,6 +208,7 @@ def _activate(
     return staged
 
 
+@awaiting_collectives
 def shared_expert(
     x: Tokens,
     l1_weights: Pair,
@@ -234,6 +245,7 @@ def _run_one_expert(
     return grouped_gemm(hidden, l2_weights, counts, num_sms=num_sms)
 
 
+@awaiting_collectives
 def combine(
     rows: torch.Tensor,
     dispatched: Dispatched,
@@ -261,6 +273,10 @@ def combine(
     if shared_rows is not None:
         check_tensor("shared_rows", shared_rows, [torch.bfloat16], (len(topk_idx), buffer.hidden), device)
     y = make_output(out, len(topk_idx), buffer)
+    if out is not None:
+        output = Output("out", out)
+        output.refuse("dispatched", dispatched.homes, dispatched.rows_per_expert)
+        topk_idx, shared_rows = output.spare(topk_idx), None if shared_rows is None else output.spare_rows(shared_rows)
     operands = Operands()
     buffer.run(
         lambda backend, rank: backend.combine(
@@ -276,6 +292,7 @@ def combine(
     return y
 
 
+@awaiting_collectives
 def moe(
     x: Tokens,
     topk_idx: torch.Tensor,
@@ -295,6 +312,7 @@ def moe(
     shared_l1_weights: Pair | None = None,
     shared_l2_weights: Pair | None = None,
     out: torch.Tensor | None = None,
+    tag: int = 0,
 ) -> torch.Tensor:
     """`megamoe.moe` as five launches, after those of `shared_expert`."""
     # The later steps' arguments are checked first: peers cannot take back a dispatch.
@@ -304,12 +322,16 @@ def moe(
     weights.check(buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
     function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
-    run_shared = partial(shared_rows_of, x, weights, function, buffer.num_sms)
+    claim = Identity(tag).claim(buffer)
+    own: Inputs = x, topk_idx, topk_weights
+    if out is not None:
+        own = clear_of(Output("out", out), own, weights, cumulative_local_expert_recv_stats)
+    run_shared = partial(shared_rows_of, own[0], weights, function, buffer.num_sms)
 
     def run_experts(
         inputs: Inputs, on: SymmBuffer, shared_rows: torch.Tensor | None = None, out: torch.Tensor | None = None
     ) -> None:
-        received = dispatch(*inputs, on, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats)
+        received = dispatch(*inputs, on, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats, tag=tag)
         counts, factors = received.rows_per_expert, received.routing_weights
         gate_up = grouped_gemm(received.tokens, l1_weights, counts, num_sms=on.num_sms, bias=l1_bias)
         hidden = _activate(gate_up, factors, counts, function)
@@ -318,7 +340,7 @@ def moe(
         combine(rows, received, on, shared_rows=shared_rows, out=out)
 
     if isinstance(buffer, CollectiveBuffer):
-        buffer.exchange(y, (x, topk_idx, topk_weights), run_experts, run_shared)
+        buffer.exchange(y, own, claim, run_experts, run_shared)
     else:
-        run_experts((x, topk_idx, topk_weights), buffer, run_shared(), y)
+        run_experts(own, buffer, run_shared(), y)
     return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)

@@ -1,6 +1,7 @@
 """From stored weights to packed ones. csrc/core/weight_layout.h defines the bytes."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from megamoe._checks import (
     k_blocks_in,
 )
 from megamoe._devices import backend_for, require_supported
+from megamoe._memory import awaiting_collectives, explain_no_memory, has_memory
 from megamoe._native import BLOCK_BYTES, BLOCK_K, BLOCK_ROWS, FEATURE_STEP, FP8_BLOCK_BYTES, WEIGHT_FORMAT_VERSION
 from megamoe._operands import Operands
 from megamoe._stored_weights import (
@@ -85,6 +87,7 @@ def _stored_encoding(weights: Pair) -> str:
     return "block_fp8" if is_block_fp8(weights) else "mxfp4"
 
 
+@awaiting_collectives
 @torch.no_grad()
 def pack_weights(weights: Pair, *, gated: bool = False) -> Pair:
     """Packs one MXFP4 or block-FP8 projection without validating it, so it can be captured in a CUDA graph.
@@ -113,7 +116,6 @@ def _pack_rows(weights: Pair, packed: Pair, shape: WeightShape, first_row: int) 
         )
 
 
-@torch.no_grad()
 def replace_expert(
     l1_weights: Pair,
     l2_weights: Pair,
@@ -129,6 +131,15 @@ def replace_expert(
     encoding, or floating weights to round to one, on any device. With `validate=False`, a pair on the GPU can be
     captured.
     """
+    prepare_replacement(l1_weights, l2_weights, projection, weights, validate)(local_expert)
+
+
+@awaiting_collectives
+@torch.no_grad()
+def prepare_replacement(
+    l1_weights: Pair, l2_weights: Pair, projection: str, weights: torch.Tensor | Pair, validate: bool = True
+) -> Callable[[int], None]:
+    """Checks and rounds the new weights, and returns what writes them over a local expert."""
     check_choice("projection", projection, PROJECTIONS)
     up, down = check_packed("l1_weights", l1_weights, None), check_packed("l2_weights", l2_weights, None)
     shapes = layer_shapes(up.experts, down.rows, up.rows // 2)
@@ -137,7 +148,6 @@ def replace_expert(
     shape, packed = (shapes[1], l2_weights) if projection == "down" else (shapes[0], l1_weights)
     device = packed[0].device
     require_supported("the device of the packed weights", device)
-    check_range("local_expert", local_expert, 0, shape.experts - 1)
     rows = shape.rows // 2 if projection in ("gate", "up") else shape.rows
 
     encoding = encoding_of(packed)
@@ -154,10 +164,16 @@ def replace_expert(
         source = pair[0].to(device)[None], pair[1].to(device)[None]
     if validate:
         validate_stored(source)
-    own = slice(local_expert, local_expert + 1)
-    _pack_rows(source, (packed[0][own], packed[1][own]), shape, first_row=rows if projection == "up" else 0)
+
+    def write(local_expert: int) -> None:
+        index = check_range("local_expert", local_expert, 0, shape.experts - 1)
+        own = slice(index, index + 1)
+        _pack_rows(source, (packed[0][own], packed[1][own]), shape, first_row=rows if projection == "up" else 0)
+
+    return write
 
 
+@awaiting_collectives
 def transform_weights_for_mega_moe(l1_weights: Pair, l2_weights: Pair, *, validate: bool = True) -> tuple[Pair, Pair]:
     """Packs a layer's MXFP4 or block-FP8 experts: l1 is [experts, 2 * I, H], gate rows first, and l2 [experts, H, I].
 
@@ -188,8 +204,10 @@ def check_packed(name: str, weights: Pair, device: torch.device | None) -> Weigh
     """That a kernel can read them, too."""
     shape, blocks = packed_shape(name, weights), weights[0]
     for index, part in enumerate(weights):
-        if part.device != (device or blocks.device) or not is_dense(part):
+        if part.device != (device or blocks.device) or not has_memory(part) or not is_dense(part):
             check_device(f"{name}[{index}]", part, device or blocks.device)
+            if not has_memory(part):
+                explain_no_memory(f"{name}[{index}]", part)
             check_dense(f"{name}[{index}]", part)
     return shape
 

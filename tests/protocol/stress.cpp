@@ -7,7 +7,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/convert.h"
-#include "cpu/memory_model.h"
+#include "cpu/threads.h"
 #include "faults.h"
 
 using namespace megamoe;

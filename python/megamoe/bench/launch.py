@@ -10,7 +10,6 @@ from megamoe._processes import device_of, master_address, meet, spawn_ranks
 from megamoe.bench import report
 from megamoe.bench.options import Options
 from megamoe.bench.rank import RankRun
-from megamoe.failures import CallFailedError
 from megamoe.symmetric import SHARED_GPU_VARIABLE
 
 
@@ -37,10 +36,10 @@ def _run_rank(options: Options, rank: int, meeting_point: str | None) -> int:
     try:
         with meet(meeting_point, rank, options.num_processes) as group:
             return RankRun(options, group, device).run()
-    except CallFailedError as error:
-        print(f"megamoe bench: {error}", file=sys.stderr)
     except torch.OutOfMemoryError as error:
         print(
             f"megamoe bench: rank {rank}: {error}\nLower --num-max-tokens-per-rank or --num-experts.", file=sys.stderr
         )
+    except (RuntimeError, ValueError, OSError) as error:  # Those of set-up, calls and files, which name their cause.
+        print(f"megamoe bench: rank {rank}: {error}", file=sys.stderr)
     return 1

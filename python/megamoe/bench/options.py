@@ -1,7 +1,10 @@
 """The harness's flags, and the defaults that suit this machine."""
 
 import argparse
+import errno
 import math
+import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -180,6 +183,8 @@ def _check(options: Options) -> None:
     check_timeout(options.timeout_s)
     if options.transport == "nvshmem":
         nvshmem.require_gpu("--transport", torch.device(options.device))
+        if reason := nvshmem.why_missing():
+            raise ValueError(f"--transport is 'nvshmem' but {reason}")
     check_range("--num-topk", options.num_topk, 1, options.num_experts)
     check_range("--num-tokens", options.num_tokens, 0, capacity)
     check_range("--num-max-removed-tokens", options.num_max_removed_tokens, 0, _native.MAX_SLOTS)
@@ -192,7 +197,25 @@ def _check(options: Options) -> None:
     if options.json is not None and options.json != "-":
         if options.ncu_profile_only:
             raise ValueError(f"--json is {options.json} but --ncu-profile-only measures nothing; leave one out")
-        if Path(options.json).is_dir() or not Path(options.json).parent.is_dir():
+        file = Path(options.json)
+        if os.path.isdir(file) or not os.path.isdir(file.parent):
             raise ValueError(f"--json is {options.json}; name a file in a folder that exists")
-    if options.dump_profile_traces and Path(options.dump_profile_traces).is_file():
-        raise ValueError(f"--dump-profile-traces is {options.dump_profile_traces}, which is a file; name a folder")
+        _check_writable("--json", file)
+    if options.dump_profile_traces:
+        folder = Path(options.dump_profile_traces)
+        if os.path.isfile(folder):
+            raise ValueError(f"--dump-profile-traces is {folder}, which is a file; name a folder")
+        _check_writable("--dump-profile-traces", folder)
+
+
+def _check_writable(flag: str, path: Path) -> None:
+    """Now, and not after minutes of measuring. It leaves nothing behind."""
+    try:
+        nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+        if nearest == path and not path.is_dir():
+            if not os.access(path, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        else:
+            tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise ValueError(f"{flag} is {path}, which cannot be written ({error.strerror}); name another place") from error

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from megamoe._activation import ACTIVATIONS, make_activation
-from megamoe._checks import Pair, check_features, check_range
+from megamoe._checks import Pair, check_features, check_range, plain_integer
 from megamoe._devices import DeviceLike, resolve_device
 from megamoe._extras import needing_extra
 from megamoe._layer_checks import check_buffer
 from megamoe._stored_weights import validate_stored
+from megamoe._tags import tag_for
 from megamoe.buffer import SymmBuffer
 from megamoe.checkpoint.layouts import Projection, Sizes, StoredLayer, find_layers, find_shared_experts
 from megamoe.checkpoint.shards import CheckpointError, Shards, read_json
@@ -101,7 +102,7 @@ class Checkpoint:
             for layer in stored:
                 bar.set_postfix_str(layer.name)
                 weights = self._read(layer, own, wanted, buffer.device, bar.update)
-                keywords = weights._asdict() | chosen[layer.name]
+                keywords: dict[str, Any] = {"tag": tag_for(layer.name)} | weights._asdict() | chosen[layer.name]
                 if shared_experts:
                     shared = self.read_shared_expert(layer.name, buffer.device, quantize=quantize)
                     keywords["shared_l1_weights"], keywords["shared_l2_weights"] = shared
@@ -113,7 +114,8 @@ class Checkpoint:
     ) -> Experts:
         """These experts, packed in this order, for an engine that keeps the weights itself."""
         stored, resolved = self._stored(layer), resolve_device(device)
-        if not len(experts):
+        experts = [plain_integer(expert) for expert in experts]
+        if not experts:
             raise ValueError("experts is empty; name at least one")
         return self._read(stored, experts, self._check(stored, experts, quantize), resolved, lambda: None)
 

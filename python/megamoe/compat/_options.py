@@ -1,6 +1,6 @@
 """Refuses the options of the original interfaces that would change a result."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 
 def require(name: str, value: object, *supported: object) -> None:
@@ -13,9 +13,16 @@ def require(name: str, value: object, *supported: object) -> None:
         )
 
 
-def require_neutral(function: str, options: Mapping[str, object], **neutral: object) -> None:
-    """For keywords that a signature leaves out, since engines take one that is listed for one that works."""
+def require_neutral(
+    function: str, options: Mapping[str, object], hints: Collection[str] = (), /, **neutral: object
+) -> None:
+    """For keywords that a signature leaves out, since engines take one that is listed for one that works.
+
+    `hints` only tune the original's speed, so they may have any value.
+    """
     for name, value in options.items():
+        if name in hints:
+            continue
         if name not in neutral:
             raise TypeError(f"{function} got {name}, which megamoe does not support; leave it out")
         require(name, value, neutral[name])

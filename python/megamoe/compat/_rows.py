@@ -10,8 +10,8 @@ from megamoe.staged import StagedTokens
 _MAX_ALIGNMENT = 1024
 
 
-def check_alignment(name: str, alignment: int) -> None:
-    check_range(name, alignment, _native.ROW_ALIGNMENT, _MAX_ALIGNMENT, _native.ROW_ALIGNMENT)
+def check_alignment(name: str, alignment: int) -> int:
+    return check_range(name, alignment, _native.ROW_ALIGNMENT, _MAX_ALIGNMENT, _native.ROW_ALIGNMENT)
 
 
 def aligned(rows: torch.Tensor, alignment: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from megamoe import unfused
-from megamoe._checks import Pair, check_features, check_pair, check_range, check_tensor
+from megamoe._checks import Pair, check_features, check_pair, check_range, check_tensor, plain_integer
 from megamoe._config import DEFAULT_TIMEOUT_S
 from megamoe._native import BLOCK_K, MAX_SLOTS, MAX_TOPK, ROW_ALIGNMENT
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
@@ -16,12 +16,49 @@ from megamoe.staged import StagedTokens, word_positions
 
 __all__ = ["EPHandle", "ElasticBuffer", "EventOverlap"]
 
+# These size DeepEP's memory and tune its network, or allow it a freedom that megamoe does not take.
+_BUFFER_HINTS = (
+    "num_cpu_bytes",
+    "deterministic",
+    "allow_hybrid_mode",
+    "prefer_overlap_with_compute",
+    "sl_idx",
+    "num_allocated_qps",
+)
+_CALL_HINTS = ("num_sms", "num_qps", "async_with_compute_stream", "allocate_on_comm_stream")
+_EVENTS = ("previous_event", "previous_event_before_epilogue")
+
 
 class EventOverlap:
-    """Every step runs on the current stream, which therefore has nothing to wait for."""
+    """The end of a step. Each runs on the current stream, so only another stream has anything to wait for."""
+
+    def __init__(self, event: torch.cuda.Event | None = None) -> None:
+        self.event = event
 
     def current_stream_wait(self) -> None:
-        return
+        if self.event is not None:
+            self.event.wait()
+
+    def __enter__(self) -> "EventOverlap":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.current_stream_wait()
+
+
+def _await_events(options: dict[str, object]) -> None:
+    """Takes them out of the options."""
+    for name in _EVENTS:
+        given = options.pop(name, None)
+        event = given.event if isinstance(given, EventOverlap) else given
+        if isinstance(event, torch.cuda.Event):
+            event.wait()
+        elif event is not None:
+            raise TypeError(f"{name} is a {type(given).__name__}; pass the result of capture(), or a step's event")
+
+
+def _end_of_step(options: dict[str, object]) -> EventOverlap:
+    return ElasticBuffer.capture() if options.get("async_with_compute_stream") else EventOverlap()
 
 
 @dataclass(frozen=True)
@@ -39,6 +76,7 @@ class ElasticBuffer:
     def __init__(
         self,
         group: dist.ProcessGroup | None,
+        num_bytes: int | None = None,
         *,
         num_max_tokens_per_rank: int,
         hidden: int,
@@ -52,11 +90,13 @@ class ElasticBuffer:
         num_cpu_timeout_secs: float | None = None,
         **options: object,
     ) -> None:
-        """The host never waits, so its timeouts have nothing to limit. The `num_` forms are DeepEP's later names."""
-        require_neutral("ElasticBuffer", options)
+        """The host never waits, so its timeouts have nothing to limit. The `num_` forms are DeepEP's later names.
+
+        The memory follows from the sizes, whatever `num_bytes` is, and a token is always summed in one place.
+        """
+        require_neutral("ElasticBuffer", options, _BUFFER_HINTS)
         require("use_fp8_dispatch", use_fp8_dispatch, True)
-        require("allow_multiple_reduction", allow_multiple_reduction, False)
-        check_range("num_topk", num_topk, 1, MAX_TOPK)
+        num_topk = check_range("num_topk", num_topk, 1, MAX_TOPK)
         check_range("num_max_tokens_per_rank", num_max_tokens_per_rank, 1, MAX_SLOTS // num_topk)
         check_features("hidden", hidden)
         self.group = group
@@ -69,8 +109,14 @@ class ElasticBuffer:
         )
         word_positions(self._meeting.device)
 
+    @staticmethod
+    def capture() -> EventOverlap:
+        """What the current stream has queued so far, for a step's `previous_event`."""
+        return EventOverlap(torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None)
+
     def _buffer_for(self, num_experts: int) -> SymmBuffer:
         self._meeting.native()
+        num_experts = plain_integer(num_experts)
         if num_experts not in self._buffers:
             self._buffers[num_experts] = get_symm_buffer_for_mega_moe(
                 self.group,
@@ -90,6 +136,7 @@ class ElasticBuffer:
         topk_weights: torch.Tensor,
         *,
         num_experts: int,
+        num_max_tokens_per_rank: int | None = None,
         cumulative_local_expert_recv_stats: torch.Tensor | None = None,
         expert_alignment: int = ROW_ALIGNMENT,
         do_cpu_sync: bool = False,
@@ -102,10 +149,13 @@ class ElasticBuffer:
 
         There are rows for the worst routing, and those that belong to no expert are unspecified.
         """
-        require_neutral("dispatch", options, handle=None, previous_event=None, async_with_compute_stream=False)
+        _await_events(options)
+        require_neutral("dispatch", options, _CALL_HINTS, handle=None, do_zero_padding=False)
+        if num_max_tokens_per_rank is not None:
+            check_range("num_max_tokens_per_rank", num_max_tokens_per_rank, 1, self._sizes[0])
         require("do_cpu_sync", do_cpu_sync, False)
         require("do_expand", do_expand, True)
-        check_alignment("expert_alignment", expert_alignment)
+        expert_alignment = check_alignment("expert_alignment", expert_alignment)
         check_pair("x", x, "pass (FP8 values, scales), as per_token_cast_to_fp8 returns them")
         received = unfused.dispatch(
             x,
@@ -130,17 +180,17 @@ class ElasticBuffer:
             received = replace(received, homes=homes, rows_per_expert=aligned(counts, expert_alignment))
         handle = EPHandle(starts + counts, expert_alignment, num_experts, received)
         recv_x = values, column_major(scales) if use_tma_aligned_col_major_sf else scales
-        return recv_x, None, weights, handle, EventOverlap()
+        return recv_x, None, weights, handle, _end_of_step(options)
 
     def combine(self, x: torch.Tensor, handle: EPHandle, **options: object) -> tuple[torch.Tensor, None, EventOverlap]:
         """Sums each token's BF16 rows on its own rank, applying no weights. The result is item 0."""
-        neutral = {"topk_weights": None, "bias": None, "previous_event": None, "async_with_compute_stream": False}
-        require_neutral("combine", options, **neutral)
+        _await_events(options)
+        require_neutral("combine", options, _CALL_HINTS, topk_weights=None, bias=None)
         if not isinstance(handle, EPHandle):
             raise TypeError(f"handle is a {type(handle).__name__}; pass the one that dispatch returned")
         buffer = self._buffer_for(handle.num_experts)
         check_tensor("x", x, [torch.bfloat16], (len(handle.dispatched.homes), buffer.hidden), buffer.device)
-        return unfused.combine(x, handle.dispatched, buffer), None, EventOverlap()
+        return unfused.combine(x, handle.dispatched, buffer), None, _end_of_step(options)
 
     def barrier(self, use_comm_stream: bool = True) -> None:
         """Holds the current stream, whichever is asked for, until every rank's has come here: a dispatch of nothing."""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megamoe import symmetric
-from megamoe._devices import backend_name
+from megamoe._devices import HAS_KERNELS, backend_name, why_unsupported
 from megamoe._processes import device_of, group_for_buffer, meet, ranks_here, spawn_ranks, under_torchrun
 from megamoe.doctor import self_test
 from megamoe.doctor.options import Options
@@ -42,6 +42,8 @@ class _Examination:
     def __init__(self, options: Options, rank: int, device: torch.device) -> None:
         self.machine = describe_machine()
         self.rank = {"rank": rank, "host": self.machine["host"], "device": str(device), "backend": None}
+        self.not_checked = _gaps_on(device)
+        self.gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
         self.transport: dict[str, str] | None = None
         self.findings = [Finding.of_error("the GPUs can be used", options.gpu_problem)] if options.gpu_problem else []
 
@@ -65,6 +67,15 @@ class _Examination:
         with self.step("the calls end"), buffer:
             findings = self_test.run(buffer)
         self.findings += findings
+
+
+def _gaps_on(device: torch.device) -> list[str]:
+    if device.type == "cuda":
+        return []
+    if not HAS_KERNELS:
+        return ["the GPU kernels, which were never built; reinstall megamoe with nvcc on PATH and MEGAMOE_CUDA=ON"]
+    reason = why_unsupported(torch.device("cuda")) or "--device is cpu"
+    return [f"the GPU kernels, because {reason.partition(';')[0]}"]
 
 
 class _StepFailedError(Exception):
@@ -99,6 +110,9 @@ def _join(examinations: list[_Examination]) -> Report:
             ranks_by_finding = failures.setdefault(finding.name, defaultdict(list))
             if finding.problem:
                 ranks_by_finding[finding].append(each.rank["rank"])
+    not_checked = list(dict.fromkeys(gap for each in examinations for gap in each.not_checked))
+    if len({each.gpu for each in examinations}) == 1:
+        not_checked.append("the links between GPUs, which takes ranks on at least two")
     return {
         "machines": list({json.dumps(each.machine): each.machine for each in examinations}.values()),
         "ranks": [each.rank for each in examinations],
@@ -111,6 +125,7 @@ def _join(examinations: list[_Examination]) -> Report:
             }
             for name, found in failures.items()
         ],
+        "not_checked": not_checked,
         "passed": not any(failures.values()),
     }
 

@@ -1,24 +1,29 @@
 """What the doctor says of a machine, as plain values and as text."""
 
 import platform
+import re
 import socket
+import subprocess
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import megamoe
-from megamoe._devices import compiled_backends
+from megamoe import _native
+from megamoe._devices import HAS_KERNELS, compiled_backends
 from megamoe.transports import nvshmem
 
 Report = dict[str, Any]
 
+_TOOL_TIMEOUT_S = 30
 
-def _driver_version() -> str | None:
-    with suppress(OSError):
-        return Path("/sys/module/nvidia/version").read_text().strip()
+
+def _version_from(pattern: str, *command: str) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        found = re.search(pattern, subprocess.check_output(command, text=True, timeout=_TOOL_TIMEOUT_S))
+        return found and found[1]
     return None
 
 
@@ -32,11 +37,13 @@ def describe_machine() -> Report:
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
-            "driver": _driver_version(),
+            "driver": _version_from(r"([\d.]+)", "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
+            "nvcc": _version_from(r", V([\d.]+)", "nvcc", "--version"),
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
             "nvshmem": None if nvshmem.why_missing() else nvshmem.version(),
         },
         "backends": compiled_backends(),
+        "built_with_nvcc": _native.NVCC_VERSION if HAS_KERNELS else None,
         "gpus": [
             {
                 "name": gpu.name,
@@ -53,7 +60,12 @@ def describe_machine() -> Report:
 def _machine_lines(machine: Report) -> list[str]:
     versions = (f"{name} {version or 'not found'}" for name, version in machine["versions"].items())
     backends = (f"{name} ({', '.join(built)})" if built else name for name, built in machine["backends"].items())
-    lines = [machine["host"], f"  Versions: {', '.join(versions)}", f"  Back ends: {', '.join(backends)}"]
+    build = f"with nvcc {machine['built_with_nvcc']}" if machine["built_with_nvcc"] else "without nvcc"
+    lines = [
+        machine["host"],
+        f"  Versions: {', '.join(versions)}",
+        f"  Back ends: {', '.join(backends)}; built {build}",
+    ]
     for index, (gpu, access) in enumerate(zip(machine["gpus"], machine["peer_access"], strict=True)):
         peers = ", ".join(str(peer) for peer, reaches in enumerate(access) if reaches and peer != index)
         lines.append(
@@ -77,4 +89,6 @@ def as_text(report: Report) -> str:
         for failure in check["failures"]:
             ranks = ", ".join(map(str, failure["ranks"]))
             lines += [f"       Rank {ranks}: {failure['problem']}", f"       Fix: {failure['fix']}"]
-    return "\n".join([*lines, "Everything passed." if report["passed"] else "Something FAILED."])
+    lines += [f"Not checked: {gap}." for gap in report["not_checked"]]
+    passed = "The checks that could run passed." if report["not_checked"] else "Everything passed."
+    return "\n".join([*lines, passed if report["passed"] else "Something FAILED."])

@@ -1,5 +1,6 @@
 """Runs a transformers model's experts on megamoe, through its experts interface. See docs/transformers.md."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from megamoe import symmetric
 from megamoe._config import DEFAULT_TIMEOUT_S
 from megamoe._devices import DeviceLike, resolve_device
 from megamoe._extras import needing_extra
+from megamoe._tags import tag_for
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.integrations._experts_module import BIAS_NAMES, WEIGHT_NAMES, ExpertsModule, find_experts
 from megamoe.module import MegaMoE
@@ -68,14 +70,14 @@ def convert(
 
     layers: dict[str, MegaMoE] = {}
     buffers: dict[tuple[object, ...], SymmBuffer] = {}
-    packed = symmetric.on_every_rank(group, pack_all, step_name="the conversion")
+    packed = symmetric.on_every_rank(group, pack_all, _meeting_device(model, device), step_name="the conversion")
     for experts, weights in packed:
         place = weights["l1_weights"][0].device
         sizes = experts.num_experts, num_max_tokens_per_rank, experts.topk, experts.hidden, experts.intermediate
         key = (*sizes, place)
         if key not in buffers:
             buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, place, timeout_s)
-        layers[experts.name] = MegaMoE(buffers[key], **weights, **experts.activation)
+        layers[experts.name] = MegaMoE(buffers[key], **weights, **experts.activation, tag=tag_for(experts.name))
 
     model.set_experts_implementation(IMPLEMENTATION)
     for experts, _ in packed:
@@ -84,6 +86,15 @@ def convert(
         module.megamoe, module.megamoe_chunked = layers[experts.name], chunked
         _release_weights(module)
     return Conversion(layers, list(buffers.values()))
+
+
+def _meeting_device(model: Any, device: DeviceLike) -> torch.device | None:
+    """NCCL would meet on the current GPU, which is number 0 on every rank that has only named its own to the model."""
+    with suppress(ValueError, RuntimeError, TypeError, AttributeError):  # Those are reported once the ranks have met.
+        if device is not None:
+            return resolve_device(device)
+        return next((weights.device for weights in model.parameters() if weights.is_cuda), None)
+    return None
 
 
 def _check_split(experts: ExpertsModule, num_ranks: int) -> None:

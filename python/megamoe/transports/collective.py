@@ -16,6 +16,7 @@ from megamoe import _native, symmetric
 from megamoe._checks import Inputs
 from megamoe._config import BufferConfig
 from megamoe._devices import backend_for
+from megamoe._waiting import release_collected
 from megamoe.buffer import SymmBuffer
 from megamoe.transports.link import Arrival, make_link
 from megamoe.transports.messages import Headers, Messages
@@ -79,13 +80,16 @@ class CollectiveBuffer(SymmBuffer):
             super().destroy()
             self.local.destroy()
             self._link.close()
+            release_collected(self.device)
 
-    def exchange(self, y: torch.Tensor, inputs: Inputs, run_experts: RunExperts, run_shared: RunShared) -> None:
+    def exchange(
+        self, y: torch.Tensor, inputs: Inputs, claim: _native.Claim, run_experts: RunExperts, run_shared: RunShared
+    ) -> None:
         """One call. `run_shared` is called while the tokens are on their way."""
         is_captured = self._is_captured(len(y))
         with self._calling, self._link.call(y), torch.no_grad():
             self.local.timeline = self.timeline
-            messages = Messages(self._format, self, self.local, inputs)
+            messages = Messages(self._format, self, self.local, inputs, claim)
             sent = messages.write_fixed(is_captured)
             arrival = self._link.start(sent)
             shared = run_shared()
@@ -95,10 +99,12 @@ class CollectiveBuffer(SymmBuffer):
 
             own, theirs = messages.headers(sent, received)
             self._link.check()  # An exchange that was aborted brings garbage.
-            if max(theirs.num_tokens) > self.decode_tokens and not any(theirs.in_graph):
+            if max(theirs.num_tokens) > self.decode_tokens and not any(theirs.in_graph) and theirs.agree():
                 del sent, received, arrival  # Their memory can serve the chunks.
                 return self._run_chunks(y, messages, own, theirs, run_experts, shared)
             self._run_fixed(y, messages, received, run_experts, shared)
+            if not theirs.agree():
+                self.check()  # The rows past the fixed ones were never written, so this cannot wait for a later call.
             if len(y) > self.decode_tokens:
                 raise self._link.fail(
                     f"has {len(y)} tokens while rank {theirs.in_graph.index(1)} replays a CUDA graph, "
@@ -134,7 +140,7 @@ class CollectiveBuffer(SymmBuffer):
         """Every rank has sent a line for every token, and gets a row for every slot."""
         run_experts(messages.read(lines, self.num_ranks * self.decode_tokens, is_fixed=True), self.local)
         results = self.local.buffer[self._fixed_results].view(torch.bfloat16).view(-1, self.hidden)
-        messages.add_up(messages.batch.fixed(), self._send_back(results)(), shared, y)
+        messages.add_up(messages.batch.fixed(), self._send_back(results)(), shared, y, lines)
 
     def _run_chunks(
         self,

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megamoe._devices import backend_for
 from megamoe._waiting import release_after_calls
 from megamoe.failures import START_AGAIN, CallFailedError
+from megamoe.symmetric import backend_of
 
 Arrival = Callable[[], torch.Tensor]  # Waits for what was received: on the stream with NCCL, else on the host.
 
@@ -148,12 +149,11 @@ class StreamLink(Link):
 
     def close(self) -> None:
         if not self._closed.is_set():
-            release_after_calls(self._words, self.device)  # First, since only the watchdog bounds that wait.
-        self._closed.set()
+            release_after_calls(self._closed.set, self.device)  # Only the watchdog bounds that wait.
         super().close()
 
 
 def make_link(group: dist.ProcessGroup | None, device: torch.device, timeout_s: float) -> Link:
-    if group is not None and device.type == "cuda" and "nccl" in dist.get_backend(group):
+    if group is not None and device.type == "cuda" and backend_of(group, "cuda") == "nccl":
         return StreamLink(group, device, timeout_s)
     return Link(group if group and group.size() > 1 else None, device, timeout_s)

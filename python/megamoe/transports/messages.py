@@ -34,23 +34,29 @@ class Headers(NamedTuple):
         return self.words[1]
 
     def tallies(self, chunk: int) -> Tallies:
-        return Tallies(list(self.words[2 + 2 * chunk]), list(self.words[3 + 2 * chunk]))
+        return Tallies(list(self.words[6 + 2 * chunk]), list(self.words[7 + 2 * chunk]))
+
+    def agree(self) -> bool:
+        identities = [_native.Identity(words) for words in zip(*self.words[2:6], strict=True)]
+        return all(identity.agrees_with(identities[0]) for identity in identities)
 
 
 class Messages:
     """Those of one call. Lines are int32 [lines, words], and results BF16 [rows, H]."""
 
-    def __init__(self, form: _native.MessageFormat, buffer: SymmBuffer, local: SymmBuffer, inputs: Inputs) -> None:
+    def __init__(
+        self, form: _native.MessageFormat, buffer: SymmBuffer, local: SymmBuffer, inputs: Inputs, claim: _native.Claim
+    ) -> None:
         x, ids, weights = inputs
         self._form, self._num_ranks, self._local = form, buffer.num_ranks, local
         self._backend, self._operands = backend_for(local.device), Operands()
         self._places = torch.empty((buffer.num_ranks, len(ids), 2), dtype=_WORD, device=local.device)
         tokens, routing = self._operands.tokens(x), self._operands.routing(ids, weights, len(ids))
-        self.batch = _native.Batch(form, buffer.rank, tokens, routing, self._places.data_ptr())
+        self.batch = _native.Batch(form, buffer.rank, tokens, routing, self._places.data_ptr(), claim)
 
     def write_fixed(self, in_graph: bool) -> torch.Tensor:
         lines = self.write(self.batch.fixed(), self._num_ranks * self._form.fixed_lines, in_graph)
-        if self._form.header_bytes and not in_graph:
+        if self._form.has_chunks and not in_graph:
             self._backend.plan(self.batch, lines.data_ptr())
         return lines
 
@@ -81,7 +87,13 @@ class Messages:
         return results
 
     def add_up(
-        self, parcel: _native.Parcel, results: torch.Tensor, shared: torch.Tensor | None, y: torch.Tensor
+        self,
+        parcel: _native.Parcel,
+        results: torch.Tensor,
+        shared: torch.Tensor | None,
+        y: torch.Tensor,
+        fixed: torch.Tensor | None = None,
     ) -> None:
-        addresses = results.data_ptr(), optional_address(shared), y.data_ptr()
+        """Fails the call if the `fixed` messages that were received are for different layers."""
+        addresses = results.data_ptr(), optional_address(shared), y.data_ptr(), optional_address(fixed)
         self._backend.sum_replies(self._local.native(), parcel, *addresses)

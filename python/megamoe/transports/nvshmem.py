@@ -20,7 +20,6 @@ from megamoe import symmetric
 LIBRARY_VARIABLE = "MEGAMOE_NVSHMEM_LIBRARY"
 
 _NAME = "libnvshmem_host.so.3"
-_INSTALL = f"run pip install '.[nvshmem]' in megamoe's folder, or set {LIBRARY_VARIABLE} to the path of {_NAME}"
 _WITH_UNIQUE_ID = 8
 _IS_INITIALIZED = 2  # and any later status
 _ALIGNMENT_BYTES = 512
@@ -81,7 +80,11 @@ def _library() -> ctypes.CDLL:
         library.nvshmem_align.restype = library.nvshmem_ptr.restype = ctypes.c_void_p
         library.nvshmemx_hostlib_init_attr.argtypes = ctypes.c_uint, ctypes.POINTER(_Attributes)
     except (OSError, AttributeError) as error:
-        raise RuntimeError(f"NVSHMEM cannot be loaded ({error}); {_INSTALL}") from error
+        wheel = f"nvidia-nvshmem-cu{(torch.version.cuda or '13').partition('.')[0]}"  # All have the same files.
+        raise RuntimeError(
+            f"NVSHMEM cannot be loaded ({error}); run pip install {wheel}, "
+            f"or set {LIBRARY_VARIABLE} to the path of {_NAME}"
+        ) from error
     return library
 
 

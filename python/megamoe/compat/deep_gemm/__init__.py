@@ -1,6 +1,5 @@
 """DeepGEMM's Mega MoE, and the grouped GEMM that its harness compares it with."""
 
-from megamoe.buffer import SymmBuffer
 from megamoe.compat.deep_gemm import testing, utils
 from megamoe.compat.deep_gemm._gemm import (
     get_mk_alignment_for_contiguous_layout,
@@ -10,6 +9,7 @@ from megamoe.compat.deep_gemm._gemm import (
     transform_sf_into_required_layout,
 )
 from megamoe.compat.deep_gemm._mega import (
+    SymmBuffer,
     fp8_fp4_mega_moe,
     get_symm_buffer_for_mega_moe,
     transform_weights_for_mega_moe,

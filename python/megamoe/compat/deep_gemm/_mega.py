@@ -1,4 +1,7 @@
-"""The three Mega MoE functions, with the names and keywords that DeepGEMM's callers use."""
+"""Mega MoE's functions and buffer, with the names and keywords that DeepGEMM's callers use."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -6,7 +9,7 @@ import torch.distributed as dist
 import megamoe
 from megamoe._activation import ACTIVATIONS
 from megamoe._checks import Pair
-from megamoe._config import DEFAULT_TIMEOUT_S
+from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe._devices import DeviceLike
 from megamoe._layer_checks import check_buffer
 from megamoe.compat._options import require, require_neutral
@@ -32,7 +35,7 @@ def get_symm_buffer_for_mega_moe(
     **options: object,
 ) -> megamoe.SymmBuffer:
     """A caller that writes FP32 scales into `x_sf`, as engines do on Hopper, must pass `x_sf_format="fp32"`."""
-    require_neutral("get_symm_buffer_for_mega_moe", options)
+    require_neutral("get_symm_buffer_for_mega_moe", options, base=None)
     require("use_fp8_dispatch", use_fp8_dispatch, None, True)
     require("mma_type", mma_type, "fp8xfp4", "fp8xfp8")
     require("activation", activation, *ACTIVATIONS)
@@ -47,6 +50,27 @@ def get_symm_buffer_for_mega_moe(
         num_shared_experts=num_shared_experts,
         transport=transport,
     )
+
+
+class _StandsForBuffer(type):
+    """Makes a name that is called as DeepGEMM's class is, while its instances are megamoe's own."""
+
+    def __call__(cls, *arguments: Any, **options: Any) -> megamoe.SymmBuffer:
+        if "config" in options or (arguments and isinstance(arguments[0], BufferConfig)):
+            return megamoe.SymmBuffer(*arguments, **options)
+        positions = "num_shared_experts", "mma_type", "activation", "base"
+        if len(arguments) > 6 + len(positions):
+            raise TypeError(f"SymmBuffer got {len(arguments)} positional arguments; pass the later ones by name")
+        named = dict(zip(positions, arguments[6:], strict=False))
+        create: Callable[..., megamoe.SymmBuffer] = get_symm_buffer_for_mega_moe
+        return create(*arguments[:6], **named, **options)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, megamoe.SymmBuffer)
+
+
+class SymmBuffer(megamoe.SymmBuffer, metaclass=_StandsForBuffer):
+    """`SymmBuffer(group, ...)` is `get_symm_buffer_for_mega_moe(group, ...)`."""
 
 
 def transform_weights_for_mega_moe(
@@ -74,9 +98,10 @@ def fp8_fp4_mega_moe(
     shared_l2_weights: Pair | None = None,
     num_tokens_for_block_m: int | None = None,
     global_num_tokens: int | None = None,
+    tag: int = 0,
     **options: object,
 ) -> None:
-    """The last two are tile hints, which change nothing: tiles follow each expert's count."""
+    """The two counts of tokens are tile hints, which change nothing: tiles follow each expert's count."""
     require_neutral("fp8_fp4_mega_moe", options)
     require("recipe", recipe, None, (1, 1, 32), (1, 1, 128), (1, 128, 128), (128, 128, 128))
     check_buffer(sym_buffer)
@@ -98,4 +123,5 @@ def fp8_fp4_mega_moe(
         fast_math=fast_math,
         shared_l1_weights=shared_l1_weights,
         shared_l2_weights=shared_l2_weights,
+        tag=tag,
     )

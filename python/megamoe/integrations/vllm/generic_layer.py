@@ -18,6 +18,7 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 
 import megamoe
 from megamoe._checks import Pair
+from megamoe._tags import tag_for
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import stored_by
@@ -106,6 +107,7 @@ class Experts:
         self.num_copies = moe.ep_size // (moe.dp_size * moe.pcp_size * moe.sp_size)
         self.exchanges_tokens = self.num_copies < moe.ep_size
         self._copy = get_tensor_model_parallel_rank() if self.num_copies > 1 else 0
+        self._tag = tag_for(layer.layer_name)
         self._first_expert = moe.ep_rank * moe.num_local_experts
         group = get_ep_group().cpu_group if self.exchanges_tokens else None
         check_engine(config, group)
@@ -152,6 +154,7 @@ class Experts:
             shared_l1_weights=shared[0],
             shared_l2_weights=shared[1],
             out=out,
+            tag=self._tag,
             **self.activation._asdict(),
         )
 

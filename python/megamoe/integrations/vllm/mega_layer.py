@@ -18,6 +18,7 @@ from vllm.model_executor.utils import set_weight_attrs
 import megamoe
 from megamoe._checks import Pair, check_choice, check_features
 from megamoe._native import BLOCK_K
+from megamoe._tags import tag_for
 from megamoe.integrations.vllm import activations, mega_routing
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import Encoding, encoding_of_mega_format
@@ -69,6 +70,7 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
         if prefix in layers:
             raise ValueError(f"prefix is {prefix!r}, which another layer has; give each its own")
         self.prefix, self.activation, self.fast_math, self.top_k = prefix, activation, fast_math, top_k
+        self._tag = tag_for(prefix)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.num_experts, self.num_local_experts = num_experts, num_local_experts
         self.num_logical_experts = num_logical_experts or num_experts
@@ -229,6 +231,7 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
             shared_l1_weights=shared[0],
             shared_l2_weights=shared[1],
             fast_math=self.fast_math,
+            tag=self._tag,
             **self._activation._asdict(),
         )
 

@@ -35,7 +35,7 @@ def per_token_cast_to_fp4(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, u
 def _cast(
     round_groups: Callable[[torch.Tensor, int, bool], Pair], x: torch.Tensor, use_ue8m0: bool, gran_k: int, packed: bool
 ) -> Pair:
-    check_tensor("x", x, FLOATS, ("rows", "K"))
+    check_tensor("x", x, FLOATS, ("rows", "K"), for_kernel=False)
     check_range("gran_k", gran_k, 2, MAX_FEATURES, 2)
     if packed and not use_ue8m0:
         raise ValueError("use_packed_ue8m0 is True but use_ue8m0 is False; only powers of two can be packed")

@@ -1,0 +1,98 @@
+"""Whether a tensor has memory that a kernel can address, and whether two tensors share any."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._pytree import tree_map_only
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _PendingError(TypeError):
+    """An argument is the result of a collective that nothing has waited for."""
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+        if not storage.data_ptr():
+            return not tensor.numel()
+    except RuntimeError:  # It is sparse, or stands for other tensors.
+        return False
+    if tensor.is_contiguous() and not tensor.storage_offset():
+        return storage.nbytes() >= tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return not tensor.numel() or storage.nbytes() > (tensor.storage_offset() + last) * tensor.itemsize
+
+
+def explain_no_memory(name: str, tensor: torch.Tensor, for_kernel: bool = True) -> None:
+    """Raises for a tensor that failed `has_memory`, unless only PyTorch will read it and can."""
+    if tensor.is_meta:
+        return  # The check of its device has the better message.
+    if _owns_storage(tensor):
+        raise TypeError(
+            f"{name} has shape {list(tensor.shape)} but a storage of {tensor.untyped_storage().nbytes()} bytes, "
+            "so its memory was freed; bring it back before the call"
+        )
+    if not for_kernel:
+        return
+    if isinstance(tensor, AsyncCollectiveTensor):
+        raise _PendingError(f"{name} is the result of a collective that is still pending; pass {name}.wait()")
+    kind = type(tensor).__name__ if tensor.layout == torch.strided else f"{tensor.layout} tensor"
+    raise TypeError(
+        f"{name} is a {kind} with no dense memory of its own; pass a plain tensor, such as to_local() or "
+        "to_dense() gives, and call from outside torch.func's transforms"
+    )
+
+
+def _owns_storage(tensor: torch.Tensor) -> bool:
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return False
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def awaiting_collectives(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function that checks its tensors before it does anything else. Looking for them first would cost more."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*arguments, **options)
+        except _PendingError:
+            arguments, options = tree_map_only(AsyncCollectiveTensor, AsyncCollectiveTensor.wait, (arguments, options))
+        return function(*arguments, **options)
+
+    return call
+
+
+class Output:
+    """The bytes that a call writes. Strided inputs never count as overlapping, since they are copied first anyway."""
+
+    __slots__ = "_end", "_name", "_start"
+
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        self._name, self._start = name, tensor.data_ptr()
+        self._end = self._start + tensor.nbytes
+
+    def _overlaps(self, tensor: torch.Tensor) -> bool:
+        start = tensor.data_ptr()
+        return start < self._end and start + tensor.nbytes > self._start and tensor.is_contiguous()
+
+    def spare(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, or a copy if the call would write over it."""
+        return tensor.clone() if self._overlaps(tensor) else tensor
+
+    def spare_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """For rows of the output's shape, each of which is read before its own result is written."""
+        return rows if rows.data_ptr() == self._start else self.spare(rows)
+
+    def refuse(self, what: str, *tensors: torch.Tensor | None) -> None:
+        for tensor in tensors:
+            if tensor is not None and self._overlaps(tensor):
+                raise ValueError(f"{self._name} overlaps {what}, which the call would destroy; give it other memory")
