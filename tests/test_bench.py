@@ -190,6 +190,9 @@ def test_a_model_sets_the_shape(capsys):
         ("--masked-ratio", "1.5", "--masked-ratio is 1.5"),
         ("--local-rank-idx", "1", "--local-rank-idx is 1"),
         ("--json", "no/such/folder.json", "name a file in a folder that exists"),
+        ("--json", "/proc/results.json", "cannot be written"),
+        ("--json", "x" * 300, "cannot be written"),
+        ("--dump-profile-traces", "/dev/null/traces", "cannot be written"),
     ],
 )
 def test_bad_flags(flag, value, message, capsys):

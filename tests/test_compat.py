@@ -195,3 +195,34 @@ def test_block_fp8_with_a_shared_expert(device):
 def test_a_kernel_that_never_ran_has_no_time(gpu):
     with pytest.raises(ValueError, match="matches 0 kernels"):
         deep_gemm.testing.bench_kineto(lambda: torch.ones(4, device=gpu), "mega_moe", num_tests=2)
+
+
+def test_a_buffer_is_made_by_its_class(device):
+    layer = Layer(device)
+    inputs = layer.inputs(5)
+    with deep_gemm.SymmBuffer(None, 8, 5, 2, 256, 128, 2, "fp8xfp4", "swiglu", None, device=device) as buffer:
+        assert isinstance(buffer, deep_gemm.SymmBuffer) and buffer.config.num_shared_experts == 2
+        assert_same_bits(layer.call(inputs, buffer), layer.expected(inputs))
+    with pytest.raises(NotImplementedError, match=r"^mma_type is"):
+        deep_gemm.SymmBuffer(None, 8, 5, 2, 256, 128, mma_type="bf16xbf16")
+
+
+def test_the_keywords_of_the_newer_elastic_buffer_change_no_result(device, ep_buffer):
+    x, ids, weights = Layer(device).inputs(40)
+    hints = {"allow_hybrid_mode": True, "allow_multiple_reduction": True, "prefer_overlap_with_compute": True}
+    tuned = deep_ep.ElasticBuffer(
+        None, 1 << 20, num_max_tokens_per_rank=300, hidden=256, num_topk=2, num_allocated_qps=4, sl_idx=3, **hints
+    )
+    options = {"num_sms": 8, "num_qps": 2, "async_with_compute_stream": True, "allocate_on_comm_stream": True}
+    results = []
+    for buffer, more in ((ep_buffer, {}), (tuned, options | {"previous_event": tuned.capture()})):
+        _, _, factors, handle, event = buffer.dispatch(
+            megamoe.quantize_fp8(x), ids, weights, num_experts=8, num_max_tokens_per_rank=64, do_expand=True, **more
+        )
+        with event:
+            y, _, event = buffer.combine(factors[:, None].expand(-1, 256).bfloat16(), handle, **more)
+        event.current_stream_wait()
+        results.append(y)
+    assert_same_bits(*results)
+    assert torch.allclose(results[1][:, 0].float(), weights.sum(1), rtol=0.02)
+    assert device.type == "cpu" or event.event is not None

@@ -67,3 +67,21 @@ def test_a_gpu_that_cannot_be_used_is_a_finding(monkeypatch, capsys):
     monkeypatch.setattr("megamoe.doctor.options.why_unsupported", lambda device: "it is too old; use another")
     found = failures(capsys, "--device", "cuda")
     assert found == {"the GPUs can be used": {"ranks": [0], "problem": "it is too old", "fix": "use another"}}
+
+
+@pytest.mark.parametrize(("has_kernels", "reason"), [(True, "because"), (False, "which were never built")])
+def test_what_was_not_checked_is_said(has_kernels, reason, monkeypatch, capsys):
+    monkeypatch.setattr("megamoe.doctor.launch.HAS_KERNELS", has_kernels)
+    assert main(ONE_CPU_RANK) == 0
+    text = capsys.readouterr().out
+    assert f"Not checked: the GPU kernels, {reason}" in text and "Not checked: the links between GPUs" in text
+    assert "Everything passed" not in text
+
+
+def test_the_versions_of_the_driver_and_nvcc(tmp_path, monkeypatch, capsys):
+    for name, answer in (("nvidia-smi", "580.65.06"), ("nvcc", "Cuda compilation tools, release 12.8, V12.8.93")):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {answer}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert main(ONE_CPU_RANK) == 0
+    assert "driver 580.65.06, nvcc 12.8.93" in capsys.readouterr().out

@@ -194,7 +194,7 @@ def move_between_ranks(rank, device):
         addresses = [tensor.data_ptr() for tensor in module.buffers()]
 
         # Ranks that disagree, and one with a bad argument, change nothing anywhere.
-        with pytest.raises(ValueError, match="placement differs between this rank and rank"):
+        with pytest.raises(ValueError, match="placement differs between rank 0 and rank"):
             module.move_experts(placement[::-1] if rank == 1 else placement)
         with pytest.raises((ValueError, RuntimeError), match="placement has 6 logical experts"):
             module.move_experts([*range(6), 0, 0, 0] if rank == 2 else placement[::-1])

@@ -120,9 +120,10 @@ def test_a_module_keeps_it_in_its_state_and_compiles(device):
         with pytest.raises(ValueError, match="l1_blocks is block_fp8 but the layer's is mxfp4"):
             megamoe.MegaMoE(buffer).load_state_dict(state)
         empty = megamoe.MegaMoE(buffer, encoding="block_fp8")
+        without = megamoe.MegaMoE(buffer, empty.l1_weights, empty.l2_weights)
         with pytest.raises(ValueError, match="only one of the state and the layer has shared_l1_blocks"):
-            empty.load_state_dict(state, strict=False)
-        assert not empty.l1_blocks.any()
+            without.load_state_dict(state, strict=False)
+        assert not without.l1_blocks.any()
         with pytest.raises(ValueError, match="make it with no shared_l1_weights"):
             module.load_state_dict(empty.state_dict(), strict=False)
 

@@ -67,7 +67,7 @@ def missing_library(rank):
     os.environ[nvshmem.LIBRARY_VARIABLE] = "/nowhere/libnvshmem_host.so.3"
     with (
         mock.patch.object(nvshmem, "_own_pe", return_value=None) if rank == 0 else mock.patch.dict({}),
-        pytest.raises(RuntimeError, match=r"NVSHMEM cannot be loaded .*nowhere.*pip install '\.\[nvshmem\]'"),
+        pytest.raises(RuntimeError, match=r"NVSHMEM cannot be loaded .*nowhere.*pip install nvidia-nvshmem-cu"),
     ):
         nvshmem._start(dist.group.WORLD, torch.device("cpu"))
 

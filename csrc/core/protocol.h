@@ -93,7 +93,7 @@ class Protocol {
     return true;
   }
 
-  // Comes before any finish_transfers() of the team's, so that no rank of a call that disagrees raises `done`.
+  // Must happen before the rank's last finish_transfers(), so that no rank of a call that disagrees raises `done`.
   template <class Team>
   MEGAMOE_INLINE void check_identities(const Team& team, const RouteTable& table) const {
     watchdog().require_agreement(team, rank_.shape.num_ranks, [&](int peer) { return table.identity(peer); });

@@ -139,9 +139,11 @@ class FusedBlock {
       pipeline_.planned().arrive(0);
     }
     await_plan();
-    protocol().check_identities(WarpTeam(), tables().routes());
     record_(Activity::kNone);
   }
+
+  // No result is pushed before one of these warps has restaged it.
+  MEGAMOE_DEVICE void check_identities() const { protocol().check_identities(WarpTeam(), tables().routes()); }
 
   MEGAMOE_DEVICE void load_operands() const {
     if (WarpTeam().lane() != 0) return;

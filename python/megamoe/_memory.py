@@ -8,6 +8,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._pytree import tree_map_only
 
+from megamoe._tracing import refuse_recording
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -23,10 +25,10 @@ def has_memory(tensor: torch.Tensor) -> bool:
             return not tensor.numel()
     except RuntimeError:  # It is sparse, or stands for other tensors.
         return False
-    if tensor.is_contiguous() and not tensor.storage_offset():
-        return storage.nbytes() >= tensor.nbytes
+    if tensor.is_contiguous():
+        return storage.nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes or not tensor.numel()
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return not tensor.numel() or storage.nbytes() > (tensor.storage_offset() + last) * tensor.itemsize
+    return storage.nbytes() >= (tensor.storage_offset() + last + 1) * tensor.itemsize
 
 
 def explain_no_memory(name: str, tensor: torch.Tensor, for_kernel: bool = True) -> None:
@@ -40,6 +42,7 @@ def explain_no_memory(name: str, tensor: torch.Tensor, for_kernel: bool = True) 
         )
     if not for_kernel:
         return
+    refuse_recording()
     if isinstance(tensor, AsyncCollectiveTensor):
         raise _PendingError(f"{name} is the result of a collective that is still pending; pass {name}.wait()")
     kind = type(tensor).__name__ if tensor.layout == torch.strided else f"{tensor.layout} tensor"

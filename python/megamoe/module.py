@@ -71,7 +71,8 @@ class MegaMoE(torch.nn.Module):
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
         check_choice("encoding", encoding, ENCODINGS)
         experts = None if placement is None else check_placement(placement, buffer.num_experts)
-        self.buffer, self.tag = buffer, 0 if tag is None else tag
+        self.buffer, self._ordinal = buffer, buffer.num_layers + 1 if tag is None else 0
+        self.tag = 0 if tag is None else tag
         self.activation, self.activation_clamp, self.fast_math = activation, activation_clamp, fast_math
         self.activation_alpha, self.activation_beta = activation_alpha, activation_beta
         self.num_logical_experts = buffer.num_experts if experts is None else max(experts) + 1
@@ -101,7 +102,6 @@ class MegaMoE(torch.nn.Module):
         # torch.export miscounts the buffers that follow one that is None.
         self._buffers = dict(sorted(self._buffers.items(), key=lambda item: item[1] is None))
         buffer.num_layers += tag is None
-        self._ordinal = DynamicInt(buffer.num_layers if tag is None else 0)
         if buffer.group and buffer.num_ranks > 1:
             _sharding.watch_for_data_parallel()
 
@@ -111,11 +111,13 @@ class MegaMoE(torch.nn.Module):
 
     @property
     def tag(self) -> int:
-        return int(self._tag)
+        return self._tag
 
     @tag.setter
     def tag(self, tag: int) -> None:
-        self._tag = DynamicInt(check_tag(tag))  # A plain int would have the compiler make a graph for each layer.
+        self._tag = check_tag(tag)
+        # With plain ints, torch.compile would make a graph for each layer.
+        self._symbols = DynamicInt(self._tag), DynamicInt(self._ordinal)
 
     def own_slots(self) -> list[int]:
         """What `slots` holds in this rank's own state."""
@@ -151,13 +153,15 @@ class MegaMoE(torch.nn.Module):
     ) -> torch.Tensor:
         """`megamoe.moe` with this layer's experts. Every rank must call, also with no tokens."""
         shared = self.shared_l1_weights, self.shared_l2_weights
+        is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        tag, ordinal = self._symbols if is_compiled else (self._tag, self._ordinal)
         return call_layer(
             (x, topk_idx, topk_weights),
             LayerWeights(self.l1_weights, self.l2_weights, self.l1_bias, self.l2_bias, *shared),
             self.buffer,
             self.recv_stats,
             (self.activation, self.activation_clamp, self.fast_math, self.activation_alpha, self.activation_beta),
-            Identity(self._tag, self._ordinal, self.slots, self.placement, self.num_logical_experts),
+            Identity(tag, ordinal, self.slots, self.placement, self.num_logical_experts),
             out,
         )
 
@@ -242,7 +246,7 @@ class MegaMoE(torch.nn.Module):
             _module_state.check_own_slots(self.slots.tolist(), self, "")
             sizes = [None if part is None else (tuple(part.shape), part.dtype) for part in parts]
             old, new = self._check_new(self._movable()), self._check_new(placement)
-            return _moves.Proposal(self.tag, int(self._ordinal), self.buffer.num_layers, sizes, old, new)
+            return _moves.Proposal(self.tag, self._ordinal, self.buffer.num_layers, sizes, old, new)
 
         proposal = symmetric.on_every_rank(group, propose, device, step_name="the move")
         _moves.require_agreement(symmetric.gather(group, proposal, device))

@@ -1,6 +1,7 @@
 """Running engines. Each takes about a minute to start, so a test tries several things on one."""
 
 import math
+from concurrent.futures import as_completed
 from contextlib import ExitStack
 
 import pytest
@@ -100,13 +101,15 @@ def start_two_ranks(start, family, **arguments):
         for rank in "01"
     ]
     alone = start(family, moe_backend=arguments.get("moe_backend", "auto"))
-    for engine in (*ranks, alone):
-        engine.started.result()
+    on_both(engine.started for engine in (*ranks, alone))
     return ranks, alone
 
 
 def on_both(futures):
-    return [future.result() for future in list(futures)]
+    futures = list(futures)
+    for future in as_completed(futures):  # A rank that has raised leaves the other waiting.
+        future.result()
+    return [future.result() for future in futures]
 
 
 @pytest.mark.parametrize(("family", "backend"), [WAYS[0], ("glm4", "auto")])
