@@ -13,9 +13,6 @@ struct alignas(8) Route {
   float weight;
 };
 
-// What each rank sends to each other as a call begins: see RouteTable.
-MEGAMOE_INLINE constexpr int route_words_per_rank(const Shape& s) { return s.local_experts + 1 + Identity::kWords; }
-
 // How far a tile has come. Each count only rises during a call.
 enum class Progress : int {
   kPulled,     // rows
@@ -77,7 +74,8 @@ struct BufferLayout {
   using Scratch = Region<T, Space::kScratch>;
 
   // The small regions come first, so that a call can prefetch them together.
-  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][route word], written by peers
+  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][local expert + 1], written by peers
+  Symmetric<uint64_t> identities;     // [call parity][source rank][word], written by peers
   Symmetric<uint32_t> ready_flags;    // [peer], written by peers
   Symmetric<uint32_t> done_flags;     // [peer], written by peers
   Symmetric<uint32_t> quitter;        // 1 + a rank that gave up a wait, written by peers
@@ -123,7 +121,8 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
   Arena<Space::kScratch> scratch;
   const size_t rows = ring_rows + kMaxTileRows, hidden = padded_k(s.hidden);
   const size_t intermediate = padded_k(s.widest_intermediate);
-  return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, route_words_per_rank(s)),
+  return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1),
+          .identities = symmetric.take<uint64_t>(2 * s.num_ranks, Identity::kWords),
           .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
           .quitter = symmetric.take<uint32_t>(1),

@@ -41,7 +41,7 @@ struct Claim {
 
   MEGAMOE_INLINE Identity identity(int first_slot, int num_slots) const {
     uint32_t experts = placement_digest ? *placement_digest : 0;
-    if (slots && slots[1] == num_slots && slots[0] != first_slot) experts = kOtherRanksExperts;
+    if (slots && (slots[1] == num_slots) & (slots[0] != first_slot)) experts = kOtherRanksExperts;
     return {uint32_t(tag), uint32_t(tag >> 32), ordinal, num_layers, experts};
   }
 };

@@ -37,10 +37,11 @@ class Protocol {
       watchdog().fail(Cause::kOverlap, {WaitSite::kEarlierCall, rank_.index, num_workers, worker_ticket + 1, -1});
   }
 
-  // One of RouteTable::num_offsets() words, which tell each peer where its experts' routes are.
+  // Word `word` of the RouteTable-shaped list that tells each peer where its experts' routes are.
   MEGAMOE_INLINE void send_route_offset(int word, const int* expert_offsets) const {
     const uint32_t per_rank = rank_.shape.local_experts + 1, peer = word / per_rank;
-    send_word(own_route_words(peer) + word % per_rank, expert_offsets ? expert_offsets[word - peer] : 0);
+    send_word(route_offsets(peer) + rank_.index * per_rank + word % per_rank,
+              expert_offsets ? expert_offsets[word - peer] : 0);
   }
 
   // One team of the rank calls this.
@@ -49,22 +50,20 @@ class Protocol {
     const Shape& shape = rank_.shape;
     const auto words = bits_as<Identity::Words>(claim.identity(rank_.index * shape.local_experts, shape.num_experts));
     MEGAMOE_ROLLED
-    for (int peer = team.lane(); peer < shape.num_ranks; peer += Team::kSize) {
-      uint64_t* to = own_route_words(peer) + shape.local_experts + 1;
-      for (int i = 0; i < Identity::kWords; ++i) send_word(to + i, words.at[i]);
-    }
+    for (int peer = team.lane(); peer < shape.num_ranks; peer += Team::kSize)
+      for (int i = 0; i < Identity::kWords; ++i) send_word(identity_words(peer, rank_.index) + i, words.at[i]);
   }
 
   // For a combine, which has no routes. No stamp then stays in place long enough to come round again.
   template <class Team>
   MEGAMOE_INLINE void send_no_routes(const Team& team) const {
     MEGAMOE_ROLLED
-    for (int word = team.lane(); word < RouteTable::num_offsets(rank_.shape); word += Team::kSize)
+    for (int word = team.lane(); word < RouteTable::num_words(rank_.shape); word += Team::kSize)
       send_route_offset(word, nullptr);
     send_identity(team, {});
   }
 
-  // Pairs with send_route_offset() and send_identity(). Fills words first, first + stride, ... of the table.
+  // Pairs with send_route_offset(). Fills words first, first + stride, ... of the table.
   MEGAMOE_INLINE bool receive_route_offsets(const RouteTable& table, int first, int stride) const {
     constexpr int kBatch = 4;  // loads in flight
     const int num_words = RouteTable::num_words(rank_.shape);
@@ -93,10 +92,22 @@ class Protocol {
     return true;
   }
 
-  // Must happen before the rank's last finish_transfers(), so that no rank of a call that disagrees raises `done`.
+  // Pairs with send_identity() on every rank. It must precede `done`, which a call that disagrees then never raises.
   template <class Team>
-  MEGAMOE_INLINE void check_identities(const Team& team, const RouteTable& table) const {
-    watchdog().require_agreement(team, rank_.shape.num_ranks, [&](int peer) { return table.identity(peer); });
+  MEGAMOE_INLINE void check_identities(const Team& team) const {
+    MEGAMOE_ROLLED
+    for (int word = team.lane(); word < rank_.shape.num_ranks * Identity::kWords; word += Team::kSize)
+      watchdog().wait(WaitSite::kPeerRouting, call_.bits, [&] {
+        const uint32_t seen = Memory::load_relaxed(identity_words(rank_.index, 0) + word) >> 32;
+        return Sight{seen == call_.bits, seen, word / Identity::kWords};
+      });
+    team.sync();
+    watchdog().require_agreement(team, rank_.shape.num_ranks, [&](int source) {
+      Identity::Words words;
+      for (int i = 0; i < Identity::kWords; ++i)
+        words.at[i] = Memory::load_relaxed(identity_words(rank_.index, source) + i);
+      return bits_as<Identity>(words);
+    });
   }
 
   // Whoever finishes the last of `total` tells the peers that the routes and the outbox may be
@@ -170,8 +181,13 @@ class Protocol {
 
   MEGAMOE_INLINE void finish_gemm(const Schedule& schedule, Layer layer, int tile, int num_blocks) const {
     if (layer == Layer::kUp) return advance(tile, Progress::kActivated, num_blocks);
-    finish_transfers(num_blocks, schedule.num_down_blocks());
+    finish_transfers(num_blocks, schedule.num_down_blocks() + 1);
     if (schedule.wraps()) advance(tile, Progress::kPushed, num_blocks);
+  }
+
+  // A fused call counts its one check of the identities as a transfer, so nothing but `done` waits for that.
+  MEGAMOE_INLINE void finish_check(const Schedule& schedule) const {
+    finish_transfers(1, schedule.num_down_blocks() + 1);
   }
 
   // Called once a worker, when it has no more use for the counters. A worker may start after the others
@@ -208,8 +224,9 @@ class Protocol {
     return rank_.on(peer, rank_.layout.route_offsets) + call_.number() % 2 * RouteTable::num_words(rank_.shape);
   }
 
-  MEGAMOE_INLINE uint64_t* own_route_words(int peer) const {
-    return route_offsets(peer) + rank_.index * route_words_per_rank(rank_.shape);
+  MEGAMOE_INLINE uint64_t* identity_words(int peer, int source) const {
+    const int copy = call_.number() % 2 * rank_.shape.num_ranks;
+    return rank_.on(peer, rank_.layout.identities) + (copy + source) * Identity::kWords;
   }
 
   // Each word carries the stamp, so weight loads can start without a fence or a second flag.

@@ -7,21 +7,13 @@
 namespace megamoe {
 
 // A view of num_words() ints: for each source rank, the position in its sorted routes at which each
-// local expert begins, and at which the last one ends, and then its Identity.
+// local expert begins, and at which the last one ends.
 struct RouteTable {
   int* words;
   int words_per_rank;
   int first_routed;  // as in the TileTable, whose numbers for the experts admit() takes
 
-  MEGAMOE_INLINE static constexpr int num_offsets(const Shape& shape) { return shape.num_experts + shape.num_ranks; }
-  MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) {
-    return num_offsets(shape) + shape.num_ranks * Identity::kWords;
-  }
-
-  MEGAMOE_INLINE Identity identity(int source) const {
-    const int* at = words + (source + 1) * words_per_rank - Identity::kWords;
-    return bits_as<Identity>(Identity::Words{{at[0], at[1], at[2], at[3]}});
-  }
+  MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) { return shape.num_experts + shape.num_ranks; }
 
   MEGAMOE_INLINE int begin(int source, int expert) const { return words[source * words_per_rank + expert]; }
   MEGAMOE_INLINE int count(int source, int expert) const { return begin(source, expert + 1) - begin(source, expert); }
@@ -86,7 +78,7 @@ struct CallTables {
   MEGAMOE_INLINE int* sort_offsets() const { return words; }
   MEGAMOE_INLINE int* sort_cursors() const { return words + shape.num_experts + 1; }
   MEGAMOE_INLINE RouteTable routes() const {
-    return {sort_cursors() + shape.num_experts + 1, route_words_per_rank(shape), with_shared};
+    return {sort_cursors() + shape.num_experts + 1, shape.local_experts + 1, with_shared};
   }
   MEGAMOE_INLINE TileTable tiles() const {
     return {routes().words + RouteTable::num_words(shape), shape.local_experts + with_shared, with_shared};

@@ -18,6 +18,7 @@ class FusedWorker : Worker {
     receive_routing(call_.shared_rows());
     schedule_ =
         Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.shared_down.k);
+    if (worker == 0) protocol.finish_check(schedule_);
     const int head_rows = schedule_.head_rows;
     const auto play = [&](int role) {
       if (role == 1) return pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows);
@@ -70,7 +71,7 @@ class FusedWorker : Worker {
     // Ticket 0 exists even in a call with no items; its holder does what a call does once.
     drain(Queue::kGemms, greater(schedule_.num_items, 1), [&](int ticket) {
       if (ticket == 0 && call_.statistics) tables().tiles().add_counts_to(SoloTeam(), call_.statistics);
-      if (schedule_.num_items == 0) return protocol.finish_transfers(0, 0);
+      if (schedule_.num_items == 0) return;
       const auto [layer, item] = schedule_.item(tables().tiles(), ticket);
       protocol.await_operand(layer, item.tile.index, item.tile.num_rows, [] {});
       if (layer == Layer::kUp) {

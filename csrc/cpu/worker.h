@@ -63,7 +63,7 @@ class Worker {
 
   void receive_routing(int shared_rows = 0) {
     const bool complete = protocol.receive_route_offsets(tables().routes(), 0, 1);
-    protocol.check_identities(SoloTeam(), tables().routes());
+    protocol.check_identities(SoloTeam());
     tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles(), kMaxTileRows, shared_rows);
   }
 
@@ -101,7 +101,7 @@ class Worker {
       cursors[routing.id(slot)] += slot < begin;
     }
     exclusive_scan(SoloTeam(), offsets, shape.num_experts);
-    for (int word = 0; begin == 0 && word < RouteTable::num_offsets(shape); ++word)
+    for (int word = 0; begin == 0 && word < RouteTable::num_words(shape); ++word)
       protocol.send_route_offset(word, offsets);
     for (int slot = begin; slot < end; ++slot) {
       const int64_t id = routing.id(slot);

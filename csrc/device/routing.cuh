@@ -68,7 +68,7 @@ MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, cons
   }
   Team::sync();
 #pragma unroll 1
-  for (int word = threadIdx.x; begin == 0 && word < RouteTable::num_offsets(shape); word += Team::kThreads)
+  for (int word = threadIdx.x; begin == 0 && word < RouteTable::num_words(shape); word += Team::kThreads)
     protocol.send_route_offset(word, offsets);
   place_slots<Team::kThreads>(rank, routing, begin, end, tables);
 }

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   publish_long_rows<kWarps>(rank, protocol, call.inputs, input_state);
   const bool complete = __syncthreads_and(protocol.receive_route_offsets(tables.routes(), threadIdx.x, kThreads));
   if (warp_index() == 0) tables.routes().tile(warp, rank.shape, complete, table);
-  if (warp_index() == 1) protocol.check_identities(warp, tables.routes());
+  if (warp_index() == 1) protocol.check_identities(warp);
   __syncthreads();
 
   const uint32_t ticket = warp.first(drawn);

@@ -35,7 +35,6 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     if (warp_index() > gemm::kMathWarps) block.plan();
     const int helper = warp_index() - gemm::kMathWarps;
     if (helper >= 2) {
-      block.check_identities();
       if (helper == 2) {
         block.account_for_call();
         block.pull_tokens();

@@ -121,10 +121,7 @@ class FusedBlock {
   MEGAMOE_DEVICE void plan() const {
     constexpr int kPlanners = gemm::kWarpgroupThreads - kWarpThreads;
     const int thread = threadIdx.x - (gemm::kBlockThreads - kPlanners);
-    if (thread >= kPlanners - kWarpThreads) {
-      prefetch_bookkeeping();
-      if (ticket(Queue::kWorkers) == 0) protocol().send_identity(WarpTeam(), call_.claim);
-    }
+    if (thread >= kPlanners - kWarpThreads) prefetch_bookkeeping();
     record_(Activity::kAwaitRouting);
     if (!protocol().receive_route_offsets(tables().routes(), thread, kPlanners)) shared_.routing_lost = true;
     ptx::barrier_sync(gemm::kPlannerBarrier, kPlanners);
@@ -142,9 +139,6 @@ class FusedBlock {
     record_(Activity::kNone);
   }
 
-  // No result is pushed before one of these warps has restaged it.
-  MEGAMOE_DEVICE void check_identities() const { protocol().check_identities(WarpTeam(), tables().routes()); }
-
   MEGAMOE_DEVICE void load_operands() const {
     if (WarpTeam().lane() != 0) return;
     pipeline_.post_rehearsal(rehearsal());
@@ -160,8 +154,10 @@ class FusedBlock {
   // One block does what a call does once.
   MEGAMOE_DEVICE void account_for_call() const {
     if (ticket(Queue::kGemms) != 0) return;
+    protocol().send_identity(WarpTeam(), call_.claim);
     if (call_.statistics) tables().tiles().add_counts_to(WarpTeam(), call_.statistics);
-    if (WarpTeam().lane() == 0 && schedule().num_items == 0) protocol().finish_transfers(0, 0);
+    protocol().check_identities(WarpTeam());
+    if (WarpTeam().lane() == 0) protocol().finish_check(schedule());
     __syncwarp();
   }
 
