@@ -41,7 +41,7 @@ class Identity(NamedTuple):
         if self.placement is None:
             return inputs
         x, topk_idx, topk_weights = inputs
-        operands, physical = Operands(), torch.empty(topk_idx.shape, dtype=torch.int32, device=buffer.device)
+        operands, physical = Operands(), torch.empty(*topk_idx.shape, dtype=torch.int32, device=buffer.device)
         backend_for(buffer.device).place_experts(
             operands.routing(topk_idx, None, topk_idx.shape[0]),
             buffer.num_topk,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from megamoe._checks import FLOATS, Inputs, Pair, Tokens, check_dense, check_tensor, check_tokens, k_blocks_in
-from megamoe._memory import Output
+from megamoe._memory import Span, overlap_error, overlaps, span_of, spared
 from megamoe.buffer import SymmBuffer
 from megamoe.weights import WeightShape, check_packed, layer_shapes
 
@@ -41,15 +41,15 @@ def check_routing(topk_idx: torch.Tensor, topk_weights: torch.Tensor, num_tokens
 def check_staged_inputs(num_tokens: int, buffer: SymmBuffer) -> tuple[Pair, torch.Tensor, torch.Tensor]:
     """The buffer's own inputs, which a caller may have replaced where it meant to copy into them."""
     device, slots = buffer.device, ("capacity", buffer.num_topk)
-    for name, dtypes, shape in (
-        ("x", (torch.float8_e4m3fn,), ("capacity", buffer.hidden)),
-        ("x_sf", (torch.int32, torch.float32), ("capacity", k_blocks_in(buffer.hidden))),
-        ("topk_idx", (torch.int64, torch.int32), slots),
-        ("topk_weights", FLOATS, slots),
+    for name, tensor, dtypes, shape in (
+        ("buffer.x", buffer.x, (torch.float8_e4m3fn,), ("capacity", buffer.hidden)),
+        ("buffer.x_sf", buffer.x_sf, (torch.int32, torch.float32), ("capacity", k_blocks_in(buffer.hidden))),
+        ("buffer.topk_idx", buffer.topk_idx, (torch.int64, torch.int32), slots),
+        ("buffer.topk_weights", buffer.topk_weights, FLOATS, slots),
     ):
-        rows = check_tensor(f"buffer.{name}", getattr(buffer, name), dtypes, shape, device).shape[0]
+        rows = check_tensor(name, tensor, dtypes, shape, device).shape[0]
         if rows < num_tokens:
-            raise ValueError(f"buffer.{name} has {rows} rows but y has {num_tokens}; copy into it, do not replace it")
+            raise ValueError(f"{name} has {rows} rows but y has {num_tokens}; copy into it, do not replace it")
     return (buffer.x, buffer.x_sf), buffer.topk_idx, buffer.topk_weights
 
 
@@ -59,7 +59,7 @@ def check_output(name: str, y: torch.Tensor, num_tokens: int | str, buffer: Symm
 
 def make_output(out: torch.Tensor | None, num_tokens: int, buffer: SymmBuffer) -> torch.Tensor:
     if out is None:
-        return torch.empty((num_tokens, buffer.hidden), dtype=torch.bfloat16, device=buffer.device)
+        return torch.empty(num_tokens, buffer.hidden, dtype=torch.bfloat16, device=buffer.device)
     check_output("out", out, num_tokens, buffer)
     return out
 
@@ -134,12 +134,22 @@ class LayerWeights(NamedTuple):
         check_biases(l1_bias, l2_bias, buffer)
         return None if shared_l1 is None and shared_l2 is None else check_shared_weights(shared_l1, shared_l2, buffer)
 
+    def spans(self) -> list[Span]:
+        """Of the packed weights."""
+        return [span_of(part) for pair in (self.l1, self.l2, self.shared_l1, self.shared_l2) for part in pair or ()]
 
-def clear_of(output: Output, inputs: Inputs, weights: LayerWeights, statistics: torch.Tensor | None) -> Inputs:
-    """For a caller's own output: inputs that it does not overlap."""
-    l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
-    layer = *l1, *l2, l1_bias, l2_bias, *(shared_l1 or ()), *(shared_l2 or ()), statistics
-    output.refuse("the layer's weights or statistics", *layer)
+
+def clear_of(
+    name: str, y: torch.Tensor, inputs: Inputs, weights: LayerWeights, spans: list[Span], counts: torch.Tensor | None
+) -> Inputs:
+    """For a caller's own output: inputs that it does not overlap. `spans` are the weights'."""
+    first, last = output = span_of(y)
+    for start, end in spans:
+        if start < last and end > first:
+            raise overlap_error(name, "the layer's weights")
+    for tensor in (weights.l1_bias, weights.l2_bias, counts):
+        if tensor is not None and overlaps(output, tensor):
+            raise overlap_error(name, "the layer's biases or statistics")
     x, topk_idx, topk_weights = inputs
-    x = output.spare_rows(x) if isinstance(x, torch.Tensor) else (output.spare(x[0]), output.spare(x[1]))
-    return x, output.spare(topk_idx), output.spare(topk_weights)
+    x = spared(output, x, True) if isinstance(x, torch.Tensor) else (spared(output, x[0]), spared(output, x[1]))
+    return x, spared(output, topk_idx), spared(output, topk_weights)

@@ -74,28 +74,28 @@ def awaiting_collectives(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-class Output:
-    """The bytes that a call writes. Strided inputs never count as overlapping, since they are copied first anyway."""
+Span = tuple[int, int]  # a first address, and the one past the last
 
-    __slots__ = "_end", "_name", "_start"
 
-    def __init__(self, name: str, tensor: torch.Tensor) -> None:
-        self._name, self._start = name, tensor.data_ptr()
-        self._end = self._start + tensor.nbytes
+def span_of(tensor: torch.Tensor) -> Span:
+    start = tensor.data_ptr()
+    return start, start + tensor.nbytes
 
-    def _overlaps(self, tensor: torch.Tensor) -> bool:
-        start = tensor.data_ptr()
-        return start < self._end and start + tensor.nbytes > self._start and tensor.is_contiguous()
 
-    def spare(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor, or a copy if the call would write over it."""
-        return tensor.clone() if self._overlaps(tensor) else tensor
+def overlaps(output: Span, tensor: torch.Tensor | None) -> bool:
+    """Never for a strided tensor, which is copied before the call anyway."""
+    if tensor is None:
+        return False
+    start = tensor.data_ptr()
+    return start < output[1] and start + tensor.nbytes > output[0] and tensor.is_contiguous()
 
-    def spare_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """For rows of the output's shape, each of which is read before its own result is written."""
-        return rows if rows.data_ptr() == self._start else self.spare(rows)
 
-    def refuse(self, what: str, *tensors: torch.Tensor | None) -> None:
-        for tensor in tensors:
-            if tensor is not None and self._overlaps(tensor):
-                raise ValueError(f"{self._name} overlaps {what}, which the call would destroy; give it other memory")
+def spared(output: Span, tensor: torch.Tensor, may_be_output: bool = False) -> torch.Tensor:
+    """The tensor, or a copy if the call would write over it. Rows that are read before their own result may be."""
+    if overlaps(output, tensor) and not (may_be_output and tensor.data_ptr() == output[0]):
+        return tensor.clone()
+    return tensor
+
+
+def overlap_error(name: str, what: str) -> ValueError:
+    return ValueError(f"{name} overlaps {what}, which the call would destroy; give it other memory")

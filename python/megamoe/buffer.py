@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -83,6 +83,7 @@ class SymmBuffer:
         self.num_sms = num_sms
         self.timeline = _native.Timeline(0, 0)  # Off, except within record_timeline.
         self.num_layers = 0  # MegaMoEs made on it with no tag
+        self.checked_weights: dict[object, Any] = {}  # for _kernel_weights.py
         self._takes_turns = False
 
         self.number = next(_numbers)

@@ -7,6 +7,7 @@ from megamoe._activation import ActivationOptions, make_activation
 from megamoe._checks import Inputs, Pair, Tokens, check_choice, check_pair, check_tensor
 from megamoe._gradients import refuse_gradient
 from megamoe._identity import Identity
+from megamoe._kernel_weights import kernel_weights
 from megamoe._layer_checks import (
     LayerWeights,
     check_buffer,
@@ -18,7 +19,7 @@ from megamoe._layer_checks import (
     clear_of,
     make_output,
 )
-from megamoe._memory import Output, awaiting_collectives
+from megamoe._memory import awaiting_collectives
 from megamoe._operands import Operands, optional_address
 from megamoe._tracing import is_watched
 from megamoe.buffer import SymmBuffer, buffer_numbered
@@ -238,22 +239,20 @@ def _launch(
     identity: Identity,
 ) -> None:
     """`y` has a name if it is the caller's."""
-    shared_shapes = weights.check(buffer)
+    (up, down), shared, spans = kernel_weights(weights, buffer)
     check_statistics(statistics, buffer)
     claim = identity.claim(buffer)
     if name_of_y:
-        inputs = clear_of(Output(name_of_y, y), inputs, weights, statistics)
+        inputs = clear_of(name_of_y, y, inputs, weights, spans, statistics)
     inputs = identity.place(inputs, buffer)
     if isinstance(buffer, CollectiveBuffer):
         return _exchange(y, first_tokens(inputs, len(y)), weights, buffer, statistics, activation, claim)
     x, topk_idx, topk_weights = inputs
-    l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
     operands = Operands()
-    up = native_weights(l1, buffer.weight_shapes[0], operands.bias(l1_bias))
-    down = native_weights(l2, buffer.weight_shapes[1], operands.bias(l2_bias))
-    shared = None
-    if shared_shapes and shared_l1 and shared_l2:
-        shared = native_weights(shared_l1, shared_shapes[0]), native_weights(shared_l2, shared_shapes[1])
+    if weights.l1_bias is not None:
+        up = native_weights(weights.l1, buffer.weight_shapes[0], operands.bias(weights.l1_bias))
+    if weights.l2_bias is not None:
+        down = native_weights(weights.l2, buffer.weight_shapes[1], operands.bias(weights.l2_bias))
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
     rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared, claim
     buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))

@@ -19,6 +19,8 @@ from megamoe.fused import call_layer
 from megamoe.placement import Placement, check_placement, propose_placement
 from megamoe.weights import ENCODINGS, PROJECTIONS, encoding_of, layer_shapes, prepare_replacement
 
+_PAIRS = [(f"{name}_blocks", f"{name}_row_scales") for name in _module_state.PACKED]
+
 
 class MegaMoE(torch.nn.Module):
     """Holds this rank's packed experts, without copying them. Any number of layers may share `buffer`.
@@ -152,16 +154,19 @@ class MegaMoE(torch.nn.Module):
         self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """`megamoe.moe` with this layer's experts. Every rank must call, also with no tokens."""
-        shared = self.shared_l1_weights, self.shared_l2_weights
         is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
         tag, ordinal = self._symbols if is_compiled else (self._tag, self._ordinal)
+        own: dict[str, Any] = (
+            self._buffers | self._parameters
+        )  # As attributes, they would take a fifth of the call's time.
+        pairs: list[Any] = [None if own[blocks] is None else (own[blocks], own[scales]) for blocks, scales in _PAIRS]
         return call_layer(
             (x, topk_idx, topk_weights),
-            LayerWeights(self.l1_weights, self.l2_weights, self.l1_bias, self.l2_bias, *shared),
+            LayerWeights(pairs[0], pairs[1], own["l1_bias"], own["l2_bias"], pairs[2], pairs[3]),
             self.buffer,
-            self.recv_stats,
+            own["recv_stats"],
             (self.activation, self.activation_clamp, self.fast_math, self.activation_alpha, self.activation_beta),
-            Identity(tag, ordinal, self.slots, self.placement, self.num_logical_experts),
+            Identity(tag, ordinal, own["slots"], own["placement"], self.num_logical_experts),
             out,
         )
 

@@ -36,7 +36,7 @@ from megamoe._layer_checks import (
     clear_of,
     make_output,
 )
-from megamoe._memory import Output, awaiting_collectives
+from megamoe._memory import awaiting_collectives, overlap_error, overlaps, span_of, spared
 from megamoe._native import ROW_ALIGNMENT
 from megamoe._operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer
@@ -151,8 +151,11 @@ def grouped_gemm(
             bias_factors = torch.nn.functional.pad(bias_factors, (0, missing))
     if out is None:
         out = torch.empty((tokens.num_rows, shape.rows), dtype=torch.bfloat16, device=device)
-    check_dense("out", check_tensor("out", out, [torch.bfloat16], (tokens.num_rows, shape.rows), device))
-    Output("out", out).refuse("an input", tokens.codes, tokens.scales, *weights, rows_per_expert, bias, bias_factors)
+    else:
+        check_dense("out", check_tensor("out", out, [torch.bfloat16], (tokens.num_rows, shape.rows), device))
+        inputs = tokens.codes, tokens.scales, *weights, rows_per_expert, bias, bias_factors
+        if any(overlaps(span_of(out), tensor) for tensor in inputs):
+            raise overlap_error("out", "an input")
     operands = Operands()
     backend_for(device).gemm(
         tokens=tokens.native(),
@@ -274,9 +277,11 @@ def combine(
         check_tensor("shared_rows", shared_rows, [torch.bfloat16], (len(topk_idx), buffer.hidden), device)
     y = make_output(out, len(topk_idx), buffer)
     if out is not None:
-        output = Output("out", out)
-        output.refuse("dispatched", dispatched.homes, dispatched.rows_per_expert)
-        topk_idx, shared_rows = output.spare(topk_idx), None if shared_rows is None else output.spare_rows(shared_rows)
+        output = span_of(out)
+        if overlaps(output, dispatched.homes) or overlaps(output, dispatched.rows_per_expert):
+            raise overlap_error("out", "dispatched")
+        rows, topk_idx = spared(output, rows), spared(output, topk_idx)
+        shared_rows = None if shared_rows is None else spared(output, shared_rows, may_be_output=True)
     operands = Operands()
     buffer.run(
         lambda backend, rank: backend.combine(
@@ -325,7 +330,7 @@ def moe(
     claim = Identity(tag).claim(buffer)
     own: Inputs = x, topk_idx, topk_weights
     if out is not None:
-        own = clear_of(Output("out", out), own, weights, cumulative_local_expert_recv_stats)
+        own = clear_of("out", out, own, weights, weights.spans(), cumulative_local_expert_recv_stats)
     run_shared = partial(shared_rows_of, own[0], weights, function, buffer.num_sms)
 
     def run_experts(
