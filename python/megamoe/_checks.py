@@ -110,7 +110,7 @@ def check_tokens(name: str, x: Tokens, width: int | str, device: torch.device | 
     values, scales = check_pair(name, x, "pass a BF16 tensor, or the result of megamoe.quantize_fp8")
     check_tensor(f"{name}[0]", values, [torch.float8_e4m3fn], ("tokens", width), device)
     blocks = k_blocks_in(values.shape[1])
-    check_tensor(f"{name}[1]", scales, [torch.int32, torch.float32], (len(values), blocks), values.device)
+    check_tensor(f"{name}[1]", scales, [torch.int32, torch.float32], (values.shape[0], blocks), values.device)
     return values
 
 

@@ -92,9 +92,10 @@ def overlaps(output: Span, tensor: torch.Tensor | None) -> bool:
 
 def spared(output: Span, tensor: torch.Tensor, may_be_output: bool = False) -> torch.Tensor:
     """The tensor, or a copy if the call would write over it. Rows that are read before their own result may be."""
-    if overlaps(output, tensor) and not (may_be_output and tensor.data_ptr() == output[0]):
-        return tensor.clone()
-    return tensor
+    start = tensor.data_ptr()
+    if start >= output[1] or start + tensor.nbytes <= output[0] or (may_be_output and start == output[0]):
+        return tensor
+    return tensor.clone()
 
 
 def overlap_error(name: str, what: str) -> ValueError:

@@ -3,7 +3,7 @@
 import torch
 
 from megamoe import _native
-from megamoe._checks import ALIGNMENT_BYTES, Tokens, is_dense
+from megamoe._checks import ALIGNMENT_BYTES, Tokens
 
 
 class Operands:
@@ -13,10 +13,11 @@ class Operands:
         self._copies: list[torch.Tensor] = []
 
     def address(self, tensor: torch.Tensor, dtype: torch.dtype | None = None, alignment: int = ALIGNMENT_BYTES) -> int:
-        if not is_dense(tensor, alignment) or (dtype is not None and tensor.dtype != dtype):
-            tensor = tensor.detach().to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
-            self._copies.append(tensor)
-        return tensor.data_ptr()
+        address = tensor.data_ptr()
+        if address % alignment == 0 and tensor.is_contiguous() and (dtype is None or tensor.dtype == dtype):
+            return address
+        self._copies.append(tensor.detach().to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format))
+        return self._copies[-1].data_ptr()
 
     def words(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
         """For tensors that the kernels read an element at a time, which need no more alignment than they have."""

@@ -212,9 +212,9 @@ def fp8_fp4_mega_moe(
     """Runs the layer on the first len(y) rows of the buffer's x, x_sf, topk_idx and topk_weights, into y."""
     check_buffer(buffer)
     check_output("y", y, "tokens", buffer)
-    check_capacity("y", y.shape[0], buffer)
+    check_capacity("y", num_tokens := y.shape[0], buffer)
     check_choice("recipe", tuple(recipe) if isinstance(recipe, list) else recipe, [(1, 1, 32)])
-    inputs = check_staged_inputs(y.shape[0], buffer)
+    inputs = check_staged_inputs(num_tokens, buffer)
     statistics = cumulative_local_expert_recv_stats
     _launch(
         y,
