@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import megamoe
 import pytest
 import torch
 import torch.distributed as dist
@@ -38,6 +39,18 @@ def default_device(device, monkeypatch):
 @pytest.mark.parametrize(("page", "count"), [("api.md", 3), ("deep_gemm.md", 1)])
 def test_the_snippets(default_device, page, count):
     exec(snippets_of(page, count), {})
+
+
+def save_and_load_as_documented(rank, folder):
+    layer = Layer(torch.device("cpu"))
+    model = layer.module(layer.buffer(4, dist.group.WORLD))
+    exec(snippets_of("pytorch.md", 1), {"folder": folder / "saved", "megamoe": megamoe, "model": model})
+    inputs = layer.inputs(4)
+    assert torch.equal(model(*inputs), layer.expected(inputs))
+
+
+def test_the_distributed_checkpoint_snippet(tmp_path):
+    assert exit_codes(save_and_load_as_documented, 2, tmp_path, tmp_path) == [0, 0]
 
 
 def follow_the_engine_guide(rank, folder):
