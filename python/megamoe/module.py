@@ -154,8 +154,7 @@ class MegaMoE(torch.nn.Module):
         self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """`megamoe.moe` with this layer's experts. Every rank must call, also with no tokens."""
-        is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-        tag, ordinal = self._symbols if is_compiled else (self._tag, self._ordinal)
+        tag, ordinal = self._symbols if torch.compiler.is_dynamo_compiling() else (self._tag, self._ordinal)
         own: dict[str, Any] = (
             self._buffers | self._parameters
         )  # As attributes, they would take a fifth of the call's time.
