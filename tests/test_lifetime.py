@@ -88,8 +88,14 @@ def test_memory_outlives_a_call_in_flight(device, ending):
     if ending == "destroy":
         ranks.buffers[0].destroy()
     else:
+        memory = weakref.ref(ranks.buffers[0].native())
         ranks.buffers.clear()
         caller.join()  # On the CPU it is the call that holds the buffer.
+        if device.type == "cuda":  # Beside other threads, the wait is left for the next buffer that waits anyway.
+            assert memory() is not None
+            latecomer.join()
+            second.check()
+        assert memory() is None
     assert began.is_set()
     assert_same_bits(outputs[0], expected)
     latecomer.join()

@@ -74,16 +74,16 @@ struct BufferLayout {
   using Scratch = Region<T, Space::kScratch>;
 
   // The small regions come first, so that a call can prefetch them together.
-  Symmetric<uint64_t> route_offsets;  // [call parity][source rank][local expert + 1], written by peers
-  Symmetric<uint64_t> identities;     // [call parity][source rank][word], written by peers
-  Symmetric<uint32_t> ready_flags;    // [peer], written by peers
-  Symmetric<uint32_t> done_flags;     // [peer], written by peers
-  Symmetric<uint32_t> quitter;        // 1 + a rank that gave up a wait, written by peers
-  Symmetric<uint64_t> greetings;      // [peer], written by peers at set-up
-  Symmetric<float> outbox_scales;     // read by peers
-  Symmetric<Route> routes;            // read by peers
-  Symmetric<Fp8> outbox;              // [token][padded H], K permuted, read by peers
-  Symmetric<Bf16> results;            // [slot][H], written by peers
+  // Written by peers: [call parity][source rank][local expert + 1], then identities, [call parity][source rank][word].
+  Symmetric<uint64_t> route_offsets;
+  Symmetric<uint32_t> ready_flags;  // [peer], written by peers
+  Symmetric<uint32_t> done_flags;   // [peer], written by peers
+  Symmetric<uint32_t> quitter;      // 1 + a rank that gave up a wait, written by peers
+  Symmetric<uint64_t> greetings;    // [peer], written by peers at set-up
+  Symmetric<float> outbox_scales;   // read by peers
+  Symmetric<Route> routes;          // read by peers
+  Symmetric<Fp8> outbox;            // [token][padded H], K permuted, read by peers
+  Symmetric<Bf16> results;          // [slot][H], written by peers
   // Filled by the caller of fp8_fp4_mega_moe.
   Symmetric<Fp8> x;
   Symmetric<uint32_t> x_sf;
@@ -121,8 +121,7 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
   Arena<Space::kScratch> scratch;
   const size_t rows = ring_rows + kMaxTileRows, hidden = padded_k(s.hidden);
   const size_t intermediate = padded_k(s.widest_intermediate);
-  return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1),
-          .identities = symmetric.take<uint64_t>(2 * s.num_ranks, Identity::kWords),
+  return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1 + Identity::kWords),
           .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
           .quitter = symmetric.take<uint32_t>(1),

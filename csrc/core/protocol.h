@@ -226,7 +226,8 @@ class Protocol {
 
   MEGAMOE_INLINE uint64_t* identity_words(int peer, int source) const {
     const int copy = call_.number() % 2 * rank_.shape.num_ranks;
-    return rank_.on(peer, rank_.layout.identities) + (copy + source) * Identity::kWords;
+    const int first = 2 * RouteTable::num_words(rank_.shape);
+    return rank_.on(peer, rank_.layout.route_offsets) + first + (copy + source) * Identity::kWords;
   }
 
   // Each word carries the stamp, so weight loads can start without a fence or a second flag.

@@ -27,6 +27,7 @@ class Watchdog {
   MEGAMOE_INLINE bool wait(WaitSite site, uint32_t expected, Look look) const {
     constexpr uint32_t kPollsPerGlance = 32;
     uint64_t deadline = 0;
+    int quitter = -1;
     MEGAMOE_ROLLED
     for (uint32_t polls = 1;; ++polls) {
       const Sight sight = look();
@@ -40,8 +41,9 @@ class Watchdog {
       const bool is_remote = expects_stamp(site) && sight.peer != rank_.index;
       if (deadline == 0) deadline = Memory::now_ns() + limit_ns(site, is_remote);
       Cause cause = Memory::now_ns() < deadline ? Cause::kNone : Cause::kTimeout;
-      const int quitter = is_remote ? int(Memory::load_relaxed(quitter_word(rank_.index))) - 1 : -1;
+      // It counts from the next review, since what the quitter sent before may have come after this look.
       if (quitter >= 0) cause = Cause::kPeerGaveUp;
+      if (is_remote) quitter = int(Memory::load_relaxed(quitter_word(rank_.index))) - 1;
       if (is_remote && Memory::load_relaxed(&rank_.status->cancelled)) cause = Cause::kCancelled;
       if (is_remote && Stamp{expected}.clashes_with({sight.seen})) cause = Cause::kOtherKindOfCall;
       if (cause == Cause::kNone) continue;

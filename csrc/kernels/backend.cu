@@ -38,9 +38,6 @@ void preload_once(int device, const KernelSet& kernels) {
   loaded.insert({device, &kernels});
 }
 
-// A kernel that starts early sets itself up while the one before it ends, and must call ptx::await_earlier_kernels().
-enum class Start { kInTurn, kEarly };
-
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, cudaStream_t stream, const KernelSet& kernels, int shared_bytes_limit)
@@ -61,12 +58,12 @@ class CudaBackend final : public Backend {
   }
   void greet(const Rank& rank, const GreetCall& call) const override { run(rank, call); }
   void fused(const Rank& rank, const FusedCall& call) const override {
-    run_build(kernels_.fused, features_of(call), rank.num_workers, Start::kEarly, rank, call);
+    run_build(kernels_.fused, features_of(call), rank.num_workers, rank, call);
   }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }
   void stage(const StageCall& call) const override { run(call); }
   void gemm(const GemmCall& call) const override {
-    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, Start::kInTurn, call);
+    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, call);
   }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
@@ -88,21 +85,14 @@ class CudaBackend final : public Backend {
   }
 
   template <class... Arguments>
-  void run_build(const std::vector<BuiltKernel<Arguments...>>& builds, Features needed, int num_blocks, Start start,
+  void run_build(const std::vector<BuiltKernel<Arguments...>>& builds, Features needed, int num_blocks,
                  const Arguments&... arguments) const {
     const auto build = std::ranges::find_if(builds, [&](const auto& b) { return (needed & ~b.features) == 0; });
     if (build == builds.end())
       throw std::logic_error("megamoe has no kernel with features " + std::to_string(needed) + "; please report this");
-    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{dim3(num_blocks),
-                                    dim3(build->num_threads),
-                                    size_t(shared_bytes_),
-                                    stream_,
-                                    &early,
-                                    start == Start::kEarly && !getenv("NO_PDL")};
     const DeviceGuard guard(device_);
-    check(cudaLaunchKernelEx(&config, build->function, arguments...), "launch a kernel");
+    build->function<<<num_blocks, build->num_threads, shared_bytes_, stream_>>>(arguments...);
+    check(cudaGetLastError(), "launch a kernel");
   }
 
   int device_;

@@ -34,7 +34,6 @@ class FusedBlock {
 
   // All threads. The first ticket of the queues that every block uses is drawn here, so that the round trips overlap.
   MEGAMOE_DEVICE void enter() const {
-    ptx::await_earlier_kernels();
     record_.start();
     if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kHeadPulls))
       ticket(Queue(WarpTeam().lane())) = DeviceProtocol::draw(rank_, Queue(WarpTeam().lane()));

@@ -12,9 +12,6 @@ MEGAMOE_DEVICE void barrier_sync(int id, int num_threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
 }
 
-// Until this returns, the stream's earlier kernels may still be reading and writing global memory.
-MEGAMOE_DEVICE void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
 MEGAMOE_DEVICE void mbarrier_init(uint32_t barrier, int num_arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(num_arrivals) : "memory");
 }

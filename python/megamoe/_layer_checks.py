@@ -40,6 +40,9 @@ def check_routing(topk_idx: torch.Tensor, topk_weights: torch.Tensor, num_tokens
 
 def check_staged_inputs(num_tokens: int, buffer: SymmBuffer) -> tuple[Pair, torch.Tensor, torch.Tensor]:
     """The buffer's own inputs, which a caller may have replaced where it meant to copy into them."""
+    inputs = (buffer.x, buffer.x_sf), buffer.topk_idx, buffer.topk_weights
+    if buffer.has_own_inputs():
+        return inputs
     device, slots = buffer.device, ("capacity", buffer.num_topk)
     for name, tensor, dtypes, shape in (
         ("buffer.x", buffer.x, (torch.float8_e4m3fn,), ("capacity", buffer.hidden)),
@@ -50,7 +53,7 @@ def check_staged_inputs(num_tokens: int, buffer: SymmBuffer) -> tuple[Pair, torc
         rows = check_tensor(name, tensor, dtypes, shape, device).shape[0]
         if rows < num_tokens:
             raise ValueError(f"{name} has {rows} rows but y has {num_tokens}; copy into it, do not replace it")
-    return (buffer.x, buffer.x_sf), buffer.topk_idx, buffer.topk_weights
+    return inputs
 
 
 def check_output(name: str, y: torch.Tensor, num_tokens: int | str, buffer: SymmBuffer) -> None:

@@ -25,6 +25,8 @@ def has_memory(tensor: torch.Tensor) -> bool:
             return not tensor.numel()
     except RuntimeError:  # It is sparse, or stands for other tensors.
         return False
+    if storage.nbytes() == tensor.nbytes:
+        return True
     if tensor.is_contiguous():
         return storage.nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes or not tensor.numel()
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,9 +1,15 @@
 """Turns checked tensors into the addresses that the native module takes."""
 
+import functools
+
 import torch
 
 from megamoe import _native
 from megamoe._checks import ALIGNMENT_BYTES, Tokens
+
+# Making a native object takes longer than finding it, and the allocator hands out the same addresses again.
+_token_rows = functools.lru_cache(maxsize=1024)(_native.TokenRows)
+_routing = functools.lru_cache(maxsize=1024)(_native.Routing)
 
 
 class Operands:
@@ -32,14 +38,14 @@ class Operands:
 
     def tokens(self, x: Tokens) -> _native.TokenRows:
         if isinstance(x, torch.Tensor):
-            return _native.TokenRows(self.address(x), 0, _native.TokenFormat.BF16, x.shape[1])
+            return _token_rows(self.address(x), 0, _native.TokenFormat.BF16, x.shape[1])
         values, scales = x
         kind = _native.TokenFormat.FP8_FP32 if scales.dtype == torch.float32 else _native.TokenFormat.FP8_UE8M0
-        return _native.TokenRows(self.address(values), self.words(scales), kind, values.shape[1])
+        return _token_rows(self.address(values), self.words(scales), kind, values.shape[1])
 
     def routing(self, topk_idx: torch.Tensor, topk_weights: torch.Tensor | None, num_tokens: int) -> _native.Routing:
         weights = 0 if topk_weights is None else self.words(topk_weights, torch.float32)
-        return _native.Routing(self.words(topk_idx), topk_idx.dtype == torch.int64, weights, num_tokens)
+        return _routing(self.words(topk_idx), topk_idx.dtype == torch.int64, weights, num_tokens)
 
     def grouping(self, rows_per_expert: torch.Tensor, max_rows: int) -> _native.Grouping:
         return _native.Grouping(self.words(rows_per_expert), len(rows_per_expert), max_rows)

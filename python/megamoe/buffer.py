@@ -107,6 +107,19 @@ class SymmBuffer:
         self.x_sf = view(layout.x_sf, SCALE_FORMATS[self.x_sf_format], k_blocks_in(self.hidden))
         self.topk_idx = view(layout.topk_idx, torch.int64, self.num_topk)
         self.topk_weights = view(layout.topk_weights, torch.float32, self.num_topk)
+        self._first_inputs = self._describe_inputs()
+
+    def _describe_inputs(self) -> list[tuple[int, torch.Size, torch.dtype]]:
+        return [
+            (each.data_ptr(), each.shape, each.dtype) for each in (self.x, self.x_sf, self.topk_idx, self.topk_weights)
+        ]
+
+    def has_own_inputs(self) -> bool:
+        """Whether `x` and the others are still as they were made, and so need no checks."""
+        try:
+            return self._describe_inputs() == self._first_inputs
+        except (AttributeError, RuntimeError):  # One is no longer a plain tensor.
+            return False
 
     def native(self) -> _native.Rank:
         """The handle for a call. Raises if the buffer is destroyed, or a call is known to have failed."""
