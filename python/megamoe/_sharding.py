@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from megamoe.module import MegaMoE
 
 _SHARDED = ("l1_blocks", "l1_row_scales", "l2_blocks", "l2_row_scales", "l1_bias", "l2_bias")
+_PARTS = "layer_with_"
 _OPTIONAL = {"l1_bias": "l1_bias", "l2_bias": "l2_bias", "placement": "placement", "shared_l1_blocks": "shared_expert"}
 
 
@@ -29,7 +30,7 @@ def sharded_state_dict(model: torch.nn.Module, process_group: dist.ProcessGroup 
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module, not its state")
     state = model.state_dict()
-    layers = {prefix: layer for prefix, layer in _layers_of(model)}
+    layers = dict(_layers_of(model))
     if layers and not all(prefix + "slots" in state for prefix in layers):
         raise ValueError("model is a wrapper that renames its state; pass the module that it wraps")
     if dist.is_initialized():
@@ -47,7 +48,7 @@ def sharded_state_dict(model: torch.nn.Module, process_group: dist.ProcessGroup 
 def _parts_key(layer: "MegaMoE") -> str:
     """A load skips what the target has no key for. With the parts in a key's name, it fails instead."""
     parts = [word for name, word in _OPTIONAL.items() if getattr(layer, name) is not None]
-    return "layer_with_" + ("_and_".join(parts) or "routed_experts_only")
+    return _PARTS + ("_and_".join(parts) or "routed_experts_only")
 
 
 def _layers_of(model: torch.nn.Module) -> Iterator[tuple[str, "MegaMoE"]]:
@@ -73,10 +74,12 @@ def _compare_placements(layers: dict[str, "MegaMoE"], group: dist.ProcessGroup |
 
 def unshard(layer: "MegaMoE", state: dict[str, Any], prefix: str) -> None:
     """Turns a layer's part of a sharded state into this rank's own. Any other state is left alone."""
+    mark = next((key for key in state if key.startswith(prefix + _PARTS)), None)
+    if mark is None:
+        return
     from torch.distributed.tensor import DTensor
 
-    if state.pop(prefix + _parts_key(layer), None) is None:
-        return
+    del state[mark]
     for key in (prefix + name for name in _SHARDED if prefix + name in state):
         if isinstance(state[key], DTensor):
             state[key] = state[key].to_local()

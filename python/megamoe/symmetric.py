@@ -32,7 +32,7 @@ class SymmetricMemory:
 def backend_of(group: dist.ProcessGroup, device_type: str) -> str | None:
     """What moves the group's tensors of that kind. `get_backend` cannot say, unless the group was given just one."""
     pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
-    return {kind: backend for kind, backend in pairs}.get(device_type)
+    return dict(pairs).get(device_type)
 
 
 def gather(group: dist.ProcessGroup | None, value: T, device: torch.device | None = None) -> list[T]:

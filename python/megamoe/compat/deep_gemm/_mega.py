@@ -57,7 +57,8 @@ class _StandsForBuffer(type):
 
     def __call__(cls, *arguments: Any, **options: Any) -> megamoe.SymmBuffer:
         if "config" in options or (arguments and isinstance(arguments[0], BufferConfig)):
-            return megamoe.SymmBuffer(*arguments, **options)
+            made: megamoe.SymmBuffer = super().__call__(*arguments, **options)
+            return made
         positions = "num_shared_experts", "mma_type", "activation", "base"
         if len(arguments) > 6 + len(positions):
             raise TypeError(f"SymmBuffer got {len(arguments)} positional arguments; pass the later ones by name")
