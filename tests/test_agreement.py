@@ -53,6 +53,17 @@ def test_layers_need_no_tag_to_be_told_apart(device):
         assert_all_fail(ranks, lambda buffer: modules[buffer.rank][buffer.rank](*inputs), "MegaMoE number 2 of those")
 
 
+def test_tags_let_ranks_make_their_layers_in_any_order(device):
+    layer = Layer(device)
+    inputs = layer.inputs(4)
+    with layer.ranks(2, 4) as ranks:
+        modules = [[layer.module(buffer) for _ in range(2)][buffer.rank] for buffer in ranks.buffers]
+        for module in modules:
+            module.tag = 3
+        for y in ranks.run(lambda buffer: modules[buffer.rank](*inputs)):
+            assert_same_bits(y, layer.expected(inputs))
+
+
 def test_a_layer_that_only_one_rank_made_confuses_nothing(device):
     layer = Layer(device)
     inputs = layer.inputs(4)

@@ -67,8 +67,7 @@ def test_layers_with_different_tags_share_one_compiled_graph():
     layer, counter = Layer(torch.device("cpu")), CompileCounter()
     inputs = layer.inputs(8)
     with layer.buffer(8) as buffer:
-        for tag in (0, 0, 0, 1, 2**61, -5):
-            module = layer.module(buffer)
-            module.tag = tag
+        for tag in (None, None, None, 1, 2**61, -5):
+            module = megamoe.MegaMoE(buffer, layer.l1, layer.l2, **layer.options, tag=tag)
             assert_same_bits(torch.compile(module, backend=counter, fullgraph=True)(*inputs), layer.expected(inputs))
     assert counter.frame_count == 1

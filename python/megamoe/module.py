@@ -73,8 +73,8 @@ class MegaMoE(torch.nn.Module):
         make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
         check_choice("encoding", encoding, ENCODINGS)
         experts = None if placement is None else check_placement(placement, buffer.num_experts)
-        self.buffer, self._ordinal = buffer, buffer.num_layers + 1 if tag is None else 0
-        self.tag = 0 if tag is None else tag
+        self.buffer = buffer
+        self._identify(0 if tag is None else tag, buffer.num_layers + 1 if tag is None else 0)
         self.activation, self.activation_clamp, self.fast_math = activation, activation_clamp, fast_math
         self.activation_alpha, self.activation_beta = activation_alpha, activation_beta
         self.num_logical_experts = buffer.num_experts if experts is None else max(experts) + 1
@@ -117,7 +117,10 @@ class MegaMoE(torch.nn.Module):
 
     @tag.setter
     def tag(self, tag: int) -> None:
-        self._tag = check_tag(tag)
+        self._identify(tag, ordinal=0)
+
+    def _identify(self, tag: int, ordinal: int) -> None:
+        self._tag, self._ordinal = check_tag(tag), ordinal
         # With plain ints, torch.compile would make a graph for each layer.
         self._symbols = DynamicInt(self._tag), DynamicInt(self._ordinal)
 
