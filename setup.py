@@ -1,6 +1,7 @@
 """Builds megamoe._native with CMake. Everything else is in pyproject.toml."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,30 +9,30 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+ROOT = Path(__file__).resolve().parent
+
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         module = Path(self.get_ext_fullpath(ext.name)).resolve()
-        build_dir = Path(self.build_temp).resolve()
-        # --fresh, because pip puts the build tools in a new temporary folder each time.
-        configure = [
-            "cmake",
-            "--fresh",
-            "-G",
-            "Ninja",
-            "-S",
-            str(Path(__file__).resolve().parent),
-            "-B",
-            str(build_dir),
-        ]
+        # A developer's build is kept, so that an edit recompiles only what depends on it.
+        build_dir = ROOT / "build/editable" if self.editable_mode else Path(self.build_temp).resolve()
         options = {
             "Python_EXECUTABLE": sys.executable,
-            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": module.parent,
             "MEGAMOE_CUDA": os.environ.get("MEGAMOE_CUDA", "AUTO").upper(),
             "MEGAMOE_ARCHITECTURES": os.environ.get("MEGAMOE_ARCHITECTURES", ""),
         }
-        subprocess.run([*configure, *(f"-D{name}={value}" for name, value in options.items())], check=True)
+        # CMake remembers where its tools are, and an isolated build gets new ones each time.
+        tools = [*map(shutil.which, ("cmake", "ninja", "nvcc")), *map(os.environ.get, ("CUDA_HOME", "CXX"))]
+        settings, record = repr((ROOT, options, tools)), build_dir / "settings.txt"
+        fresh = [] if self.editable_mode and record.exists() and record.read_text() == settings else ["--fresh"]
+        record.unlink(missing_ok=True)
+        flags = (f"-D{name}={value}" for name, value in options.items())
+        subprocess.run(["cmake", *fresh, "-G", "Ninja", "-S", str(ROOT), "-B", str(build_dir), *flags], check=True)
+        record.write_text(settings)
         subprocess.run(["cmake", "--build", str(build_dir)], check=True)
+        module.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(build_dir / module.name), str(module))
 
 
 setup(ext_modules=[Extension("megamoe._native", sources=[])], cmdclass={"build_ext": CMakeBuild})

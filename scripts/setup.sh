@@ -1,5 +1,5 @@
 # Sourced by the other scripts: creates .venv, installs megamoe into it, and puts it on PATH.
-# A later run rebuilds only if the C++ sources, the build files or the compiler have changed.
+# A later run recompiles only what an edit affects. Where there are GPUs, it builds for those alone.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
@@ -38,6 +38,12 @@ install_megamoe() {
   megamoe --version
 }
 
+architectures_here() {
+  { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } |
+    sed -nE 's/^(9|10|12)\.[0-9]+$/\10/p' | sort -nu | paste -sd,
+}
+
+export MEGAMOE_ARCHITECTURES=${MEGAMOE_ARCHITECTURES-$(architectures_here)}
 [[ -e $venv/created ]] || create_venv >&2
 export PATH=$venv/bin:$PATH
 [[ -e $venv/built && $(fingerprint) == "$(<"$venv/built")" ]] || install_megamoe >&2
