@@ -1,5 +1,7 @@
 """A layer's state under tools that copy it, discard it, or take it to be the same on every rank."""
 
+import copy
+
 import megamoe
 import pytest
 import torch
@@ -152,3 +154,12 @@ def replicate_over_other_ranks(rank):
 
 def test_data_parallel_copies_experts_only_between_ranks_that_hold_the_same(tmp_path):
     assert exit_codes(replicate_over_other_ranks, 4, tmp_path) == [0] * 4
+
+
+def test_a_copy_made_in_inference_mode_loads_its_own_state(device):
+    layer = Layer(device)
+    inputs = layer.inputs(4)
+    with layer.buffer(4) as buffer, torch.inference_mode():
+        module = copy.deepcopy(layer.module(buffer))
+        module.load_state_dict(module.state_dict())
+        assert_same_bits(module(*inputs), layer.expected(inputs))

@@ -27,7 +27,7 @@ def check_slots(layer: "MegaMoE", state: dict[str, Any], prefix: str) -> None:
         return
     found, own, group = saved.tolist(), layer.own_slots(), layer.buffer.group
     # A loader that fills state_dict() in place has given all ranks the slots of one, which sees nothing amiss.
-    is_filled_in_place = saved.data_ptr() == layer.slots.data_ptr() and saved._version > 0
+    is_filled_in_place = saved.data_ptr() == layer.slots.data_ptr() and (saved.is_inference() or saved._version > 0)
     others = _ranks_that_refuse(group, found != own) if group and is_filled_in_place else []
     check_own_slots(found, layer, prefix)
     if others:
