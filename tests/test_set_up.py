@@ -41,7 +41,8 @@ def ranks_disagree(rank, device):
 def one_rank_fails(rank, device):
     with pytest.raises((ValueError, RuntimeError), match="num_max_tokens_per_rank is 99999999"):
         create(device, num_max_tokens_per_rank=99_999_999 if rank == 2 else 8)
-    allocator = "os.ftruncate" if device.type == "cpu" else "torch.distributed._symmetric_memory.empty"
+    on_gpus = "torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p"
+    allocator = "os.ftruncate" if device.type == "cpu" else on_gpus
     for name in (allocator, "megamoe._native.Rank"):
         with (
             only_on(1, mock.patch(name, side_effect=RuntimeError("no room"))),
