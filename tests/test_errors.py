@@ -63,9 +63,9 @@ def test_bad_arguments_write_nothing(device, function):
             "out": torch.zeros_like(inputs.x),
             STATISTICS: torch.zeros(8, dtype=torch.int32, device=device),
         }
-        for name, spoil, message in BAD_ARGUMENTS:
+        for name, fill_nan_if, message in BAD_ARGUMENTS:
             with pytest.raises((TypeError, ValueError), match=message):
-                function(**good | {name: spoil(good.get(name))})
+                function(**good | {name: fill_nan_if(good.get(name))})
         assert not any(tensor.any() for tensor in (good["out"], good[STATISTICS], buffer.buffer))
         assert function(**good).any()
 

@@ -87,7 +87,7 @@ def test_a_rank_whose_kernel_failed_replies_with_nan(device, tokens):
 def messages_of(layer, inputs):
     [buffer] = thread_ranks(layer, 1, len(inputs[1]), None, None)
     form = _native.MessageFormat(buffer.config.shape(), buffer.decode_tokens, buffer.chunk_tokens)
-    return Messages(form, buffer, buffer.local, inputs, Identity().claim(buffer))
+    return Messages(form, buffer, buffer.local, inputs, Identity().identity_source(buffer))
 
 
 def test_a_token_is_staged_as_its_sender_staged_it(device):
@@ -123,5 +123,5 @@ def test_what_the_watchdog_shares_with_the_stream(device):
     for aborted in (0, 1):
         words[1] = aborted
         backend.count(words[0].data_ptr())
-        backend.spoil(words[1].data_ptr(), y.data_ptr(), len(y) - 1)
+        backend.fill_nan_if(words[1].data_ptr(), y.data_ptr(), len(y) - 1)
         assert y.isnan().sum().item() == aborted * (len(y) - 1) and words[0] == aborted + 1

@@ -158,19 +158,19 @@ def test_an_output_over_the_weights_is_refused(device, function):
 @pytest.mark.parametrize("options", [{}, CHUNKED], ids=["symmetric", "collective"])
 @pytest.mark.parametrize("clamp", [None, 10.0])
 @pytest.mark.parametrize("encoding", ["mxfp4", "block_fp8"])
-def test_an_infinite_token_spoils_its_own_row_alone(device, options, clamp, encoding):
+def test_an_infinite_token_corrupts_its_own_row_alone(device, options, clamp, encoding):
     layer = Layer(device, variant=Variant(activation_clamp=clamp), storage=Storage(encoding))
     x, ids, weights = layer.inputs(6)
-    spoilt, others = x.clone(), [0, 1, 3, 5]
-    spoilt[2, 1], spoilt[4, 200] = torch.inf, -torch.inf
+    corrupted, others = x.clone(), [0, 1, 3, 5]
+    corrupted[2, 1], corrupted[4, 200] = torch.inf, -torch.inf
     with layer.buffer(6, **options) as buffer:
         for form in (torch.clone, megamoe.quantize_fp8, lambda x: megamoe.quantize_fp8(x, "fp32")):
             for function in (megamoe.moe, unfused.moe):
-                y, clean = (layer.call((form(rows), ids, weights), buffer, function) for rows in (spoilt, x))
+                y, clean = (layer.call((form(rows), ids, weights), buffer, function) for rows in (corrupted, x))
                 assert y[[2, 4]].isnan().all()
                 assert_same_bits(y[others], clean[others])
     for form in ("ue8m0", "fp32"):
-        values = megamoe.reference.dequantize_fp8(*megamoe.quantize_fp8(spoilt, form))
+        values = megamoe.reference.dequantize_fp8(*megamoe.quantize_fp8(corrupted, form))
         assert values.isfinite().all(1).tolist() == [True, True, False, True, False, True]
 
 

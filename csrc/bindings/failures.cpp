@@ -33,9 +33,9 @@ std::string describe(WaitSite site, uint32_t value) {
 void bind_identities(py::module_& m) {
   m.attr("INVALID_PLACEMENT") = kInvalidPlacement;
   m.attr("OTHER_RANKS_EXPERTS") = kOtherRanksExperts;
-  py::class_<Claim>(m, "Claim")
+  py::class_<IdentitySource>(m, "IdentitySource")
       .def(py::init([](int64_t tag, uint16_t ordinal, uint16_t num_layers, Address placement_digest, Address slots) {
-             return Claim{tag, ordinal, num_layers, at<uint32_t>(placement_digest), at<int64_t>(slots)};
+             return IdentitySource{tag, ordinal, num_layers, at<uint32_t>(placement_digest), at<int64_t>(slots)};
            }),
            "tag"_a, "ordinal"_a, "num_layers"_a, "placement_digest"_a, "slots"_a);
   py::class_<Identity>(m, "Identity")
@@ -66,7 +66,7 @@ void bind_failures(py::module_& m, py::class_<Rank>& ranks) {
 
   py::class_<Failure>(m, "Failure")
       .def_readonly("peer", &Failure::peer)
-      .def_readonly("quitter", &Failure::quitter)
+      .def_readonly("aborted_rank", &Failure::aborted_rank)
       .def_property_readonly("wait", [](const Failure& f) { return describe(f.site); })
       .def_property_readonly("expected", [](const Failure& f) { return describe(f.site, f.expected); })
       .def_property_readonly("seen", [](const Failure& f) { return describe(f.site, f.seen); });

@@ -23,13 +23,13 @@ void bind_operands(py::module_& m) {
 
   py::class_<Batch>(m, "Batch")
       .def(py::init([](const MessageFormat& format, int rank, TokenRows x, Routing routing, Address places,
-                       const Claim& claim) { return Batch{format, rank, x, routing, at<Tally>(places), claim}; }),
-           "format"_a, "rank"_a, "x"_a, "routing"_a, "places"_a, "claim"_a)
+                       const IdentitySource& identity_source) { return Batch{format, rank, x, routing, at<SendCounts>(places), identity_source}; }),
+           "format"_a, "rank"_a, "x"_a, "routing"_a, "places"_a, "identity_source"_a)
       .def("fixed",
            [](const Batch& batch) {
              // A larger batch will go in chunks, so these messages only announce it.
              const int size = batch.routing.num_tokens;
-             return Parcel{batch, 0, size <= batch.format.decode_tokens ? size : 0, true, {}, {}};
+             return Payload{batch, 0, size <= batch.format.decode_tokens ? size : 0, true, {}, {}};
            })
       .def(
           "chunk",
@@ -37,10 +37,10 @@ void bind_operands(py::module_& m) {
             const MessageFormat& format = batch.format;
             const int first = index * format.chunk_tokens;
             const int size = clamped(batch.routing.num_tokens - first, 0, format.chunk_tokens);
-            return Parcel{batch, first, size, false, splits_of(lines, format), splits_of(results, format)};
+            return Payload{batch, first, size, false, splits_of(lines, format), splits_of(results, format)};
           },
           "index"_a, "lines"_a, "results"_a);
-  py::class_<Parcel>(m, "Parcel");
+  py::class_<Payload>(m, "Payload");
 }
 
 }  // namespace
@@ -56,10 +56,10 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
           without_gil, "batch"_a, "lines"_a)
       .def(
           "write_lines",
-          [](const Backend& backend, const Parcel& parcel, Address lines, bool in_graph) {
-            backend.write_lines({parcel, parcel.batch.format.lines(at<std::byte>(lines)), in_graph});
+          [](const Backend& backend, const Payload& payload, Address lines, bool in_graph) {
+            backend.write_lines({payload, payload.batch.format.lines(at<std::byte>(lines)), in_graph});
           },
-          without_gil, "parcel"_a, "lines"_a, "in_graph"_a)
+          without_gil, "payload"_a, "lines"_a, "in_graph"_a)
       .def(
           "read_lines",
           [](const Backend& backend, const Rank& local, const MessageFormat& format, Address lines, int num_tokens,
@@ -77,19 +77,19 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
           without_gil, "local"_a, "format"_a, "lines"_a, "num_lines"_a, "results"_a, "out"_a)
       .def(
           "sum_replies",
-          [](const Backend& backend, const Rank& local, const Parcel& parcel, Address replies, Address shared_rows,
+          [](const Backend& backend, const Rank& local, const Payload& payload, Address replies, Address shared_rows,
              Address y, Address received) {
-            backend.sum_replies({parcel, at<Bf16>(replies), at<Bf16>(shared_rows), at<Bf16>(y), local,
-                                 parcel.batch.format.lines(at<std::byte>(received))});
+            backend.sum_replies({payload, at<Bf16>(replies), at<Bf16>(shared_rows), at<Bf16>(y), local,
+                                 payload.batch.format.lines(at<std::byte>(received))});
           },
-          without_gil, "local"_a, "parcel"_a, "replies"_a, "shared_rows"_a, "y"_a, "received"_a)
+          without_gil, "local"_a, "payload"_a, "replies"_a, "shared_rows"_a, "y"_a, "received"_a)
       .def(
           "count", [](const Backend& backend, Address count) { backend.count({at<uint32_t>(count)}); }, without_gil,
           "count"_a)
       .def(
-          "spoil",
+          "fill_nan_if",
           [](const Backend& backend, Address flag, Address values, size_t num_values) {
-            backend.spoil({at<uint32_t>(flag), at<Bf16>(values), num_values});
+            backend.fill_nan_if({at<uint32_t>(flag), at<Bf16>(values), num_values});
           },
           without_gil, "flag"_a, "values"_a, "num_values"_a);
 }

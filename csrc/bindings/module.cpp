@@ -59,7 +59,7 @@ void bind_buffer(py::module_& m) {
       .def_readonly("symmetric_bytes", &BufferLayout::symmetric_bytes)
       .def_readonly("scratch_bytes", &BufferLayout::scratch_bytes)
       .def_property_readonly("ready_flags", [](const BufferLayout& l) { return l.ready_flags.offset; })
-      .def_property_readonly("greetings", [](const BufferLayout& l) { return l.greetings.offset; })
+      .def_property_readonly("nonces", [](const BufferLayout& l) { return l.nonces.offset; })
       .def_property_readonly("symmetric_data", [](const BufferLayout& l) { return l.outbox_scales.offset; })
       .def_property_readonly("scratch_data", [](const BufferLayout& l) { return l.token_scales.offset; })
       .def_property_readonly("calls_ended",
@@ -187,33 +187,33 @@ void bind_backends(py::module_& m) {
           "digest"_a)
       .def("take_turn", &Backend::take_turn)
       .def(
-          "greet",
-          [](const Backend& backend, const Rank& rank, uint64_t greeting, Address echoes) {
-            backend.greet(rank, {greeting, at<uint64_t>(echoes)});
+          "handshake",
+          [](const Backend& backend, const Rank& rank, uint64_t nonce, Address echoes) {
+            backend.handshake(rank, {nonce, at<uint64_t>(echoes)});
           },
-          without_gil, "rank"_a, "greeting"_a, "echoes"_a)
+          without_gil, "rank"_a, "nonce"_a, "echoes"_a)
       .def(
           "fused",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
              PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline,
-             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared, const Claim& claim) {
+             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared, const IdentitySource& identity_source) {
             const auto [shared_up, shared_down] = shared.value_or(std::pair<PackedWeights, PackedWeights>());
             const Inputs inputs = Inputs::of(rank, x, routing);
-            backend.fused(rank, {inputs, Forecast::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y),
-                                 at<int>(statistics), timeline, shared_up, shared_down, claim});
+            backend.fused(rank, {inputs, TileEstimate::of(rank.shape, inputs.jobs), up, down, activation, at<Bf16>(y),
+                                 at<int>(statistics), timeline, shared_up, shared_down, identity_source});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a,
-          "timeline"_a, "shared"_a, "claim"_a)
+          "timeline"_a, "shared"_a, "identity_source"_a)
       .def(
           "dispatch",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
-             Address routing_weights, Address homes, Address rows_per_expert, Address statistics, const Claim& claim) {
+             Address routing_weights, Address homes, Address rows_per_expert, Address statistics, const IdentitySource& identity_source) {
             const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
             backend.dispatch(
-                rank, {Inputs::of(rank, x, routing), inbox, at<int>(rows_per_expert), at<int>(statistics), claim});
+                rank, {Inputs::of(rank, x, routing), inbox, at<int>(rows_per_expert), at<int>(statistics), identity_source});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a,
-          "statistics"_a, "claim"_a)
+          "statistics"_a, "identity_source"_a)
       .def(
           "stage",
           [](const Backend& backend, TokenRows x, int num_rows, StagedRows out) { backend.stage({x, num_rows, out}); },

@@ -15,7 +15,7 @@ class Backend {
   virtual void place_experts(const PlaceCall&) const = 0;
   // Before a call that competes with another buffer's for the SMs: see kernels/turns.h.
   virtual void take_turn() const {}
-  virtual void greet(const Rank&, const GreetCall&) const = 0;
+  virtual void handshake(const Rank&, const HandshakeCall&) const = 0;
   virtual void fused(const Rank&, const FusedCall&) const = 0;
   virtual void dispatch(const Rank&, const DispatchCall&) const = 0;
   virtual void stage(const StageCall&) const = 0;
@@ -29,7 +29,7 @@ class Backend {
   virtual void reply(const ReplyCall&) const = 0;
   virtual void sum_replies(const SumRepliesCall&) const = 0;
   virtual void count(const CountCall&) const = 0;
-  virtual void spoil(const SpoilCall&) const = 0;
+  virtual void fill_nan_if(const FillNanCall&) const = 0;
 };
 
 }  // namespace megamoe

@@ -78,8 +78,8 @@ struct BufferLayout {
   Symmetric<uint64_t> route_offsets;
   Symmetric<uint32_t> ready_flags;  // [peer], written by peers
   Symmetric<uint32_t> done_flags;   // [peer], written by peers
-  Symmetric<uint32_t> quitter;      // 1 + a rank that gave up a wait, written by peers
-  Symmetric<uint64_t> greetings;    // [peer], written by peers at set-up
+  Symmetric<uint32_t> aborted_rank;      // 1 + a rank that gave up a wait, written by peers
+  Symmetric<uint64_t> nonces;    // [peer], written by peers at set-up
   Symmetric<float> outbox_scales;   // read by peers
   Symmetric<Route> routes;          // read by peers
   Symmetric<Fp8> outbox;            // [token][padded H], K permuted, read by peers
@@ -124,8 +124,8 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
   return {.route_offsets = symmetric.take<uint64_t>(2 * s.num_ranks, s.local_experts + 1 + Identity::kWords),
           .ready_flags = symmetric.take<uint32_t>(s.num_ranks),
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
-          .quitter = symmetric.take<uint32_t>(1),
-          .greetings = symmetric.take<uint64_t>(s.num_ranks),
+          .aborted_rank = symmetric.take<uint32_t>(1),
+          .nonces = symmetric.take<uint64_t>(s.num_ranks),
           .outbox_scales = symmetric.take<float>(s.max_tokens),
           .routes = symmetric.take<Route>(s.max_slots()),
           .outbox = symmetric.take<Fp8>(s.max_tokens, hidden),

@@ -90,14 +90,14 @@ struct Inputs {
 
 struct FusedCall {
   Inputs inputs;
-  Forecast forecast;
+  TileEstimate estimate;
   PackedWeights up, down;
   Activation activation;
   Bf16* y;
   int* statistics;  // may be null
   Timeline timeline;
   PackedWeights shared_up = {}, shared_down = {};  // one expert, or no blocks
-  Claim claim = {};
+  IdentitySource identity_source = {};
 
   MEGAMOE_INLINE const PackedWeights& weights(Layer layer, bool is_shared) const {
     if (is_shared) return layer == Layer::kUp ? shared_up : shared_down;
@@ -125,7 +125,7 @@ struct DispatchCall {
   Inbox inbox;
   int* rows_per_expert;
   int* statistics;  // may be null
-  Claim claim = {};
+  IdentitySource identity_source = {};
 
   // A count that no healthy call returns, and that the later steps read as no rows.
   template <class Team>
@@ -191,8 +191,8 @@ struct PlaceCall {
   uint32_t* digest;
 };
 
-struct GreetCall {
-  uint64_t greeting;
+struct HandshakeCall {
+  uint64_t nonce;
   uint64_t* echoes;  // [peer]
 };
 

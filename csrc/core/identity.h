@@ -33,7 +33,7 @@ struct Identity {
 };
 
 // What the host knows of a call's identity. The rest is in tensors, which may change under a captured graph.
-struct Claim {
+struct IdentitySource {
   int64_t tag = 0;
   uint16_t ordinal = 0, num_layers = 0;
   const uint32_t* placement_digest = nullptr;

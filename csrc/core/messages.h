@@ -7,20 +7,20 @@
 
 namespace megamoe {
 
-struct Tally {
+struct SendCounts {
   int lines, results;
 };
 
-// Leads a fixed message. If the sender is not in a graph, the receiver's Tally of each chunk follows.
+// Leads a fixed message. If the sender is not in a graph, the receiver's SendCounts of each chunk follows.
 struct Header {
   int num_tokens;
   int in_graph;
   Identity identity;
 };
 
-// A line is the token's staged codes, as an outbox has them, then a Label and a Choice for each slot.
+// A line is the token's staged codes, as an outbox has them, then a LineHeader and a Choice for each slot.
 // If no choice is used, the rest is never written or read.
-struct Label {
+struct LineHeader {
   float scale;
   Home reply;  // the sender, and the row of its reply that takes the token's first result
 };
@@ -35,11 +35,11 @@ struct Lines {
   int hidden, topk;
 
   MEGAMOE_INLINE int line_bytes() const {
-    return round_up<int>(padded_k(hidden) + sizeof(Label) + topk * sizeof(Choice), kChunkBytes);
+    return round_up<int>(padded_k(hidden) + sizeof(LineHeader) + topk * sizeof(Choice), kChunkBytes);
   }
   MEGAMOE_INLINE Fp8* codes(int line) const { return reinterpret_cast<Fp8*>(first) + size_t(line) * line_bytes(); }
-  MEGAMOE_INLINE Label* label(int line) const { return reinterpret_cast<Label*>(codes(line) + padded_k(hidden)); }
-  MEGAMOE_INLINE Choice* choices(int line) const { return reinterpret_cast<Choice*>(label(line) + 1); }
+  MEGAMOE_INLINE LineHeader* line_header(int line) const { return reinterpret_cast<LineHeader*>(codes(line) + padded_k(hidden)); }
+  MEGAMOE_INLINE Choice* choices(int line) const { return reinterpret_cast<Choice*>(line_header(line) + 1); }
 
   // Of the line's first `count` choices.
   MEGAMOE_INLINE int num_used(int line, int count) const {
@@ -57,7 +57,7 @@ struct MessageFormat {
   MEGAMOE_INLINE Lines lines(std::byte* first) const { return {first, shape.hidden, shape.topk}; }
   MEGAMOE_INLINE int max_chunks() const { return ceil_div(shape.max_tokens, chunk_tokens); }
   MEGAMOE_INLINE bool has_chunks() const { return shape.max_tokens > decode_tokens; }
-  MEGAMOE_INLINE int header_bytes() const { return sizeof(Header) + (has_chunks() ? max_chunks() * sizeof(Tally) : 0); }
+  MEGAMOE_INLINE int header_bytes() const { return sizeof(Header) + (has_chunks() ? max_chunks() * sizeof(SendCounts) : 0); }
   MEGAMOE_INLINE int header_lines() const { return ceil_div(header_bytes(), lines(nullptr).line_bytes()); }
   MEGAMOE_INLINE int fixed_lines() const { return header_lines() + decode_tokens; }
 
@@ -65,8 +65,8 @@ struct MessageFormat {
   MEGAMOE_INLINE Header* header(const Lines& all, int peer) const {
     return reinterpret_cast<Header*>(all.codes(peer * fixed_lines()));
   }
-  MEGAMOE_INLINE Tally* tallies(const Lines& all, int peer) const {
-    return reinterpret_cast<Tally*>(header(all, peer) + 1);
+  MEGAMOE_INLINE SendCounts* chunk_counts(const Lines& all, int peer) const {
+    return reinterpret_cast<SendCounts*>(header(all, peer) + 1);
   }
   MEGAMOE_INLINE int fixed_line(int peer, int token) const { return peer * fixed_lines() + header_lines() + token; }
 };
@@ -87,13 +87,13 @@ struct Batch {
   int rank;
   TokenRows x;
   Routing routing;
-  Tally* places;  // [peer][token]: what that peer gets of the chunk's earlier tokens
-  Claim claim;
+  SendCounts* places;  // [peer][token]: what that peer gets of the chunk's earlier tokens
+  IdentitySource identity_source;
 
   MEGAMOE_INLINE Identity identity() const {
-    return claim.identity(rank * format.shape.local_experts, format.shape.num_experts);
+    return identity_source.identity(rank * format.shape.local_experts, format.shape.num_experts);
   }
-  MEGAMOE_INLINE Tally& place(int peer, int token) const { return places[size_t(peer) * routing.num_tokens + token]; }
+  MEGAMOE_INLINE SendCounts& place(int peer, int token) const { return places[size_t(peer) * routing.num_tokens + token]; }
 
   // Among the peer's experts, or -1.
   MEGAMOE_INLINE int expert_on(int peer, int token, int choice) const {
@@ -107,14 +107,14 @@ struct Batch {
     for (int choice = 0; choice < count; ++choice) slots += expert_on(peer, token, choice) >= 0;
     return slots;
   }
-  MEGAMOE_INLINE Tally tally(int peer, int token) const {
+  MEGAMOE_INLINE SendCounts send_counts(int peer, int token) const {
     const int slots = slots_on(peer, token, format.shape.topk);
     return {slots > 0, slots};
   }
 };
 
 // The tokens of one exchange. A fixed one has room for any routing, and a chunk has no gaps.
-struct Parcel {
+struct Payload {
   Batch batch;
   int first_token, num_tokens;
   bool is_fixed;
@@ -134,7 +134,7 @@ struct Parcel {
 // The calls below that have run() are num_jobs() independent jobs, each for a team. `Rows` is the back end's
 // stage(x, token, codes), which returns the scale, and copy(from, hidden, to).
 
-// Fills the batch's places, and the tallies of its fixed messages.
+// Fills the batch's places, and the counts in its fixed messages.
 struct PlanCall {
   Batch batch;
   Lines out;
@@ -148,45 +148,45 @@ struct PlanCall {
     const int first = chunk * format.chunk_tokens;
     const int size = clamped(batch.routing.num_tokens - first, 0, format.chunk_tokens);
     const int share = ceil_div(size, Team::kSize), begin = team.lane() * share, end = lesser(begin + share, size);
-    auto add = [&](Tally& sum, int token) {
-      const Tally own = batch.tally(peer, token);
+    auto add = [&](SendCounts& sum, int token) {
+      const SendCounts own = batch.send_counts(peer, token);
       sum = {sum.lines + own.lines, sum.results + own.results};
     };
 
-    Tally sum = {};
+    SendCounts sum = {};
     for (int i = begin; i < end; ++i) add(sum, first + i);
     sum = {int(team.sum_before(sum.lines, INT32_MAX)), int(team.sum_before(sum.results, INT32_MAX))};
     for (int i = begin; i < end; ++i) {
       batch.place(peer, first + i) = sum;
       add(sum, first + i);
     }
-    if (team.lane() == Team::kSize - 1) format.tallies(out, peer)[chunk] = sum;
+    if (team.lane() == Team::kSize - 1) format.chunk_counts(out, peer)[chunk] = sum;
   }
 };
 
 struct WriteLinesCall {
-  Parcel parcel;
+  Payload payload;
   Lines out;
   bool in_graph;
 
   MEGAMOE_INLINE int jobs_per_peer() const {
-    return parcel.is_fixed ? parcel.batch.format.decode_tokens : parcel.num_tokens;
+    return payload.is_fixed ? payload.batch.format.decode_tokens : payload.num_tokens;
   }
-  MEGAMOE_INLINE int num_jobs() const { return jobs_per_peer() * parcel.batch.format.shape.num_ranks; }
+  MEGAMOE_INLINE int num_jobs() const { return jobs_per_peer() * payload.batch.format.shape.num_ranks; }
 
   template <class Team, class Rows>
   MEGAMOE_INLINE void run(const Team& team, Rows rows, int job) const {
-    const Batch& batch = parcel.batch;
+    const Batch& batch = payload.batch;
     const MessageFormat& format = batch.format;
     const int peer = job % format.shape.num_ranks, index = job / format.shape.num_ranks;
-    const int token = parcel.first_token + index, topk = format.shape.topk;
-    if (parcel.is_fixed && index == 0 && team.lane() == 0)
+    const int token = payload.first_token + index, topk = format.shape.topk;
+    if (payload.is_fixed && index == 0 && team.lane() == 0)
       *format.header(out, peer) = {batch.routing.num_tokens, in_graph, batch.identity()};
 
-    const bool is_needed = index < parcel.num_tokens && batch.slots_on(peer, token, topk) > 0;
-    if (!is_needed && !parcel.is_fixed) return;
-    const Tally place = parcel.is_fixed ? Tally{} : batch.place(peer, token);
-    const int line = parcel.is_fixed ? format.fixed_line(peer, token) : parcel.lines.at(peer, place.lines);
+    const bool is_needed = index < payload.num_tokens && batch.slots_on(peer, token, topk) > 0;
+    if (!is_needed && !payload.is_fixed) return;
+    const SendCounts place = payload.is_fixed ? SendCounts{} : batch.place(peer, token);
+    const int line = payload.is_fixed ? format.fixed_line(peer, token) : payload.lines.at(peer, place.lines);
     if (line < 0) return;
     for (int choice = team.lane(); choice < topk; choice += Team::kSize)
       out.choices(line)[choice] =
@@ -194,7 +194,7 @@ struct WriteLinesCall {
                     : Choice{-1, 0};
     if (!is_needed) return;
     const float scale = rows.stage(batch.x, token, out.codes(line));
-    if (team.lane() == 0) *out.label(line) = {scale, Home::of(batch.rank, place.results)};
+    if (team.lane() == 0) *out.line_header(line) = {scale, Home::of(batch.rank, place.results)};
   }
 };
 
@@ -220,7 +220,7 @@ struct ReadLinesCall {
     if (in.num_used(line, in.topk) == 0) return;
 
     const int largest = unpermute(team, in.codes(line), local.own(layout.x) + size_t(token) * in.hidden);
-    const float scale = scale_to_stage_again(in.label(line)->scale, largest);
+    const float scale = scale_to_stage_again(in.line_header(line)->scale, largest);
     for (int block = team.lane(), blocks = k_blocks_in(in.hidden); block < blocks; block += Team::kSize)
       local.own(layout.x_sf)[size_t(token) * blocks + block] = bits_as<uint32_t>(scale);
   }
@@ -264,15 +264,15 @@ struct ReplyCall {
   MEGAMOE_INLINE void run(const Team&, Rows rows, int slot) const {
     const int line = slot / in.topk, choice = slot % in.topk;
     if (in.choices(line)[choice].expert < 0) return;
-    const Home reply = in.label(line)->reply;
+    const Home reply = in.line_header(line)->reply;
     const int row = reply.rank() < num_ranks ? replies.at(reply.rank(), reply.slot() + in.num_used(line, choice)) : -1;
     if (row >= 0) rows.copy(local.result_row(Home::of(0, slot)), in.hidden, out + size_t(row) * in.hidden);
   }
 };
 
-// Adds up the replies to a parcel as a combine does. `y` and `shared_rows`, which may be null, are the whole batch's.
+// Adds up the replies to a payload as a combine does. `y` and `shared_rows`, which may be null, are the whole batch's.
 struct SumRepliesCall {
-  Parcel parcel;
+  Payload payload;
   const Bf16* replies;
   const Bf16* shared_rows;
   Bf16* y;
@@ -282,7 +282,7 @@ struct SumRepliesCall {
   // It is left until now so that a rank's host cannot hear of it between the exchanges, and leave its peers waiting.
   template <class Memory, class Team>
   MEGAMOE_INLINE bool is_healthy(const Team& team) const {
-    const MessageFormat& format = parcel.batch.format;
+    const MessageFormat& format = payload.batch.format;
     const Watchdog<Memory> watchdog(local);
     if (received.first)
       watchdog.require_agreement(team, format.shape.num_ranks,
@@ -299,7 +299,7 @@ struct CountCall {
 };
 
 // Makes the values NaN if the flag, which may be in host memory, is set.
-struct SpoilCall {
+struct FillNanCall {
   const volatile uint32_t* flag;
   Bf16* values;
   size_t num_values;

@@ -46,9 +46,9 @@ class Protocol {
 
   // One team of the rank calls this.
   template <class Team>
-  MEGAMOE_INLINE void send_identity(const Team& team, const Claim& claim) const {
+  MEGAMOE_INLINE void send_identity(const Team& team, const IdentitySource& identity_source) const {
     const Shape& shape = rank_.shape;
-    const auto words = bits_as<Identity::Words>(claim.identity(rank_.index * shape.local_experts, shape.num_experts));
+    const auto words = bits_as<Identity::Words>(identity_source.identity(rank_.index * shape.local_experts, shape.num_experts));
     MEGAMOE_ROLLED
     for (int peer = team.lane(); peer < shape.num_ranks; peer += Team::kSize)
       for (int i = 0; i < Identity::kWords; ++i) send_word(identity_words(peer, rank_.index) + i, words.at[i]);
@@ -85,7 +85,7 @@ class Protocol {
           }
           table.words[word] = uint32_t(words[i]);
         }
-        return Sight{seen == call_.bits, seen, int(missing / table.words_per_rank)};
+        return PollResult{seen == call_.bits, seen, int(missing / table.words_per_rank)};
       });
       if (!arrived) return false;
     }
@@ -99,7 +99,7 @@ class Protocol {
     for (int word = team.lane(); word < rank_.shape.num_ranks * Identity::kWords; word += Team::kSize)
       watchdog().wait(WaitSite::kPeerRouting, call_.bits, [&] {
         const uint32_t seen = Memory::load_relaxed(identity_words(rank_.index, 0) + word) >> 32;
-        return Sight{seen == call_.bits, seen, word / Identity::kWords};
+        return PollResult{seen == call_.bits, seen, word / Identity::kWords};
       });
     team.sync();
     watchdog().require_agreement(team, rank_.shape.num_ranks, [&](int source) {
@@ -154,7 +154,7 @@ class Protocol {
     watchdog().wait(site, count, [&] {
       meanwhile();
       const uint32_t seen = Memory::acquire_local(counter);
-      return Sight{seen >= count, seen, rank_.index};
+      return PollResult{seen >= count, seen, rank_.index};
     });
   }
 
@@ -243,7 +243,7 @@ class Protocol {
   MEGAMOE_INLINE bool await_peer(int peer, Flags flags, WaitSite site) const {
     return watchdog().wait(site, call_.bits, [&] {
       const uint32_t seen = Memory::acquire_from_peer(rank_.own(flags) + peer);
-      return Sight{call_.is_reached_by({seen}), seen, peer};
+      return PollResult{call_.is_reached_by({seen}), seen, peer};
     });
   }
 
@@ -260,11 +260,11 @@ class Protocol {
   Stamp call_;
 };
 
-// Set-up's proof that each mapping leads to its peer: leaves greeting + peer there, and reads it back.
+// Set-up's proof that each mapping leads to its peer: leaves nonce + peer there, and reads it back.
 template <class Memory>
-MEGAMOE_INLINE uint64_t greet(const Rank& rank, int peer, uint64_t greeting) {
-  uint64_t* word = rank.on(peer, rank.layout.greetings) + rank.index;
-  Memory::store_relaxed(word, greeting + peer);
+MEGAMOE_INLINE uint64_t handshake(const Rank& rank, int peer, uint64_t nonce) {
+  uint64_t* word = rank.on(peer, rank.layout.nonces) + rank.index;
+  Memory::store_relaxed(word, nonce + peer);
   return Memory::load_relaxed(word);
 }
 

@@ -133,11 +133,11 @@ struct InputJobs {
 };
 
 // What the host expects of a call, supposing that the peers' batches are like this rank's. It only affects speed.
-struct Forecast {
+struct TileEstimate {
   bool is_light;
   int tile_rows[2];  // of a typical tile, and of a large one
 
-  static Forecast of(const Shape& shape, const InputJobs& jobs) {
+  static TileEstimate of(const Shape& shape, const InputJobs& jobs) {
     constexpr int kMostLightSlots = 1024;
     const int slots = jobs.num_tokens * shape.topk, mean = clamped(slots / shape.local_experts, 1, kMaxTileRows);
     return {!jobs.rows_are_long && slots <= kMostLightSlots,

@@ -57,7 +57,7 @@ struct Failure {
   int peer;
   uint32_t expected;
   uint32_t seen;
-  int quitter;  // with kPeerGaveUp, the rank that did
+  int aborted_rank;  // with kPeerGaveUp, the rank that did
 };
 
 // A rank whose identity does not agree with rank 0's. It may be rank 0.

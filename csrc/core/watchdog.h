@@ -9,7 +9,7 @@
 namespace megamoe {
 
 // What one poll saw.
-struct Sight {
+struct PollResult {
   bool reached;
   uint32_t seen = 0;
   int peer = 0;
@@ -22,32 +22,32 @@ class Watchdog {
 
   MEGAMOE_INLINE bool has_failed() const { return Memory::load_relaxed(failed()) != 0; }
 
-  // Polls look() until it is reached, and returns false if it gave up instead.
-  template <class Look>
-  MEGAMOE_INLINE bool wait(WaitSite site, uint32_t expected, Look look) const {
-    constexpr uint32_t kPollsPerGlance = 32;
+  // Polls poll() until it is reached, and returns false if it gave up instead.
+  template <class Poll>
+  MEGAMOE_INLINE bool wait(WaitSite site, uint32_t expected, Poll poll) const {
+    constexpr uint32_t kPollsPerFailureCheck = 32;
     uint64_t deadline = 0;
-    int quitter = -1;
+    int aborted_rank = -1;
     MEGAMOE_ROLLED
     for (uint32_t polls = 1;; ++polls) {
-      const Sight sight = look();
-      if (sight.reached) return true;
+      const PollResult result = poll();
+      if (result.reached) return true;
       Memory::pause(polls);
-      if (polls % kPollsPerGlance != 0) continue;
+      if (polls % kPollsPerFailureCheck != 0) continue;
       if (has_failed()) return false;
-      // A review reads host memory, which a healthy call should not wait for.
-      if (polls % Memory::kPollsPerReview != 0) continue;
+      // This check reads host memory, which a healthy call should not wait for.
+      if (polls % Memory::kPollsPerTimeoutCheck != 0) continue;
 
-      const bool is_remote = expects_stamp(site) && sight.peer != rank_.index;
+      const bool is_remote = expects_stamp(site) && result.peer != rank_.index;
       if (deadline == 0) deadline = Memory::now_ns() + limit_ns(site, is_remote);
       Cause cause = Memory::now_ns() < deadline ? Cause::kNone : Cause::kTimeout;
-      // It counts from the next review, since what the quitter sent before may have come after this look.
-      if (quitter >= 0) cause = Cause::kPeerGaveUp;
-      if (is_remote) quitter = int(Memory::load_relaxed(quitter_word(rank_.index))) - 1;
+      // It counts from the next check, since what that rank sent before may have come after this poll.
+      if (aborted_rank >= 0) cause = Cause::kPeerGaveUp;
+      if (is_remote) aborted_rank = int(Memory::load_relaxed(aborted_rank_word(rank_.index))) - 1;
       if (is_remote && Memory::load_relaxed(&rank_.status->cancelled)) cause = Cause::kCancelled;
-      if (is_remote && Stamp{expected}.clashes_with({sight.seen})) cause = Cause::kOtherKindOfCall;
+      if (is_remote && Stamp{expected}.clashes_with({result.seen})) cause = Cause::kOtherKindOfCall;
       if (cause == Cause::kNone) continue;
-      fail(cause, {site, sight.peer, expected, sight.seen, quitter});
+      fail(cause, {site, result.peer, expected, result.seen, aborted_rank});
       return false;
     }
   }
@@ -69,10 +69,10 @@ class Watchdog {
   // Spares the peers a timeout of their own. They hear of the rank that gave up first.
   template <class Team>
   MEGAMOE_INLINE void tell_peers(const Team& team) const {
-    const uint32_t earlier = Memory::load_relaxed(quitter_word(rank_.index));
+    const uint32_t earlier = Memory::load_relaxed(aborted_rank_word(rank_.index));
     MEGAMOE_ROLLED
     for (int peer = team.lane(); peer < rank_.shape.num_ranks; peer += Team::kSize)
-      Memory::store_relaxed(quitter_word(peer), earlier != 0 ? earlier : uint32_t(rank_.index + 1));
+      Memory::store_relaxed(aborted_rank_word(peer), earlier != 0 ? earlier : uint32_t(rank_.index + 1));
   }
 
  private:
@@ -85,7 +85,7 @@ class Watchdog {
   }
 
   MEGAMOE_INLINE uint32_t* failed() const { return &rank_.own(rank_.layout.control)->failed.value; }
-  MEGAMOE_INLINE uint32_t* quitter_word(int peer) const { return rank_.on(peer, rank_.layout.quitter); }
+  MEGAMOE_INLINE uint32_t* aborted_rank_word(int peer) const { return rank_.on(peer, rank_.layout.aborted_rank); }
 
   // A wait that may be held up by another lasts longer than that one, so that the cause is what is reported.
   MEGAMOE_INLINE uint64_t limit_ns(WaitSite site, bool is_remote) const {

@@ -10,7 +10,7 @@ class CpuBackend final : public Backend {
   void pack(const PackCall&) const override;
   void map_experts(const MapCall&) const override;
   void place_experts(const PlaceCall&) const override;
-  void greet(const Rank&, const GreetCall&) const override;
+  void handshake(const Rank&, const HandshakeCall&) const override;
   void fused(const Rank&, const FusedCall&) const override;
   void dispatch(const Rank&, const DispatchCall&) const override;
   void stage(const StageCall&) const override;
@@ -24,7 +24,7 @@ class CpuBackend final : public Backend {
   void reply(const ReplyCall&) const override;
   void sum_replies(const SumRepliesCall&) const override;
   void count(const CountCall&) const override;
-  void spoil(const SpoilCall&) const override;
+  void fill_nan_if(const FillNanCall&) const override;
 };
 
 }  // namespace megamoe::cpu

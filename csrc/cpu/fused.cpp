@@ -13,7 +13,7 @@ class FusedWorker : Worker {
   FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank, CallKind::kFused), call_(call) {}
 
   void run(int worker, std::span<SpareThread> movers) {
-    if (worker == 0) protocol.send_identity(SoloTeam(), call_.claim);
+    if (worker == 0) protocol.send_identity(SoloTeam(), call_.identity_source);
     publish_inputs(call_.inputs);
     receive_routing(call_.shared_rows());
     schedule_ =

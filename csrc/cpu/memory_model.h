@@ -11,7 +11,7 @@
 namespace megamoe::cpu {
 
 struct HostMemory {
-  static constexpr uint32_t kPollsPerReview = 32;  // about 15 milliseconds
+  static constexpr uint32_t kPollsPerTimeoutCheck = 32;  // about 15 milliseconds
 
   template <class T>
   static std::atomic_ref<T> atomic(const T* word) {

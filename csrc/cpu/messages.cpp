@@ -29,19 +29,19 @@ void CpuBackend::read_lines(const ReadLinesCall& call) const { run_jobs(call); }
 void CpuBackend::reply(const ReplyCall& call) const { run_jobs(call); }
 
 void CpuBackend::sum_replies(const SumRepliesCall& call) const {
-  const Parcel& parcel = call.parcel;
-  const Shape& shape = parcel.batch.format.shape;
+  const Payload& payload = call.payload;
+  const Shape& shape = payload.batch.format.shape;
   const bool is_healthy = call.is_healthy<HostMemory>(SoloTeam());
-  for (int token = parcel.first_token; token < parcel.first_token + parcel.num_tokens; ++token)
+  for (int token = payload.first_token; token < payload.first_token + payload.num_tokens; ++token)
     sum_token(shape, token, is_healthy, call.shared_rows, call.y, [&](int choice) {
-      const int row = parcel.result_row(token, choice);
+      const int row = payload.result_row(token, choice);
       return row < 0 ? nullptr : call.replies + size_t(row) * shape.hidden;
     });
 }
 
 void CpuBackend::count(const CountCall& call) const { call.run(); }
 
-void CpuBackend::spoil(const SpoilCall& call) const {
+void CpuBackend::fill_nan_if(const FillNanCall& call) const {
   if (*call.flag) std::fill_n(call.values, call.num_values, kBf16Nan);
 }
 

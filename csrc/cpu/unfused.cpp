@@ -37,15 +37,15 @@ void CpuBackend::place_experts(const PlaceCall& call) const {
     ids.physical[slot] = replicas.pick(call.placement, ids.logical.id(slot), ids.turn(slot));
 }
 
-void CpuBackend::greet(const Rank& rank, const GreetCall& call) const {
+void CpuBackend::handshake(const Rank& rank, const HandshakeCall& call) const {
   for (int peer = 0; peer < rank.shape.num_ranks; ++peer)
-    call.echoes[peer] = megamoe::greet<HostMemory>(rank, peer, call.greeting);
+    call.echoes[peer] = megamoe::handshake<HostMemory>(rank, peer, call.nonce);
 }
 
 void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
   run_workers(rank, [&](int index) {
     Worker worker(rank, CallKind::kDispatch);
-    if (index == 0) worker.protocol.send_identity(SoloTeam(), call.claim);
+    if (index == 0) worker.protocol.send_identity(SoloTeam(), call.identity_source);
     worker.publish_inputs(call.inputs);
     worker.receive_routing();
     const TileTable table = worker.tables().tiles();

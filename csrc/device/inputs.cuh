@@ -7,7 +7,7 @@
 
 namespace megamoe {
 
-// What a crew keeps in shared memory for the input queue.
+// What a thread group keeps in shared memory for the input queue.
 struct InputState {
   uint32_t ticket;
   int scratch[kWarpThreads];
@@ -17,7 +17,7 @@ struct InputState {
 template <int kWarps, class Recorder, class Run>
 MEGAMOE_DEVICE void run_input_jobs(const DeviceProtocol& protocol, const InputJobs& jobs, int end, InputState& state,
                                    Recorder record, Run run) {
-  using Team = Crew<kWarps>;
+  using Team = ThreadGroup<kWarps>;
   for (int job = Team::read(state.ticket); job < end;) {
     const uint32_t next = threadIdx.x == 0 ? protocol.draw(Queue::kInputs) : 0;
     record(job < jobs.num_routers ? Activity::kRoute : Activity::kStageInputs);
@@ -30,7 +30,7 @@ MEGAMOE_DEVICE void run_input_jobs(const DeviceProtocol& protocol, const InputJo
   }
 }
 
-// Every job, but for the staging of rows that are too long for a crew.
+// Every job, but for the staging of rows that are too long for a thread group.
 template <int kWarps, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
                                    InputState& state, const CallTables& tables, Recorder record = {}) {
@@ -38,7 +38,7 @@ MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& proto
   const int end = jobs.rows_are_long ? jobs.num_routers : jobs.count, topk = rank.shape.topk;
   run_input_jobs<kWarps>(protocol, jobs, end, state, record, [&](bool routes, InputJobs::Tokens tokens) {
     if (routes) return route<kWarps>(rank, protocol, inputs.routing, tokens.begin * topk, tokens.end * topk, tables);
-    fill_outbox(rank, inputs.x, tokens, CrewLanes<kWarps>::of(jobs.warps_per_token, state.scratch));
+    fill_outbox(rank, inputs.x, tokens, ThreadGroupLanes<kWarps>::of(jobs.warps_per_token, state.scratch));
   });
 }
 

@@ -37,7 +37,7 @@ struct WarpTeam {
 MEGAMOE_DEVICE int warp_index() { return WarpTeam().first(ptx::read_thread_index() / kWarpThreads); }
 
 struct DeviceMemory {
-  static constexpr uint32_t kPollsPerReview = 4096;  // a few milliseconds
+  static constexpr uint32_t kPollsPerTimeoutCheck = 4096;  // a few milliseconds
 
   template <class T>
   MEGAMOE_DEVICE static T load_relaxed(const T* word) {

@@ -1,30 +1,30 @@
 // Stages this rank's tokens where peers can pull them.
 #pragma once
 
-#include "device/crew.cuh"
+#include "device/thread_group.cuh"
 #include "device/staging.cuh"
 #include "ptx/copy.cuh"
 
 namespace megamoe {
 
-// Splits a crew between rows. A lone warp on a long row would take several microseconds.
+// Splits a thread group between rows. A lone warp on a long row would take several microseconds.
 template <int kWarps>
-struct CrewLanes {
+struct ThreadGroupLanes {
   int warps;  // on each row: a power of two
   int lines;
   int* scratch;  // shared, a word for each warp
 
-  MEGAMOE_DEVICE static CrewLanes of(int warps, int* scratch) { return {warps, warps * WholeWarp::lines, scratch}; }
+  MEGAMOE_DEVICE static ThreadGroupLanes of(int warps, int* scratch) { return {warps, warps * WholeWarp::lines, scratch}; }
   MEGAMOE_DEVICE int rows() const { return kWarps >> (__ffs(warps) - 1); }
   MEGAMOE_DEVICE int row() const { return threadIdx.x / kWarpThreads >> (__ffs(warps) - 1); }
   MEGAMOE_DEVICE static int chunk() { return threadIdx.x % kChunksPerBlock; }
   MEGAMOE_DEVICE int line() const { return threadIdx.x / kChunksPerBlock & (lines - 1); }
   MEGAMOE_DEVICE float largest(float magnitude) const {
     const WarpTeam warp;
-    Crew<kWarps>::sync();
+    ThreadGroup<kWarps>::sync();
     const int in_warp = warp.max(__float_as_int(magnitude));
     if (warp.lane() == 0) scratch[threadIdx.x / kWarpThreads] = in_warp;
-    Crew<kWarps>::sync();
+    ThreadGroup<kWarps>::sync();
     return __int_as_float(warp.max(scratch[row() * warps + (warp.lane() & (warps - 1))]));
   }
 };
@@ -33,10 +33,10 @@ MEGAMOE_DEVICE void prefetch_tokens(const TokenRows& x, int first, int count) {
   ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(first) * x.row_bytes(), count * x.row_bytes());
 }
 
-// stage_row() for rows that fit a crew's registers, in little code. Each turn's loads travel during the turn before.
+// stage_row() for rows that fit a thread group's registers, in little code. Each turn's loads travel during the turn before.
 template <int kWarps>
 MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, InputJobs::Tokens tokens,
-                                CrewLanes<kWarps> lanes) {
+                                ThreadGroupLanes<kWarps> lanes) {
   constexpr int kPieces = InputJobs::kValuesPerWarp / kWarpThreads / kPieceValues, kTurnsPrefetched = 4;
   const AnyRows rows{x};
   const int k_blocks = k_blocks_in(x.k), turn = lanes.rows();

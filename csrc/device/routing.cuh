@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/calls.h"
-#include "device/crew.cuh"
+#include "device/thread_group.cuh"
 
 namespace megamoe {
 
@@ -50,7 +50,7 @@ MEGAMOE_DEVICE void place_slots(const Rank& rank, const Routing& routing, int be
 template <int kWarps>
 MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, int begin, int end,
                           const CallTables& tables) {
-  using Team = Crew<kWarps>;
+  using Team = ThreadGroup<kWarps>;
   const Shape& shape = rank.shape;
   int *offsets = tables.sort_offsets(), *cursors = tables.sort_cursors();
 #pragma unroll 1

@@ -13,7 +13,7 @@ constexpr int kMathWarps = kMathThreads / kWarpThreads;
 constexpr int kBlockThreads = kMathThreads + kWarpgroupThreads;  // and one warpgroup of helpers
 static_assert(kSlabThreads == kWarpgroupThreads && kSlabsPerBlock == kMathGroups);
 
-// Barrier 0 is __syncthreads() and 1 is the Crew's.
+// Barrier 0 is __syncthreads() and 1 is the ThreadGroup's.
 constexpr int kHelperBarrier = 2;
 constexpr int kPlannerBarrier = 3;
 constexpr int kFirstGroupBarrier = 4;
@@ -61,7 +61,7 @@ struct MathThread {
   int thread;  // within it
 
   MEGAMOE_DEVICE static MathThread self() { return {warp_index() / 4, int(threadIdx.x % kWarpgroupThreads)}; }
-  MEGAMOE_DEVICE MathThread afresh() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
+  MEGAMOE_DEVICE MathThread rematerialized() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
 };
 
 }  // namespace megamoe::gemm

@@ -2,7 +2,7 @@
 //
 // A main loop is all that differs between GPUs. It is a type with:
 //   kTileRows                 the most tokens in a tile
-//   kRehearses                whether the ring has room for it to run once on no data
+//   kPrefetchesCode                whether the ring has room for it to run once on no data
 //   kMostStageBytes, kLeastRingBytes, kLeastSharedBytes, shared_bytes()
 //   kPairing                  the tiles that may take two weight blocks
 //   take_math_registers(), take_helper_registers()

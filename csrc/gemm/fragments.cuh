@@ -64,7 +64,7 @@ struct BlockFp8Fragment {
 
 // Sums that need no carry. A pair is two neighbouring tokens of one weight row.
 template <int kWidth>
-struct PlainSums {
+struct Accumulator {
   float values[kWidth / 2] = {};
 
   MEGAMOE_DEVICE float2 total(int pair) const { return {values[2 * pair], values[2 * pair + 1]}; }

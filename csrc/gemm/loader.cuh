@@ -76,10 +76,10 @@ class StageAllocator {
  public:
   MEGAMOE_DEVICE explicit StageAllocator(const Pipeline& pipeline)
       : cursor(StageCursor::start(pipeline)), free_until_(pipeline.ring_end()) {
-    const Task& rehearsal = pipeline.task(0);
-    if (rehearsal.k_blocks > 0) cursor.step(rehearsal.k_stage<Build>().size());
+    const Task& prefetch = pipeline.task(0);
+    if (prefetch.k_blocks > 0) cursor.step(prefetch.k_stage<Build>().size());
     pipeline.reused_at(cursor.count) = cursor.address + pipeline.ring_end() - pipeline.ring_begin();
-    cursor.step(rehearsal.output_stage().size());
+    cursor.step(prefetch.output_stage().size());
   }
 
   StageCursor cursor;
@@ -134,7 +134,7 @@ class Loader {
       // The task is read back from shared memory, which spares this warp's few registers.
       const Task& task = pipeline_.task(count);
       if (task.num_rows == 0) return;
-      // The rehearsal has nothing to load, and only passes through to share the code that posts.
+      // The code prefetch has nothing to load, and only passes through to share the code that posts.
       const bool is_real = count > 0;
       Stream stream{};
       int first = 0;

@@ -56,7 +56,7 @@ MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor,
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s)
       write_slab<Build::has(kBiases), width.value>(sums[s], form, cursor.address, kStage, self.group * kSlabs + s,
-                                                   self.afresh().thread);
+                                                   self.rematerialized().thread);
   };
   Build::with_encoding(task.encoding, [&](auto encoding) MEGAMOE_INLINED {
     Build::MainLoop::template multiply<encoding.value>(pipeline, cursor, self, task, started, finish);
@@ -107,11 +107,11 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, const Source& source, Re
     if (count > 0) record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
 
     const OutputStage stage = task.output_stage();
-    const int num_tokens = count > 0 ? task.num_rows : 0;  // The first task is the rehearsal.
+    const int num_tokens = count > 0 ? task.num_rows : 0;  // The first task only prefetches code.
 #pragma unroll 1
     for (int slab = self.group * task.num_blocks; slab < (self.group + 1) * task.num_blocks; ++slab)
       epilogue(task, OutputSlab{cursor.address + stage.slab_at(slab), cursor.address + stage.tags_at(),
-                                task.first_block * kBlockRows + slab * kSlabRows, num_tokens, self.afresh().thread});
+                                task.first_block * kBlockRows + slab * kSlabRows, num_tokens, self.rematerialized().thread});
     __syncwarp();
     pipeline.consumed().arrive(cursor.count);
     pipeline.stored().arrive(count);

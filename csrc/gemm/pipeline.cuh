@@ -88,7 +88,7 @@ struct alignas(16) Task {
   // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
   // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are
   // rows.
-  MEGAMOE_DEVICE static Task rehearsal(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = {}) {
+  MEGAMOE_DEVICE static Task code_prefetch(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = {}) {
     const uint32_t depth = KStage{tile_width(num_rows), 1, encoding}.depth();
     k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;
     return {
@@ -101,7 +101,7 @@ template <uint32_t kSlots>
 struct BarrierRing {
   using Storage = uint64_t[kSlots];
   uint32_t first;     // shared address
-  uint32_t patience;  // shared address of the limit on a wait
+  uint32_t timeout;  // shared address of the limit on a wait
 
   // A warp initializes barriers one at a time, so the block's last eight warps share the work.
   MEGAMOE_DEVICE void init(int num_arrivals) const {
@@ -117,7 +117,7 @@ struct BarrierRing {
 
   // Waits inside a block last only as long as the protocol's bounded waits behind them. Their own
   // limit is well past those, so reaching it means a bug, and it traps.
-  MEGAMOE_DEVICE void await(uint32_t count) const { ptx::mbarrier_wait(at(count), count / kSlots % 2, patience); }
+  MEGAMOE_DEVICE void await(uint32_t count) const { ptx::mbarrier_wait(at(count), count / kSlots % 2, timeout); }
 };
 
 using StageBarriers = BarrierRing<kMaxStages>;
@@ -130,7 +130,7 @@ struct PipelineStorage {
   BarrierRing<1>::Storage planned;
   Task tasks[kTaskSlots];
   uint32_t reused_at[kMaxStages];  // the loader's own
-  uint32_t patience;
+  uint32_t timeout;
 };
 
 class Pipeline {
@@ -151,38 +151,38 @@ class Pipeline {
     stored().init(kMathThreads);
     retired().init(1);
     planned().init(kWarpThreads);
-    if (threadIdx.x == 0) storage().patience = (8 * timeout_ns >> 32) + 2;
+    if (threadIdx.x == 0) storage().timeout = (8 * timeout_ns >> 32) + 2;
     ptx::fence_proxy_shared();
   }
 
   // One thread calls this after init(), and before the loader starts. The stages count as loaded as they are.
-  MEGAMOE_DEVICE void post_rehearsal(const Task& rehearsal) const {
-    task(0) = rehearsal;
+  MEGAMOE_DEVICE void post_code_prefetch(const Task& prefetch) const {
+    task(0) = prefetch;
     posted().arrive(0);
     loaded().arrive(0);
-    if (rehearsal.k_blocks > 0) loaded().arrive(1);
+    if (prefetch.k_blocks > 0) loaded().arrive(1);
   }
 
   // Loader to math, and back.
   MEGAMOE_DEVICE StageBarriers loaded() const {
-    return {base_ + uint32_t(offsetof(PipelineStorage, loaded)), patience()};
+    return {base_ + uint32_t(offsetof(PipelineStorage, loaded)), timeout()};
   }
   MEGAMOE_DEVICE StageBarriers consumed() const {
-    return {base_ + uint32_t(offsetof(PipelineStorage, consumed)), patience()};
+    return {base_ + uint32_t(offsetof(PipelineStorage, consumed)), timeout()};
   }
   // Loader to math, math to the reporter, and the reporter to the loader.
   MEGAMOE_DEVICE TaskBarriers posted() const {
-    return {base_ + uint32_t(offsetof(PipelineStorage, posted)), patience()};
+    return {base_ + uint32_t(offsetof(PipelineStorage, posted)), timeout()};
   }
   MEGAMOE_DEVICE TaskBarriers stored() const {
-    return {base_ + uint32_t(offsetof(PipelineStorage, stored)), patience()};
+    return {base_ + uint32_t(offsetof(PipelineStorage, stored)), timeout()};
   }
   MEGAMOE_DEVICE TaskBarriers retired() const {
-    return {base_ + uint32_t(offsetof(PipelineStorage, retired)), patience()};
+    return {base_ + uint32_t(offsetof(PipelineStorage, retired)), timeout()};
   }
   // From whoever makes the schedule to every warp.
   MEGAMOE_DEVICE BarrierRing<1> planned() const {
-    return {base_ + uint32_t(offsetof(PipelineStorage, planned)), patience()};
+    return {base_ + uint32_t(offsetof(PipelineStorage, planned)), timeout()};
   }
 
   MEGAMOE_DEVICE Task& task(uint32_t count) const { return storage().tasks[count % kTaskSlots]; }
@@ -192,7 +192,7 @@ class Pipeline {
 
  private:
   MEGAMOE_DEVICE PipelineStorage& storage() const { return *ptx::shared_pointer<PipelineStorage>(base_); }
-  MEGAMOE_DEVICE uint32_t patience() const { return base_ + offsetof(PipelineStorage, patience); }
+  MEGAMOE_DEVICE uint32_t timeout() const { return base_ + offsetof(PipelineStorage, timeout); }
 
   uint32_t base_, ring_begin_, shared_bytes_;
 };

@@ -56,7 +56,7 @@ class CudaBackend final : public Backend {
     const DeviceGuard guard(device_);
     by_device[device_].take(stream_);
   }
-  void greet(const Rank& rank, const GreetCall& call) const override { run(rank, call); }
+  void handshake(const Rank& rank, const HandshakeCall& call) const override { run(rank, call); }
   void fused(const Rank& rank, const FusedCall& call) const override {
     run_build(kernels_.fused, features_of(call), rank.num_workers, rank, call);
   }
@@ -74,7 +74,7 @@ class CudaBackend final : public Backend {
   void reply(const ReplyCall& call) const override { run(call); }
   void sum_replies(const SumRepliesCall& call) const override { run(call); }
   void count(const CountCall& call) const override { run(call); }
-  void spoil(const SpoilCall& call) const override { run(call); }
+  void fill_nan_if(const FillNanCall& call) const override { run(call); }
 
  private:
   template <class... Arguments>

@@ -1,4 +1,4 @@
-// The unfused dispatch and combine, and set-up's greeting.
+// The unfused dispatch and combine, and set-up's handshake.
 #include "device/inputs.cuh"
 #include "device/sum.cuh"
 #include "device/transfer.cuh"
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp_index() == 1) {
     const uint32_t worker = warp.first(draw_for_warp(rank, Queue::kWorkers));
     if (warp.lane() == 0) protocol.check_alone(worker);
-    if (worker == 0) protocol.send_identity(warp, call.claim);
+    if (worker == 0) protocol.send_identity(warp, call.identity_source);
   }
   __syncthreads();
 
@@ -110,18 +110,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp_index() == 0) protocol.leave(warp, 0);
 }
 
-__global__ void greet_kernel(const __grid_constant__ Rank rank, const GreetCall call) {
-  call.echoes[threadIdx.x] = greet<DeviceMemory>(rank, threadIdx.x, call.greeting);
+__global__ void handshake_kernel(const __grid_constant__ Rank rank, const HandshakeCall call) {
+  call.echoes[threadIdx.x] = handshake<DeviceMemory>(rank, threadIdx.x, call.nonce);
 }
 
 void preload_exchange() {
-  preload(greet_kernel);
+  preload(handshake_kernel);
   preload(dispatch_kernel, kMaxTableWords * sizeof(int));
   preload(combine_kernel);
 }
 
-void launch(const Rank& rank, const GreetCall& call, cudaStream_t stream) {
-  greet_kernel<<<1, rank.shape.num_ranks, 0, stream>>>(rank, call);
+void launch(const Rank& rank, const HandshakeCall& call, cudaStream_t stream) {
+  handshake_kernel<<<1, rank.shape.num_ranks, 0, stream>>>(rank, call);
 }
 
 void launch(const Rank& rank, const DispatchCall& call, cudaStream_t stream) {

@@ -53,7 +53,7 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void check_alone() const {
-    protocol().check_alone(Crew<gemm::kMathWarps>::read(ticket(Queue::kWorkers)));
+    protocol().check_alone(ThreadGroup<gemm::kMathWarps>::read(ticket(Queue::kWorkers)));
     __syncwarp();
   }
 
@@ -62,7 +62,7 @@ class FusedBlock {
   }
 
   MEGAMOE_DEVICE void pull_head_rows() const {
-    using Team = Crew<gemm::kMathWarps>;
+    using Team = ThreadGroup<gemm::kMathWarps>;
     if (Team::read(ticket(Queue::kWorkers)) >= num_head_pullers()) return;
     record_(Activity::kAwaitRouting);
     const auto draw = [&] { return protocol().draw(Queue::kHeadPulls); };
@@ -140,7 +140,7 @@ class FusedBlock {
 
   MEGAMOE_DEVICE void load_operands() const {
     if (WarpTeam().lane() != 0) return;
-    pipeline_.post_rehearsal(rehearsal());
+    pipeline_.post_code_prefetch(code_prefetch());
     ItemSource source{*this, ticket(Queue::kGemms)};
     gemm::Loader<Build> loader(pipeline_);
     record_(Activity::kAwaitRouting);
@@ -153,7 +153,7 @@ class FusedBlock {
   // One block does what a call does once.
   MEGAMOE_DEVICE void account_for_call() const {
     if (ticket(Queue::kGemms) != 0) return;
-    protocol().send_identity(WarpTeam(), call_.claim);
+    protocol().send_identity(WarpTeam(), call_.identity_source);
     if (call_.statistics) tables().tiles().add_counts_to(WarpTeam(), call_.statistics);
     protocol().check_identities(WarpTeam());
     if (WarpTeam().lane() == 0) protocol().finish_check(schedule());
@@ -185,42 +185,42 @@ class FusedBlock {
                      [&](const RowJob& job, auto lanes) {
                        if (!peers_ready && !is_shared(job.tile)) {
                          record_(Activity::kAwaitPeers);
-                         afresh().protocol().await_peers_ready(WarpTeam());
+                         rematerialized().protocol().await_peers_ready(WarpTeam());
                          peers_ready = true;
                        }
                        record_(Activity::kAwaitRing, job.tile.index);
-                       afresh().protocol().await_ring_row(schedule(), afresh().tables().tiles(), job.first_row);
+                       rematerialized().protocol().await_ring_row(schedule(), rematerialized().tables().tiles(), job.first_row);
                        record_(Activity::kPull, job.tile.index);
-                       RowTurn turn = afresh().ring_turn(job);
+                       RowTurn turn = rematerialized().ring_turn(job);
 #pragma unroll 1
                        do {
-                         afresh().template pull<6>(turn, lanes);
+                         rematerialized().template pull<6>(turn, lanes);
                        } while (turn.step(lanes.rows));
-                       afresh().advance(job, Progress::kPulled);
+                       rematerialized().advance(job, Progress::kPulled);
                      });
   }
 
   // The puller joins in when it has finished, with a ticket of its own.
   MEGAMOE_DEVICE void restage_activations(bool joins_late) const {
-    bool rehearsing = !joins_late;
+    bool is_prefetch = !joins_late;
     uint32_t first = ticket(Queue::kRestages);
     if (joins_late && WarpTeam().lane() == 0) first = protocol().draw(Queue::kRestages);
     for_each_row_job(Queue::kRestages, first, 0, rank_.shape.intermediate,
                      WarpTeam().first(schedule().num_restagers(rank_.num_workers)), [&](const RowJob& job, auto lanes) {
                        record_(Activity::kAwaitGemm1, job.tile.index);
-                       RowTurn turn = afresh().ring_turn(job);
+                       RowTurn turn = rematerialized().ring_turn(job);
       // The first turn runs once without effect, to fetch this code while there is time.
 #pragma unroll 1
-                       for (bool arrived = false;; rehearsing = false) {
-                         if (!rehearsing && !arrived) {
-                           afresh().protocol().await_activations(schedule(), tables().tiles(), job.tile);
+                       for (bool arrived = false;; is_prefetch = false) {
+                         if (!is_prefetch && !arrived) {
+                           rematerialized().protocol().await_activations(schedule(), tables().tiles(), job.tile);
                            record_(Activity::kRestage, job.tile.index);
                            arrived = true;
                          }
-                         afresh().restage(turn, lanes, arrived);
+                         rematerialized().restage(turn, lanes, arrived);
                          if (arrived && !turn.step(lanes.rows)) break;
                        }
-                       afresh().advance(job, Progress::kRestaged);
+                       rematerialized().advance(job, Progress::kRestaged);
                      });
   }
 
@@ -271,7 +271,7 @@ class FusedBlock {
   };
 
   // An opaque copy. Without it the compiler hoists every address out of a mover's loops, and spills it.
-  MEGAMOE_DEVICE FusedBlock afresh() const { return {(&rank_)[ptx::opaque_zero()], call_, shared_, pipeline_}; }
+  MEGAMOE_DEVICE FusedBlock rematerialized() const { return {(&rank_)[ptx::opaque_zero()], call_, shared_, pipeline_}; }
   MEGAMOE_DEVICE DeviceProtocol protocol() const { return {rank_, shared_.call}; }
   MEGAMOE_DEVICE const Schedule& schedule() const { return shared_.schedule; }
   MEGAMOE_DEVICE uint32_t& ticket(Queue queue) const {
@@ -282,25 +282,25 @@ class FusedBlock {
   MEGAMOE_DEVICE CallTables tables() const { return {reinterpret_cast<int*>(&shared_ + 1), rank_.shape, kWithShared}; }
   MEGAMOE_DEVICE bool is_shared(const Tile& tile) const { return tables().tiles().is_shared(tile.expert); }
 
-  // In a light call the first half of the blocks to enter pull, while the others rehearse.
+  // In a light call the first half of the blocks to enter pull, while the others prefetch code.
   MEGAMOE_DEVICE int num_head_pullers() const {
-    return call_.forecast.is_light ? (rank_.num_workers + 1) / 2 : rank_.num_workers;
+    return call_.estimate.is_light ? (rank_.num_workers + 1) / 2 : rank_.num_workers;
   }
 
-  // Blocks rehearse different parts, because each can fetch only about 2 KB of cold code a microsecond.
-  MEGAMOE_DEVICE gemm::Task rehearsal() const {
+  // Blocks prefetch different parts, because each can fetch only about 2 KB of cold code a microsecond.
+  MEGAMOE_DEVICE gemm::Task code_prefetch() const {
     const uint32_t worker = ticket(Queue::kWorkers);
     const bool is_free = worker >= num_head_pullers();
     // Half of the free blocks take a main loop: for either width and either GEMM, its last stage or a whole one.
-    if (Build::MainLoop::kRehearses && is_free && worker & 2) {
+    if (Build::MainLoop::kPrefetchesCode && is_free && worker & 2) {
       const PackedWeights& weights =
           call_.weights(Layer(worker / 4 % 2), kWithShared && call_.has_shared() && worker & 16);
-      return gemm::Task::rehearsal(Layer::kDown, call_.forecast.tile_rows[worker & 1],
+      return gemm::Task::code_prefetch(Layer::kDown, call_.estimate.tile_rows[worker & 1],
                                    worker & 8 ? 0 : weights.k_blocks(), Build::known(weights.encoding));
     }
     // SwiGLU is long, and in a light call would keep a puller from its first GEMM.
-    const bool activates = worker % 4 == 0 && (is_free || !call_.forecast.is_light);
-    return gemm::Task::rehearsal(activates ? Layer::kUp : Layer::kDown);
+    const bool activates = worker % 4 == 0 && (is_free || !call_.estimate.is_light);
+    return gemm::Task::code_prefetch(activates ? Layer::kUp : Layer::kDown);
   }
 
   // Whichever block gets a job will find its first inputs in L2.
@@ -333,7 +333,7 @@ class FusedBlock {
               job_rows = rows_per_job(num_rows, row_bytes, num_movers);
     with_row_lanes(job_rows, [&](auto lanes) {
       drain(protocol(), queue, first_ticket, num_rows / job_rows, [&](int index) {
-        const auto job = RowJob::at(afresh().tables().tiles(), first_row + index * job_rows, job_rows);
+        const auto job = RowJob::at(rematerialized().tables().tiles(), first_row + index * job_rows, job_rows);
         if (job.num_rows > 0) run(job, lanes);
       });
     });

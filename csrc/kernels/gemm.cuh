@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
   } else {
     Build::MainLoop::take_helper_registers();
     if (helper == 0 && WarpTeam().lane() == 0) {
-      pipeline.post_rehearsal(Task::rehearsal(Layer{}));
+      pipeline.post_code_prefetch(Task::code_prefetch(Layer{}));
       ItemSource source{call, table, Build::pairing()};
       Loader<Build>(pipeline).run(source);
     }

@@ -38,7 +38,7 @@ const KernelSet& portable_kernels();
 void preload_exchange();
 void preload_rows();
 
-void launch(const Rank&, const GreetCall&, cudaStream_t);
+void launch(const Rank&, const HandshakeCall&, cudaStream_t);
 void launch(const Rank&, const DispatchCall&, cudaStream_t);
 void launch(const Rank&, const CombineCall&, cudaStream_t);
 void launch(const PackCall&, cudaStream_t);

@@ -17,8 +17,8 @@ struct WarpRows {
   }
 };
 
-MEGAMOE_INLINE int segments_in(const Parcel& parcel) {
-  return ceil_div(parcel.batch.format.shape.hidden, kChunkValues * kWarpThreads);
+MEGAMOE_INLINE int segments_in(const Payload& payload) {
+  return ceil_div(payload.batch.format.shape.hidden, kChunkValues * kWarpThreads);
 }
 
 }  // namespace
@@ -36,19 +36,19 @@ __global__ void __launch_bounds__(kRowThreads) lines_kernel(const __grid_constan
 __global__ void __launch_bounds__(kRowThreads) sum_replies_kernel(const __grid_constant__ SumRepliesCall call) {
   constexpr int kSlotBatch = 8;
   static_assert(kMaxTopk <= kWarpThreads && kWarpThreads % kSlotBatch == 0);
-  const Parcel& parcel = call.parcel;
-  const Shape& shape = parcel.batch.format.shape;
-  const int lane = WarpTeam().lane(), segments = segments_in(parcel);
+  const Payload& payload = call.payload;
+  const Shape& shape = payload.batch.format.shape;
+  const int lane = WarpTeam().lane(), segments = segments_in(payload);
   const bool is_healthy = call.is_healthy<DeviceMemory>(WarpTeam());
 
-  for_each_row(parcel.num_tokens * segments, [&](int job) {
-    const int token = parcel.first_token + job / segments;
+  for_each_row(payload.num_tokens * segments, [&](int job) {
+    const int token = payload.first_token + job / segments;
     const int column = (job % segments * kWarpThreads + lane) * kChunkValues;
     auto load = [&](const Bf16* rows, int row) {
       if (row < 0 || column >= shape.hidden) return uint4{};
       return __ldcs(reinterpret_cast<const uint4*>(rows + size_t(row) * shape.hidden + column));
     };
-    const int row_of_lane = lane < shape.topk ? parcel.result_row(token, lane) : -1;
+    const int row_of_lane = lane < shape.topk ? payload.result_row(token, lane) : -1;
 
     ChunkSum sum;
     for (int first = 0; first < shape.topk; first += kSlotBatch) {
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kRowThreads) sum_replies_kernel(const __grid_c
 __global__ void count_kernel(const CountCall call) { call.run(); }
 
 // One block, so that a healthy call pays for one read of host memory.
-__global__ void __launch_bounds__(BlockTeam::kSize) spoil_kernel(const SpoilCall call) {
+__global__ void __launch_bounds__(BlockTeam::kSize) fill_nan_kernel(const FillNanCall call) {
   if (!__syncthreads_or(threadIdx.x == 0 && *call.flag)) return;
   for (size_t at = threadIdx.x; at < call.num_values; at += blockDim.x) call.values[at] = kBf16Nan;
 }
@@ -85,7 +85,7 @@ void preload_messages() {
   preload(lines_kernel<ReplyCall>);
   preload(sum_replies_kernel);
   preload(count_kernel);
-  preload(spoil_kernel);
+  preload(fill_nan_kernel);
 }
 
 void launch(const PlanCall& call, cudaStream_t stream) {
@@ -99,11 +99,11 @@ void launch(const ReadLinesCall& call, cudaStream_t stream) { launch_lines(call,
 void launch(const ReplyCall& call, cudaStream_t stream) { launch_lines(call, stream); }
 
 void launch(const SumRepliesCall& call, cudaStream_t stream) {
-  sum_replies_kernel<<<grid_for(call.parcel.num_tokens * segments_in(call.parcel)), kRowThreads, 0, stream>>>(call);
+  sum_replies_kernel<<<grid_for(call.payload.num_tokens * segments_in(call.payload)), kRowThreads, 0, stream>>>(call);
 }
 
 void launch(const CountCall& call, cudaStream_t stream) { count_kernel<<<1, 1, 0, stream>>>(call); }
 
-void launch(const SpoilCall& call, cudaStream_t stream) { spoil_kernel<<<1, BlockTeam::kSize, 0, stream>>>(call); }
+void launch(const FillNanCall& call, cudaStream_t stream) { fill_nan_kernel<<<1, BlockTeam::kSize, 0, stream>>>(call); }
 
 }  // namespace megamoe::kernels

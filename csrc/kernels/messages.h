@@ -14,6 +14,6 @@ void launch(const ReadLinesCall&, cudaStream_t);
 void launch(const ReplyCall&, cudaStream_t);
 void launch(const SumRepliesCall&, cudaStream_t);
 void launch(const CountCall&, cudaStream_t);
-void launch(const SpoilCall&, cudaStream_t);
+void launch(const FillNanCall&, cudaStream_t);
 
 }  // namespace megamoe::kernels

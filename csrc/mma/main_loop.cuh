@@ -43,7 +43,7 @@ class WarpWeights {
 
   // Adds the products with the eight tokens from `token` on. `line` is this lane's chunk, among the first four of one.
   template <int kWidth>
-  MEGAMOE_DEVICE void multiply(uint32_t line, int token, PlainSums<kWidth> (&sums)[kSlabs]) const {
+  MEGAMOE_DEVICE void multiply(uint32_t line, int token, Accumulator<kWidth> (&sums)[kSlabs]) const {
     float products[kSlabs][4];
     const auto for_each_sum = [&](auto run) {
 #pragma unroll
@@ -77,7 +77,7 @@ class WarpWeights {
 
 struct MainLoop {
   static constexpr int kTileRows = kLeastTileRows;
-  static constexpr bool kRehearses = false;
+  static constexpr bool kPrefetchesCode = false;
   static constexpr uint32_t kMostStageBytes = 45 * 1024;  // Two fit sm_120, unless a layer has very many experts.
   // A stage is released before the next is waited for, so one is enough, though slow.
   static constexpr uint32_t kLeastRingBytes = kMostStageBytes;
@@ -99,8 +99,8 @@ struct MainLoop {
     with_tile_shape<MainLoop, kEncoding>(task.width(), task.num_blocks, [&](auto width, auto slabs) MEGAMOE_INLINED {
       constexpr KStage kStage{width.value, slabs.value, kEncoding, kMostStageBytes};
       constexpr int kDepth = kStage.depth();
-      PlainSums<width.value> sums[slabs.value];
-      const MathThread own = self.afresh();  // Or every width's addresses would be kept through the whole kernel.
+      Accumulator<width.value> sums[slabs.value];
+      const MathThread own = self.rematerialized();  // Or every width's addresses would be kept through the whole kernel.
 #pragma unroll 1
       for (int first = 0; first < task.k_blocks; first += kDepth, cursor.step(kStage.size())) {
         cursor.fit(pipeline, kStage.size());
@@ -121,7 +121,7 @@ struct MainLoop {
 
  private:
   template <Encoding kEncoding, int kTokens, int kWidth, int kSlabs>
-  MEGAMOE_DEVICE static void add_stage(uint32_t stage, int depth, MathThread self, PlainSums<kWidth> (&sums)[kSlabs]) {
+  MEGAMOE_DEVICE static void add_stage(uint32_t stage, int depth, MathThread self, Accumulator<kWidth> (&sums)[kSlabs]) {
     constexpr KStage kStage{kWidth, kSlabs, kEncoding, kMostStageBytes};
     uint32_t line = stage + self.thread % 8 * kBlockK + swizzled_chunk(self.thread, self.thread / 8 % 4);
     uint32_t block = stage + kStage.block_at(kSlabs == 1 ? 0 : self.group);

@@ -44,9 +44,9 @@ MEGAMOE_DEVICE bool mbarrier_test(uint32_t barrier, uint32_t parity) {
   return passed;
 }
 
-// Traps once the upper word of the nanosecond timer has advanced by more than the word at `patience`.
+// Traps once the upper word of the nanosecond timer has advanced by more than the word at `timeout`.
 // The hint lets the warp sleep in the barrier unit, where a spin would take issue slots from the others.
-MEGAMOE_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity, uint32_t patience) {
+MEGAMOE_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity, uint32_t timeout) {
   asm volatile(
       "{.reg .pred p; .reg .u32 deadline, now;\n"
       "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
@@ -61,7 +61,7 @@ MEGAMOE_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity, uint32_t pa
       "@p bra AGAIN;\n"
       "trap;\n"
       "DONE:}" ::"r"(barrier),
-      "r"(parity), "r"(patience)
+      "r"(parity), "r"(timeout)
       : "memory");
 }
 

@@ -13,7 +13,7 @@ MEGAMOE_DEVICE bool elect_lane_zero() {
   return elected;
 }
 
-// Read afresh at each use, or whatever is derived from it would hold a register throughout the kernel.
+// Read again at each use, or whatever is derived from it would hold a register throughout the kernel.
 MEGAMOE_DEVICE uint32_t read_thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));

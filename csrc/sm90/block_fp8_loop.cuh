@@ -14,7 +14,7 @@ constexpr int kMaxUndividedWidth = 128;
 
 // One K block. Calls drained() once nothing more is read from shared memory.
 template <int kWidth, int kProducts, class Drained>
-MEGAMOE_DEVICE void add_fp8_block(uint32_t block, uint32_t tokens, MathThread self, PlainSums<kWidth>& sums,
+MEGAMOE_DEVICE void add_fp8_block(uint32_t block, uint32_t tokens, MathThread self, Accumulator<kWidth>& sums,
                                   float (&products)[kProducts], Drained drained) {
   constexpr int kColumns = 2 * kProducts, kRuns = kWidth / kColumns;
   // Weights are quicker read from shared memory, but there they need an alignment that a deep stage lacks.
@@ -50,7 +50,7 @@ MEGAMOE_DEVICE void add_fp8_block(uint32_t block, uint32_t tokens, MathThread se
 
 template <int kWidth, class Started>
 MEGAMOE_DEVICE void multiply_block_fp8(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
-                                       PlainSums<kWidth>& sums, Started started) {
+                                       Accumulator<kWidth>& sums, Started started) {
   constexpr KStage kStage{kWidth, 1, Encoding::kBlockFp8};
   constexpr uint32_t kStageBytes = kStage.size(), kDepth = kStage.depth(), kBlocksAt = kStage.block_at(0);
   constexpr uint32_t kTokenBytes = kStage.token_bytes();

@@ -8,7 +8,7 @@ namespace megamoe::sm90 {
 
 struct MainLoop {
   static constexpr int kTileRows = kMaxTileRows;
-  static constexpr bool kRehearses = true;
+  static constexpr bool kPrefetchesCode = true;
   static constexpr uint32_t kMostStageBytes = KStage::kMostBytes;
   // A K stage is released during the next, so two must fit wherever the first one lies.
   static constexpr uint32_t kLeastRingBytes = 3 * KStage::kMostBytes;
@@ -30,8 +30,8 @@ struct MainLoop {
                                       Started started, Finish finish) {
     with_tile_shape<MainLoop, kEncoding>(task.width(), task.num_blocks, [&](auto width, auto slabs) MEGAMOE_INLINED {
       if constexpr (kEncoding == Encoding::kBlockFp8) {
-        PlainSums<width.value> sums[1];
-        multiply_block_fp8(pipeline, cursor, self.afresh(), task.k_blocks, sums[0], started);
+        Accumulator<width.value> sums[1];
+        multiply_block_fp8(pipeline, cursor, self.rematerialized(), task.k_blocks, sums[0], started);
         finish(width, sums);
       } else {
         Sums<width.value> sums[slabs.value];

@@ -161,15 +161,15 @@ template <int kWidth, int kSlabs, class Started>
 MEGAMOE_DEVICE void multiply_mxfp4(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
                                    Sums<kWidth> (&sums)[kSlabs], Started started) {
   if constexpr (kWidth > kMaxUnrolledWidth) {
-    add_k_blocks<1>(pipeline, cursor, self.afresh(), k_blocks, sums, started);
+    add_k_blocks<1>(pipeline, cursor, self.rematerialized(), k_blocks, sums, started);
   } else {
     // Whole stages, and then the K blocks of a short last one in turn.
     constexpr uint32_t kDepth = KStage{kWidth, kSlabs, Encoding::kMxfp4}.depth();
     const int rest = k_blocks % kDepth, whole = k_blocks - rest;
-    if (whole > 0) add_k_blocks<kDepth>(pipeline, cursor, self.afresh(), whole, sums, started);
+    if (whole > 0) add_k_blocks<kDepth>(pipeline, cursor, self.rematerialized(), whole, sums, started);
     if (rest == 0) return;
     if (whole > 0 && whole % kCarryPeriod == 0) sums[0].carry();
-    add_k_blocks<1>(pipeline, cursor, self.afresh(), rest, sums, [&] {
+    add_k_blocks<1>(pipeline, cursor, self.rematerialized(), rest, sums, [&] {
       if (whole == 0) started();
     });
   }

@@ -24,7 +24,7 @@ class Identity(NamedTuple):
     placement: torch.Tensor | None = None
     num_logical_experts: int = 0
 
-    def claim(self, buffer: SymmBuffer) -> _native.Claim:
+    def identity_source(self, buffer: SymmBuffer) -> _native.IdentitySource:
         tag, ordinal, slots, placement, num_logical_experts = self
         digest_address = slots_address = 0
         if slots is not None:
@@ -61,5 +61,5 @@ def _address_of(name: str, words: torch.Tensor, length: int, buffer: SymmBuffer)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)  # This is on the path of every call.
-def _describe(tag: int, ordinal: int, num_layers: int, digest: int, slots: int) -> _native.Claim:
-    return _native.Claim(check_tag(tag), ordinal % _ORDINALS, num_layers % _ORDINALS, digest, slots)
+def _describe(tag: int, ordinal: int, num_layers: int, digest: int, slots: int) -> _native.IdentitySource:
+    return _native.IdentitySource(check_tag(tag), ordinal % _ORDINALS, num_layers % _ORDINALS, digest, slots)

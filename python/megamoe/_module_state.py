@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 PACKED = ("l1", "l2", "shared_l1", "shared_l2")
 
-_PATIENCE_S, _LOOK_INTERVAL_S = 2.0, 0.002
+_VOTE_TIMEOUT_S, _POLL_INTERVAL_S = 2.0, 0.002
 _votes: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
@@ -47,9 +47,9 @@ def _ranks_that_refuse(group: dist.ProcessGroup, refuses: bool) -> list[int]:
     store, vote = group.get_group_store(), next(_votes.setdefault(group, itertools.count()))
     keys = [f"megamoe/slots/{vote}/{rank}" for rank in range(group.size())]
     store.set(keys[group.rank()], "refuses" if refuses else "loads")
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _VOTE_TIMEOUT_S
     while not store.check(keys) and time.monotonic() < deadline:
-        time.sleep(_LOOK_INTERVAL_S)
+        time.sleep(_POLL_INTERVAL_S)
     return [rank for rank, key in enumerate(keys) if store.check([key]) and store.get(key) == b"refuses"]
 
 

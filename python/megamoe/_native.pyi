@@ -42,7 +42,7 @@ class Layout:
     symmetric_bytes: int
     scratch_bytes: int
     ready_flags: int
-    greetings: int
+    nonces: int
     symmetric_data: int
     scratch_data: int
     calls_ended: int
@@ -70,12 +70,12 @@ class Failure:
     peer: int
     expected: str
     seen: str
-    quitter: int
+    aborted_rank: int
 
 INVALID_PLACEMENT: int
 OTHER_RANKS_EXPERTS: int
 
-class Claim:
+class IdentitySource:
     def __init__(self, tag: int, ordinal: int, num_layers: int, placement_digest: int, slots: int) -> None: ...
 
 class Identity:
@@ -158,14 +158,14 @@ class MessageFormat:
     fixed_lines: int
     def __init__(self, shape: Shape, decode_tokens: int, chunk_tokens: int) -> None: ...
 
-class Parcel: ...
+class Payload: ...
 
 class Batch:
     def __init__(
-        self, format: MessageFormat, rank: int, x: TokenRows, routing: Routing, places: int, claim: Claim
+        self, format: MessageFormat, rank: int, x: TokenRows, routing: Routing, places: int, identity_source: IdentitySource
     ) -> None: ...
-    def fixed(self) -> Parcel: ...
-    def chunk(self, index: int, lines: list[int], results: list[int]) -> Parcel: ...
+    def fixed(self) -> Payload: ...
+    def chunk(self, index: int, lines: list[int], results: list[int]) -> Payload: ...
 
 class Backend:
     def pack(
@@ -186,7 +186,7 @@ class Backend:
         digest: int,
     ) -> None: ...
     def take_turn(self) -> None: ...
-    def greet(self, rank: Rank, greeting: int, echoes: int) -> None: ...
+    def handshake(self, rank: Rank, nonce: int, echoes: int) -> None: ...
     def fused(
         self,
         rank: Rank,
@@ -199,7 +199,7 @@ class Backend:
         statistics: int,
         timeline: Timeline,
         shared: tuple[PackedWeights, PackedWeights] | None,
-        claim: Claim,
+        identity_source: IdentitySource,
     ) -> None: ...
     def dispatch(
         self,
@@ -211,7 +211,7 @@ class Backend:
         homes: int,
         rows_per_expert: int,
         statistics: int,
-        claim: Claim,
+        identity_source: IdentitySource,
     ) -> None: ...
     def stage(self, x: TokenRows, num_rows: int, out: StagedRows) -> None: ...
     def gemm(
@@ -236,16 +236,16 @@ class Backend:
         self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int, shared_rows: int
     ) -> None: ...
     def plan(self, batch: Batch, lines: int) -> None: ...
-    def write_lines(self, parcel: Parcel, lines: int, in_graph: bool) -> None: ...
+    def write_lines(self, payload: Payload, lines: int, in_graph: bool) -> None: ...
     def read_lines(self, local: Rank, format: MessageFormat, lines: int, num_tokens: int, is_fixed: bool) -> None: ...
     def reply(
         self, local: Rank, format: MessageFormat, lines: int, num_lines: int, results: list[int], out: int
     ) -> None: ...
     def sum_replies(
-        self, local: Rank, parcel: Parcel, replies: int, shared_rows: int, y: int, received: int
+        self, local: Rank, payload: Payload, replies: int, shared_rows: int, y: int, received: int
     ) -> None: ...
     def count(self, count: int) -> None: ...
-    def spoil(self, flag: int, values: int, num_values: int) -> None: ...
+    def fill_nan_if(self, flag: int, values: int, num_values: int) -> None: ...
 
 def cpu_backend() -> Backend: ...
 

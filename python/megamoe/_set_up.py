@@ -47,23 +47,23 @@ class Greeter:
 
     def __init__(self, rank: int, native: _native.Rank, config: BufferConfig, memory: torch.Tensor) -> None:
         self.rank, self.native = rank, native
-        first = config.layout().greetings
+        first = config.layout().nonces
         self.received = memory[first : first + 8 * config.num_ranks].view(torch.int64)
 
-    def greet(self) -> int:
-        """Leaves a random greeting, plus the peer's rank, with each peer, and returns the greeting."""
-        greeting = secrets.randbits(62)
+    def handshake(self) -> int:
+        """Leaves a random nonce, plus the peer's rank, with each peer, and returns the nonce."""
+        nonce = secrets.randbits(62)
         echoes = torch.zeros_like(self.received)
-        backend_for(echoes.device).greet(self.native, greeting, echoes.data_ptr())
+        backend_for(echoes.device).handshake(self.native, nonce, echoes.data_ptr())
         for peer, echo in enumerate(echoes.tolist()):
-            if echo != greeting + peer:
+            if echo != nonce + peer:
                 raise RuntimeError(f"rank {self.rank} cannot read the memory of rank {peer}; {_ONE_NODE}")
-        return greeting
+        return nonce
 
-    def verify(self, greetings: list[int]) -> None:
+    def verify(self, nonces: list[int]) -> None:
         """Once every rank has greeted."""
         for peer, received in enumerate(self.received.tolist()):
-            if received != greetings[peer] + self.rank:
+            if received != nonces[peer] + self.rank:
                 raise RuntimeError(f"what rank {peer} writes for rank {self.rank} does not arrive; {_ONE_NODE}")
         self.received.zero_()
         synchronize(self.received.device)

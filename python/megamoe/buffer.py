@@ -278,8 +278,8 @@ def _create_mapped(
     rank = 0 if group is None else group.rank()
     buffer = symmetric.on_every_rank(group, lambda: SymmBuffer(config, rank, memory, timeout_s, num_sms), device)
     greeter = greeter_of(buffer)
-    greetings = symmetric.gather(group, symmetric.on_every_rank(group, greeter.greet, device), device)
-    symmetric.on_every_rank(group, lambda: greeter.verify(greetings), device)
+    nonces = symmetric.gather(group, symmetric.on_every_rank(group, greeter.handshake, device), device)
+    symmetric.on_every_rank(group, lambda: greeter.verify(nonces), device)
     return buffer
 
 

@@ -31,8 +31,8 @@ def explain(
             f"met another kind of call while {waiting}. Every rank must make the same calls in the same order"
         ),
         Cause.PEER_GAVE_UP: (
-            f"heard that rank {failure.quitter} had given up, while {waiting}. "
-            f"The error on rank {failure.quitter} has the cause"
+            f"heard that rank {failure.aborted_rank} had given up, while {waiting}. "
+            f"The error on rank {failure.aborted_rank} has the cause"
         ),
         Cause.CANCELLED: f"was interrupted while {waiting}. The call cannot be resumed",
         Cause.OVERLAP: (

@@ -241,12 +241,12 @@ def _launch(
     """`y` has a name if it is the caller's."""
     (up, down), shared, spans = kernel_weights(weights, buffer)
     check_statistics(statistics, buffer)
-    claim = identity.claim(buffer)
+    identity_source = identity.identity_source(buffer)
     if name_of_y:
         inputs = clear_of(name_of_y, y, inputs, weights, spans, statistics)
     inputs = identity.place(inputs, buffer)
     if isinstance(buffer, CollectiveBuffer):
-        return _exchange(y, first_tokens(inputs, len(y)), weights, buffer, statistics, activation, claim)
+        return _exchange(y, first_tokens(inputs, len(y)), weights, buffer, statistics, activation, identity_source)
     x, topk_idx, topk_weights = inputs
     operands = Operands()
     if weights.l1_bias is not None:
@@ -254,7 +254,7 @@ def _launch(
     if weights.l2_bias is not None:
         down = native_weights(weights.l2, buffer.weight_shapes[1], operands.bias(weights.l2_bias))
     tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
-    rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared, claim
+    rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared, identity_source
     buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))
 
 
@@ -265,13 +265,13 @@ def _exchange(
     buffer: CollectiveBuffer,
     statistics: torch.Tensor | None,
     activation: _native.Activation,
-    claim: _native.Claim,
+    identity_source: _native.IdentitySource,
 ) -> None:
     routed = weights._replace(shared_l1=None, shared_l2=None)
     buffer.exchange(
         y,
         inputs,
-        claim,
+        identity_source,
         lambda received, local: _run(received, routed, local, statistics, activation, Identity(), None),
         lambda: shared_rows_of(inputs[0], weights, activation, buffer.num_sms),
     )

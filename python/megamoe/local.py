@@ -62,9 +62,9 @@ class LocalRanks:
             memories = symmetric.allocate_in_process(num_ranks, config.layout().symmetric_bytes, self.device)
             self.buffers = [SymmBuffer(config, rank, each, timeout_s, workers) for rank, each in enumerate(memories)]
         greeters = [greeter_of(buffer) for buffer in self.buffers]
-        greetings = [greeter.greet() for greeter in greeters]
+        nonces = [greeter.handshake() for greeter in greeters]
         for greeter in greeters:
-            greeter.verify(greetings)
+            greeter.verify(nonces)
 
     def run(self, step: Callable[[SymmBuffer], T]) -> list[T]:
         """Calls step(buffer) for every rank, waits for all of them, and returns their results.

@@ -232,7 +232,7 @@ class MegaMoE(torch.nn.Module):
         return torch.tensor(symmetric.gather(group, counts, self.buffer.device), device="cpu")
 
     def rebalance(self) -> int:
-        """Moves experts to where `propose_placement` would have them, and starts the statistics afresh.
+        """Moves experts to where `propose_placement` would have them, and zeroes the statistics.
 
         Every rank must call. Returns the number of slots that changed.
         """

@@ -86,7 +86,7 @@ def dispatch(
     check_buffer(buffer)
     num_tokens = check_inputs(x, topk_idx, topk_weights, buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
-    claim = Identity(tag).claim(buffer)
+    identity_source = Identity(tag).identity_source(buffer)
     rows = buffer.config.shape(num_tokens if buffer.num_ranks == 1 else None).max_rows()
     device = buffer.device
     result = Dispatched(
@@ -107,7 +107,7 @@ def dispatch(
             homes=result.homes.data_ptr(),
             rows_per_expert=result.rows_per_expert.data_ptr(),
             statistics=optional_address(cumulative_local_expert_recv_stats),
-            claim=claim,
+            identity_source=identity_source,
         )
     )
     return result
@@ -327,7 +327,7 @@ def moe(
     weights.check(buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
     function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
-    claim = Identity(tag).claim(buffer)
+    identity_source = Identity(tag).identity_source(buffer)
     own: Inputs = x, topk_idx, topk_weights
     if out is not None:
         own = clear_of("out", out, own, weights, weights.spans(), cumulative_local_expert_recv_stats)
@@ -345,7 +345,7 @@ def moe(
         combine(rows, received, on, shared_rows=shared_rows, out=out)
 
     if isinstance(buffer, CollectiveBuffer):
-        buffer.exchange(y, own, claim, run_experts, run_shared)
+        buffer.exchange(y, own, identity_source, run_experts, run_shared)
     else:
         run_experts(own, buffer, run_shared(), y)
     return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)

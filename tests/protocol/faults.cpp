@@ -21,7 +21,7 @@ std::string word_at(const Rank& rank, const void* address) {
   const auto within = [&](const void* begin, const void* end) { return begin <= address && address < end; };
   if (within(rank.own(layout.route_offsets), rank.own(layout.ready_flags))) return "offsets";
   if (within(rank.own(layout.ready_flags), rank.own(layout.done_flags))) return "ready";
-  if (within(rank.own(layout.done_flags), rank.own(layout.quitter))) return "done";
+  if (within(rank.own(layout.done_flags), rank.own(layout.aborted_rank))) return "done";
   const Control& control = *rank.own(layout.control);
   if (address == &control.inputs_finished) return "inputs_finished";
   if (address == &control.transfers_finished) return "transfers_finished";

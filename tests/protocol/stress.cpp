@@ -104,7 +104,7 @@ class Pool {
     const Inputs in = inputs(rank, first, count);
     faults::announce(rank, CallKind::kFused);
     backend.fused(rank, {in,
-                         Forecast::of(rank.shape, in.jobs),
+                         TileEstimate::of(rank.shape, in.jobs),
                          up_.of(rank),
                          down_.of(rank),
                          kActivation,

@@ -83,13 +83,13 @@ class CollectiveBuffer(SymmBuffer):
             release_collected(self.device)
 
     def exchange(
-        self, y: torch.Tensor, inputs: Inputs, claim: _native.Claim, run_experts: RunExperts, run_shared: RunShared
+        self, y: torch.Tensor, inputs: Inputs, identity_source: _native.IdentitySource, run_experts: RunExperts, run_shared: RunShared
     ) -> None:
         """One call. `run_shared` is called while the tokens are on their way."""
         is_captured = self._is_captured(len(y))
         with self._calling, self._link.call(y), torch.no_grad():
             self.local.timeline = self.timeline
-            messages = Messages(self._format, self, self.local, inputs, claim)
+            messages = Messages(self._format, self, self.local, inputs, identity_source)
             sent = messages.write_fixed(is_captured)
             arrival = self._link.start(sent)
             shared = run_shared()
@@ -126,7 +126,7 @@ class CollectiveBuffer(SymmBuffer):
 
     def _send_back(self, results: torch.Tensor, sends: Sequence[int] = (), receives: Sequence[int] = ()) -> Arrival:
         """Peers do not see the local buffer's failures, so a call that failed there must send them NaN."""
-        backend_for(self.device).spoil(self._failed_flag, results.data_ptr(), results.numel())
+        backend_for(self.device).fill_nan_if(self._failed_flag, results.data_ptr(), results.numel())
         return self._link.start(results, sends, receives)
 
     def _run_fixed(
@@ -153,16 +153,16 @@ class CollectiveBuffer(SymmBuffer):
     ) -> None:
         """A rank gets only the lines that need it, and returns only its own slots' rows."""
         num_chunks = -(-max(theirs.num_tokens) // self.chunk_tokens)
-        parcels = [messages.batch.chunk(index, *own.tallies(index)) for index in range(num_chunks)]
+        payloads = [messages.batch.chunk(index, *own.chunk_counts(index)) for index in range(num_chunks)]
 
         def send_tokens(index: int) -> Arrival:
-            counts = own.tallies(index).lines
-            return self._link.start(messages.write(parcels[index], sum(counts)), counts, theirs.tallies(index).lines)
+            counts = own.chunk_counts(index).lines
+            return self._link.start(messages.write(payloads[index], sum(counts)), counts, theirs.chunk_counts(index).lines)
 
         def send_results(index: int, lines: torch.Tensor) -> Arrival:
             run_experts(messages.read(lines, len(lines), is_fixed=False), self.local)
-            counts = theirs.tallies(index).results
-            return self._send_back(messages.reply(lines, counts), counts, own.tallies(index).results)
+            counts = theirs.chunk_counts(index).results
+            return self._send_back(messages.reply(lines, counts), counts, own.chunk_counts(index).results)
 
         # While a chunk is multiplied, the next one's tokens and the last one's results are on their way.
         tokens, results = {0: send_tokens(0)}, {}
@@ -172,7 +172,7 @@ class CollectiveBuffer(SymmBuffer):
             if index < num_chunks:
                 results[index] = send_results(index, tokens.pop(index)())
             if index > 0:
-                messages.add_up(parcels[index - 1], results.pop(index - 1)(), shared, y)
+                messages.add_up(payloads[index - 1], results.pop(index - 1)(), shared, y)
 
 
 def first_tokens(inputs: Inputs, count: int) -> Inputs:

@@ -16,7 +16,7 @@ from megamoe.symmetric import backend_of
 
 Arrival = Callable[[], torch.Tensor]  # Waits for what was received: on the stream with NCCL, else on the host.
 
-_LOOK_INTERVAL_S = 0.05
+_POLL_INTERVAL_S = 0.05
 _BEGUN, _ENDED, _ABORTED = range(3)
 
 
@@ -130,7 +130,7 @@ class StreamLink(Link):
     def _watch(self, group: dist.ProcessGroup) -> None:
         words = self._words.numpy()
         last, since = words.tolist(), time.monotonic()
-        while not self._closed.wait(_LOOK_INTERVAL_S):
+        while not self._closed.wait(_POLL_INTERVAL_S):
             now = words.tolist()
             if now != last or now[_BEGUN] == now[_ENDED]:
                 last, since = now, time.monotonic()
@@ -145,7 +145,7 @@ class StreamLink(Link):
     def call(self, y: torch.Tensor) -> Iterator[None]:
         with super().call(y):
             yield
-            backend_for(self.device).spoil(self._addresses[_ABORTED], y.data_ptr(), y.numel())
+            backend_for(self.device).fill_nan_if(self._addresses[_ABORTED], y.data_ptr(), y.numel())
 
     def close(self) -> None:
         if not self._closed.is_set():

@@ -13,7 +13,7 @@ from megamoe.buffer import SymmBuffer
 _WORD = torch.int32
 
 
-class Tallies(NamedTuple):
+class ChunkCounts(NamedTuple):
     """Of one chunk, a count for each rank."""
 
     lines: list[int]
@@ -33,8 +33,8 @@ class Headers(NamedTuple):
     def in_graph(self) -> tuple[int, ...]:
         return self.words[1]
 
-    def tallies(self, chunk: int) -> Tallies:
-        return Tallies(list(self.words[6 + 2 * chunk]), list(self.words[7 + 2 * chunk]))
+    def chunk_counts(self, chunk: int) -> ChunkCounts:
+        return ChunkCounts(list(self.words[6 + 2 * chunk]), list(self.words[7 + 2 * chunk]))
 
     def agree(self) -> bool:
         identities = [_native.Identity(words) for words in zip(*self.words[2:6], strict=True)]
@@ -45,14 +45,14 @@ class Messages:
     """Those of one call. Lines are int32 [lines, words], and results BF16 [rows, H]."""
 
     def __init__(
-        self, form: _native.MessageFormat, buffer: SymmBuffer, local: SymmBuffer, inputs: Inputs, claim: _native.Claim
+        self, form: _native.MessageFormat, buffer: SymmBuffer, local: SymmBuffer, inputs: Inputs, identity_source: _native.IdentitySource
     ) -> None:
         x, ids, weights = inputs
         self._form, self._num_ranks, self._local = form, buffer.num_ranks, local
         self._backend, self._operands = backend_for(local.device), Operands()
         self._places = torch.empty((buffer.num_ranks, len(ids), 2), dtype=_WORD, device=local.device)
         tokens, routing = self._operands.tokens(x), self._operands.routing(ids, weights, len(ids))
-        self.batch = _native.Batch(form, buffer.rank, tokens, routing, self._places.data_ptr(), claim)
+        self.batch = _native.Batch(form, buffer.rank, tokens, routing, self._places.data_ptr(), identity_source)
 
     def write_fixed(self, in_graph: bool) -> torch.Tensor:
         lines = self.write(self.batch.fixed(), self._num_ranks * self._form.fixed_lines, in_graph)
@@ -60,10 +60,10 @@ class Messages:
             self._backend.plan(self.batch, lines.data_ptr())
         return lines
 
-    def write(self, parcel: _native.Parcel, num_lines: int, in_graph: bool = False) -> torch.Tensor:
+    def write(self, payload: _native.Payload, num_lines: int, in_graph: bool = False) -> torch.Tensor:
         shape = num_lines, self._form.line_bytes // _WORD.itemsize
         lines = torch.empty(shape, dtype=_WORD, device=self._local.device)
-        self._backend.write_lines(parcel, lines.data_ptr(), in_graph)
+        self._backend.write_lines(payload, lines.data_ptr(), in_graph)
         return lines
 
     def headers(self, *fixed: torch.Tensor) -> list[Headers]:
@@ -88,7 +88,7 @@ class Messages:
 
     def add_up(
         self,
-        parcel: _native.Parcel,
+        payload: _native.Payload,
         results: torch.Tensor,
         shared: torch.Tensor | None,
         y: torch.Tensor,
@@ -96,4 +96,4 @@ class Messages:
     ) -> None:
         """Fails the call if the `fixed` messages that were received are for different layers."""
         addresses = results.data_ptr(), optional_address(shared), y.data_ptr(), optional_address(fixed)
-        self._backend.sum_replies(self._local.native(), parcel, *addresses)
+        self._backend.sum_replies(self._local.native(), payload, *addresses)

@@ -8,7 +8,7 @@ namespace megamoe {
 
 // The first kWarps warps of a block, working together.
 template <int kWarps>
-struct Crew {
+struct ThreadGroup {
   static constexpr int kThreads = kWarps * kWarpThreads;
   static constexpr int kBarrier = 1;
 
