@@ -27,7 +27,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir OUTPUT_VARIABLE pybind11_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/failures.cpp csrc/bindings/messages.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources})
 target_link_libraries(_native PRIVATE megamoe_cpu)
 # PyTorch brings its own CUDA runtime, whose symbols must not mix with the one linked here.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
@@ -48,8 +49,7 @@ if(MEGAMOE_NVCC)
   list(JOIN architectures "," architecture_list)
   list(TRANSFORM architectures REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE portable_targets)
 
-  set(wgmma_sources csrc/builds/wgmma.cu csrc/builds/wgmma_general.cu csrc/builds/wgmma_shared.cu
-                    csrc/builds/wgmma_biases.cu csrc/builds/wgmma_mxfp4.cu csrc/builds/wgmma_block_fp8.cu)
+  file(GLOB wgmma_sources CONFIGURE_DEPENDS csrc/builds/wgmma*.cu)
   set(portable_sources csrc/builds/portable.cu csrc/kernels/rows.cu csrc/kernels/exchange.cu
                        csrc/kernels/messages.cu csrc/kernels/backend.cu)
   set_source_files_properties(${wgmma_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)

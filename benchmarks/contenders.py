@@ -6,12 +6,15 @@ from collections.abc import Callable
 
 import megamoe
 import torch
+import torch.distributed as dist
 from cases import CLAMP, Batch, Experts
 from megamoe import testing
 
 Call = Callable[[], torch.Tensor]
 MakeCall = Callable[[Batch], Call]
 Pair = tuple[torch.Tensor, torch.Tensor]
+
+_FLASHINFER_CAPACITY_STEP, _FLASHINFER_TOP_EXPONENT = 384, 126
 
 
 def fused_call(batch: Batch, buffer: megamoe.SymmBuffer, weights: tuple[Pair, Pair] | None = None) -> Call:
@@ -96,6 +99,38 @@ def _deep_gemm(experts: Experts, block_fp8: bool) -> MakeCall:
     return make_call
 
 
+def flashinfer(experts: Experts) -> MakeCall:
+    peer = importlib.import_module("flashinfer.megamoe")
+    if not dist.is_initialized():
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=experts.device)
+    (w1, l1_factors), (w2, l2_factors) = map(_as_flashinfer_stores, (experts.w1, experts.w2))
+    l1, l2 = peer.transform_mxfp4_weights_for_mega_moe(w1, w2)
+
+    def make_call(batch: Batch) -> Call:
+        capacity = -(-len(batch.x) // _FLASHINFER_CAPACITY_STEP) * _FLASHINFER_CAPACITY_STEP
+        sizes = experts.count, capacity, experts.topk, experts.hidden, experts.intermediate
+        buffer, y = peer.MegaMoESymmBuffer(dist.group.WORLD, *sizes, activation_clamp=CLAMP), torch.empty_like(batch.x)
+        buffer.stage(*megamoe.quantize_fp8(batch.x, "fp32"), batch.topk_idx, batch.topk_weights)
+
+        def call() -> torch.Tensor:
+            factors = {"l1_global_scales": l1_factors, "l2_global_scales": l2_factors}
+            peer.mxfp4_mega_moe(y, l1, l2, buffer, **factors)
+            return y
+
+        return call
+
+    return make_call
+
+
+def _as_flashinfer_stores(weights: Pair) -> tuple[Pair, torch.Tensor]:
+    """The same values. Its scales have a narrow range, so a factor for each expert supplies the rest."""
+    codes, exponents = weights
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).view(*codes.shape[:2], -1, 2, 4)
+    reordered = (nibbles[..., 0, :] << 4 | nibbles[..., 1, :]).flatten(2)  # Byte b of a word has K = b and b + 4.
+    shift = _FLASHINFER_TOP_EXPONENT - int(exponents.max())
+    return (reordered, exponents + shift), torch.full((len(codes),), 2.0**-shift, device=codes.device)
+
+
 def pytorch(experts: Experts) -> MakeCall:
     (w1,), (w2,) = (_dequantized(pair, lambda w: (w.bfloat16(),)) for pair in (experts.w1, experts.w2))
     ids = torch.arange(experts.count, device=experts.device)
@@ -120,21 +155,23 @@ CONTENDERS: dict[str, Callable[[Experts], MakeCall]] = {
     "unfused": lambda experts: _from_tensors(experts, megamoe.unfused.moe, quantized=True),
     "vllm-mxfp4": lambda experts: _deep_gemm(experts, block_fp8=False),
     "vllm-block-fp8": lambda experts: _deep_gemm(experts, block_fp8=True),
+    "flashinfer-mxfp4": flashinfer,
     "pytorch-bf16": pytorch,
 }
 OURS = ("fused", "fused-bf16-in", "fused-block-fp8", "fused-portable", "unfused")
+# The module of each peer, and the function that it must have.
+_PEERS = {"vllm": ("deep_gemm", "fp8_fp4_mega_moe"), "flashinfer": ("flashinfer.megamoe", "mxfp4_mega_moe")}
 
 
 def why_missing(name: str, device: torch.device) -> str | None:
-    if device.type != "cuda" and name.startswith(("vllm", "fused-portable")):
+    peer = _PEERS.get(name.partition("-")[0])
+    if device.type != "cuda" and (peer or name == "fused-portable"):
         return "it needs a GPU"
-    if not name.startswith("vllm"):
+    if peer is None:
         return None
-    torch.zeros(1, device=device)  # deep_gemm's library uses the CUDA runtime that this loads.
+    torch.zeros(1, device=device)  # A peer's library uses the CUDA runtime that this loads.
     try:
-        deep_gemm = importlib.import_module("deep_gemm")
+        module = importlib.import_module(peer[0])
     except ImportError as error:
         return f"{error}; see third-party/README.md"
-    return (
-        None if hasattr(deep_gemm, "fp8_fp4_mega_moe") else "this deep_gemm has no Mega MoE; see third-party/README.md"
-    )
+    return None if hasattr(module, peer[1]) else f"this {peer[0]} has no Mega MoE; see third-party/README.md"

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from cases import CLAMP, Batch, Experts
 from contenders import CONTENDERS, Pair, fused_call, why_missing
 from megamoe import testing, unfused
-from megamoe._devices import resolve_device
+from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, VARIANTS, Variant, model_name
 
 SIZES = (1, 16, 128, 512, 2048, 8192)

@@ -12,6 +12,7 @@ STYLES: dict[str, dict[str, Any]] = {
     "unfused": {"label": "megamoe, unfused", "color": "#7fb0ea"},
     "vllm-mxfp4": {"label": "vLLM Mega MoE, MXFP4", "color": "#d9541e"},
     "vllm-block-fp8": {"label": "vLLM Mega MoE, block FP8", "color": "#e8a33d"},
+    "flashinfer-mxfp4": {"label": "FlashInfer Mega MoE, MXFP4", "color": "#3a9b5c"},
     "pytorch-bf16": {"label": "PyTorch grouped GEMMs, BF16", "color": "#777777"},
 }
 

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import statistics
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any
 import megamoe
 import torch
 from cases import ROUTINGS, Batch, Experts
-from contenders import CONTENDERS, OURS, MakeCall, why_missing
+from contenders import CONTENDERS, OURS, Call, MakeCall, why_missing
 from floor import Floor
 from megamoe import testing
-from megamoe._devices import resolve_device
+from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, model_name
 from megamoe.bench.report import device_name
 
@@ -33,11 +34,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--routings", nargs="+", choices=ROUTINGS, default=list(ROUTINGS), help="hot puts one expert in every token")
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS), help="what to time")
     add("--repeats", type=int, default=20, help="calls that each median is of")
+    add("--rounds", type=int, default=2, help="turns that each contender takes, in alternating order")
     add("--device", help="the current GPU if not given")
     add("--output", type=Path, default=Path("sweep.json"), help="the plot goes beside it, as a PNG")
     options = parser.parse_args()
     if min(*options.tokens, options.repeats) < 1:
         parser.error(f"--tokens is {options.tokens} and --repeats is {options.repeats}; use positive integers")
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}; use a positive integer")
     if options.output.suffix != ".json" or not options.output.parent.is_dir():
         parser.error(f"--output is {options.output}; name a .json file in a folder that exists")
     for path in (options.output, options.output.with_suffix(".png")):
@@ -66,9 +70,10 @@ def prepare(names: list[str], experts: Experts) -> tuple[dict[str, MakeCall], di
     return ready, refused
 
 
-def measure(batch: Batch, ready: dict[str, MakeCall], repeats: int) -> Row:
-    """Checks each contender's output, then times it."""
-    row: Row = {"us": {}, "error": {}, "not_timed": {}}
+def measure(batch: Batch, ready: dict[str, MakeCall], repeats: int, rounds: int) -> Row:
+    """Checks each contender's output, then times those that are right."""
+    row: Row = {"error": {}, "not_timed": {}}
+    calls = {}
     sample, expected = batch.sample_reference()
     for name, make_call in ready.items():
         try:
@@ -83,14 +88,23 @@ def measure(batch: Batch, ready: dict[str, MakeCall], repeats: int) -> Row:
             row["not_timed"][name] = f"WRONG: {error:.2e} from the reference"
             continue
         row["error"][name] = round(error, 4)
-        batch.rest()
-        row["us"][name] = round(testing.time_us(call, batch.experts.device, repeats), 1)
-    return row
+        calls[name] = call
+    return {"us": time_in_turns(batch, calls, repeats, rounds), **row}
+
+
+def time_in_turns(batch: Batch, calls: dict[str, Call], repeats: int, rounds: int) -> dict[str, float]:
+    """Every other round is in reverse, since whoever goes first gets the cooler card."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for index in range(rounds):
+        for name in reversed(calls) if index % 2 else calls:
+            batch.rest()
+            times[name].append(testing.time_us(calls[name], batch.experts.device, repeats))
+    return {name: round(statistics.median(medians), 1) for name, medians in times.items()}
 
 
 def describe(row: Row, names: list[str]) -> str:
     times = [row["us"].get(name) for name in names] + [row["floor_us"]]
-    cells = "".join(f"{'-' if us is None else format(us, '.1f'):>16}" for us in times)
+    cells = "".join(f"{'-' if us is None else format(us, '.1f'):>17}" for us in times)
     ratio = f"{row['us'][RIVAL] / row['us']['fused']:8.2f}x" if {RIVAL, "fused"} <= set(row["us"]) else ""
     return f"{row['model']:11}{row['routing']:8}{row['tokens']:7}{cells}{ratio}"
 
@@ -101,10 +115,11 @@ def main() -> int:
     missing = {name: reason for name in options.contenders if (reason := why_missing(name, device))}
     names = [name for name in options.contenders if name not in missing]
     floor = Floor.measure(device) if device.type == "cuda" else None
-    print(f"Microseconds on {device_name(device)}, median of {options.repeats}. {floor or 'The CPU has no floor.'}")
+    method = f"median of {options.repeats} in each of {options.rounds} rounds"
+    print(f"Microseconds on {device_name(device)}, {method}. {floor or 'The CPU has no floor.'}")
     for name, reason in missing.items():
         print(f"NOT FOUND: {name}: {reason}")
-    print(f"{'model':11}{'routing':8}{'tokens':>7}{''.join(f'{name:>16}' for name in [*names, 'floor'])}  vs vLLM")
+    print(f"{'model':11}{'routing':8}{'tokens':>7}{''.join(f'{name:>17}' for name in [*names, 'floor'])}  vs vLLM")
 
     rows: list[Row] = []
     results = {"megamoe": megamoe.__version__, "torch": torch.__version__, "device": device_name(device)}
@@ -116,7 +131,10 @@ def main() -> int:
             for tokens in options.tokens:
                 batch = experts.batch(tokens, routing)
                 row = {"model": model, "experts": experts.count, "routing": routing, "tokens": tokens}
-                row |= {"floor_us": floor and round(floor.us(batch), 1), **measure(batch, ready, options.repeats)}
+                row |= {
+                    "floor_us": floor and round(floor.us(batch), 1),
+                    **measure(batch, ready, options.repeats, options.rounds),
+                }
                 row["not_timed"] |= refused
                 rows.append(row)
                 print(describe(row, names), flush=True)

@@ -16,9 +16,9 @@ from megamoe import _native
 QUICK_BYTES = 64 << 10
 MOST_BYTES_WITHIN_A_LOOP = 80 * 16  # between two wgmma instructions
 
-
-# By the features of csrc/core/features.h. The last is larger than the quick bytes.
-WGMMA_BUILDS = {1: "MXFP4", 5: "biased", 2: "block-FP8", 11: "shared-expert"}
+# As in csrc/core/features.h. The build with the timeline has everything, and is not held to the rules.
+FEATURES = {name: 1 << facts.id for name, facts in _native.ENCODINGS.items()} | {"biases": 1 << 16, "shared": 1 << 17}
+TIMELINE = 1 << 18
 PORTABLE_TARGETS = {"sm_90", "sm_100", "sm_120"}
 
 Code = list[tuple[int, str]]  # each instruction's offset and opcode
@@ -31,7 +31,7 @@ def read_fused_kernels() -> Iterator[tuple[str, str, int, Code]]:
     listing = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True)
     for section in listing.stdout.split("code for ")[1:]:
         for kernel in section.split("Function : "):
-            if name := re.match(r"\S*mega_moe_kernel\S*(sm90|mma)8MainLoopELj(\d+)E", kernel):
+            if name := re.match(r"\S*mega_moe_kernel\S*(sm90|portable)8MainLoopELj(\d+)E", kernel):
                 instructions = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)", kernel)
                 yield section.split()[0], name[1], int(name[2]), [(int(at, 16), opcode) for at, opcode in instructions]
 
@@ -44,7 +44,7 @@ def check_wgmma(name: str, code: Code) -> bool:
     # The reporter's release is the first after the loader's last copy.
     last_load = max(offsets("UBLKCP"))
     reporter = min(at for at in offsets("RED") if at > last_load)
-    if reporter >= QUICK_BYTES and name != "shared-expert":
+    if reporter >= QUICK_BYTES:
         problems.append(f"the reporter lies {reporter} bytes into the kernel, past the first {QUICK_BYTES}")
     reconvergences = offsets("BSYNC", "WARPSYNC")
     for first, second in pairwise(offsets("QGMMA")):
@@ -65,14 +65,15 @@ def check_portable(target: str, code: Code) -> bool:
 
 
 def main() -> int:
-    passed, unseen = [], {*WGMMA_BUILDS.values(), *PORTABLE_TARGETS}
+    passed, unseen = [], {*FEATURES, *PORTABLE_TARGETS}
     for target, main_loop, features, code in read_fused_kernels():
-        if main_loop == "mma":
+        if main_loop == "portable":
             passed.append(check_portable(target, code))
             unseen.discard(target)
-        elif features in WGMMA_BUILDS:
-            passed.append(check_wgmma(WGMMA_BUILDS[features], code))
-            unseen.discard(WGMMA_BUILDS[features])
+        elif not features & TIMELINE:
+            names = [name for name, bit in FEATURES.items() if features & bit]
+            passed.append(check_wgmma(" + ".join(names), code))
+            unseen.difference_update(names)
     if unseen:
         print(f"No kernel was found for {sorted(unseen)}.")
     return int(bool(unseen) or not all(passed))

@@ -6,7 +6,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from megamoe._devices import why_unsupported
+from megamoe._runtime.devices import why_unsupported
 
 pytest.register_assert_rewrite("layers")
 
@@ -17,7 +17,14 @@ settings.register_profile("long", max_examples=500, derandomize=False, print_blo
 settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
     if reason := why_unsupported(torch.device("cuda")):
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -101,6 +101,11 @@ class Layer:
         options.pop("fast_math", None)
         return megamoe.reference.moe(*inputs, self.w1, self.w2, **self.options | self.stored_shared | options)
 
+    def assert_matches_references(self, y, inputs, **options):
+        assert testing.relative_error(y, self.reference(inputs, **options)) <= testing.REFERENCE_LIMIT
+        rounded = self.reference(inputs, rounded=True, **options)
+        assert testing.relative_error(y, rounded) <= testing.ROUNDED_REFERENCE_LIMIT
+
     def check(self, ranks, inputs, sample=None, **options):
         """Runs both paths on each rank's inputs, checks outputs and statistics, and returns the outputs."""
         all_ids = torch.cat([part.topk_idx.flatten() for part in inputs]).long()
@@ -129,6 +134,5 @@ class Layer:
             assert_same_bits(y, expected)
         joined = testing.Inputs(*(torch.cat(parts) for parts in zip(*inputs, strict=True)))
         rows = slice(None, None, max(1, len(joined.x) // sample) if sample else 1)
-        expected = self.reference(slice_inputs(joined, rows), **options)
-        assert testing.relative_error(torch.cat(fused)[rows], expected) <= testing.REFERENCE_LIMIT
+        self.assert_matches_references(torch.cat(fused)[rows], slice_inputs(joined, rows), **options)
         return fused

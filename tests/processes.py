@@ -7,7 +7,7 @@ import time
 import torch.distributed as dist
 import torch.distributed.nn  # noqa: F401  Before any group exists, for the reason in megamoe/_processes.py.
 import torch.multiprocessing as mp
-from megamoe.symmetric import SHARED_GPU_VARIABLE
+from megamoe.transports.symmetric import SHARED_GPU_VARIABLE
 
 
 def _main(rank, function, num_ranks, store, arguments):

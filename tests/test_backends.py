@@ -4,30 +4,31 @@ import megamoe
 import pytest
 import torch
 from layers import Layer, assert_same_bits
-from megamoe import _devices, testing
+from megamoe import testing
+from megamoe._runtime import devices
 from megamoe.bench.models import Storage
 
 
 @pytest.fixture
 def environment(monkeypatch):
-    for name in (_devices.BACKEND_VARIABLE, _devices.SHARED_MEMORY_VARIABLE):
+    for name in (devices.BACKEND_VARIABLE, devices.SHARED_MEMORY_VARIABLE):
         monkeypatch.delenv(name, raising=False)
-    _devices._default_choice.cache_clear()
+    devices._default_choice.cache_clear()
     yield monkeypatch
-    _devices._default_choice.cache_clear()
+    devices._default_choice.cache_clear()
 
 
 @pytest.mark.parametrize(("capability", "expected"), [((9, 0), "wgmma"), ((10, 3), "portable"), ((12, 0), "portable")])
 def test_each_gpu_gets_its_back_end(environment, capability, expected):
     environment.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     gpu = torch.device("cuda", 0)
-    assert _devices.backend_name(gpu) == expected
+    assert devices.backend_name(gpu) == expected
     with megamoe.use_backend("portable"):
-        assert _devices.backend_name(gpu) == "portable"
-    assert _devices.backend_name(gpu) == expected
+        assert devices.backend_name(gpu) == "portable"
+    assert devices.backend_name(gpu) == expected
     if expected == "portable":
         with megamoe.use_backend("wgmma"), pytest.raises(ValueError, match="is no Hopper GPU; use 'portable'"):
-            _devices.backend_name(gpu)
+            devices.backend_name(gpu)
 
 
 @pytest.mark.parametrize(
@@ -40,10 +41,10 @@ def test_each_gpu_gets_its_back_end(environment, capability, expected):
     ],
 )
 def test_bad_settings_are_refused(environment, backend, kib, message):
-    environment.setenv(_devices.BACKEND_VARIABLE, backend)
-    environment.setenv(_devices.SHARED_MEMORY_VARIABLE, kib)
+    environment.setenv(devices.BACKEND_VARIABLE, backend)
+    environment.setenv(devices.SHARED_MEMORY_VARIABLE, kib)
     with pytest.raises(ValueError, match=message):
-        _devices.backend_name(torch.device("cuda", 0))
+        devices.backend_name(torch.device("cuda", 0))
 
 
 @pytest.mark.gpu

@@ -30,6 +30,7 @@ def finish(process):
     return output
 
 
+@pytest.mark.slow
 def test_no_flags_picks_a_run_and_says_which():
     output = finish(start())
     assert "Picked for this machine" in output
@@ -78,6 +79,7 @@ sys.exit(status)
 """
 
 
+@pytest.mark.slow
 def test_no_thread_of_the_group_outlives_a_profiled_rank(tmp_path):
     """One that frees a tensor while Python ends aborts the process."""
     command = [sys.executable, "-c", NAME_THREADS_AFTERWARDS, "bench", "--device", "cpu", "--num-processes", "2"]
@@ -87,12 +89,14 @@ def test_no_thread_of_the_group_outlives_a_profiled_rank(tmp_path):
         assert "gloo" not in finish(rank).split("threads:")[1]
 
 
+@pytest.mark.slow
 def test_spawned_ranks_on_the_collective_transport(device):
     flags = ["--num-max-tokens-per-rank", 200, "--transport", "collective", "--shared-expert", "mxfp4", "--json"]
     result = json.loads(finish(start("--device", device.type, "--num-processes", 2, *SMALL, *flags)))
     assert (result["checks"]["status"], result["transport"]) == ("passed", "collective")
 
 
+@pytest.mark.slow
 def test_under_torchrun(device):
     launcher = [
         "-m",

@@ -97,7 +97,7 @@ def a_peer_in_a_graph(rank, layer):
     """It cannot learn that another rank has a large batch. That one fails, and leaves the others' results right."""
     inputs = layer.inputs(30 if rank == 1 else 4)
     with layer.buffer(30, dist.group.WORLD, timeout_s=60, **SMALL) as buffer:
-        buffer._is_captured = lambda num_tokens: rank == 2
+        buffer._transport._is_captured = lambda num_tokens: rank == 2
         if rank == 1:
             with pytest.raises(megamoe.CallFailedError, match="30 tokens while rank 2 replays a CUDA graph"):
                 layer.call(inputs, buffer)
@@ -167,6 +167,7 @@ def lose_a_peer(rank, device, how, tokens, backend="gloo"):
 
 
 @pytest.mark.parametrize(("how", "tokens"), [("killed", 60), ("stalled", 4)])
+@pytest.mark.slow
 def test_a_lost_peer_is_an_error(tmp_path, how, tokens):
     codes = exit_codes(lose_a_peer, 2, tmp_path, torch.device("cpu"), how, tokens)
     assert codes == [0, -signal.SIGKILL if how == "killed" else 0]

@@ -34,11 +34,13 @@ def run_script(device, folder, num_ranks, sizes):
 
 
 @pytest.mark.parametrize("num_ranks", [1, 3])
+@pytest.mark.slow
 def test_a_harness_script_finds_its_baseline_equal(device, num_ranks, tmp_path):
     run_script(device, tmp_path, num_ranks, (300 if device.type == "cuda" else 24, 256, 128, 6, 2))
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_harness_script_at_its_own_sizes(gpu, tmp_path):
     run_script(gpu, tmp_path, 1, (8192, 7168, 3072, 48, 6))
 

@@ -74,6 +74,7 @@ def test_one_graph_serves_every_token_count(device, backend):
             compiled(layer.inputs(65))
 
 
+@pytest.mark.slow
 def test_moe_itself_compiles_with_fp8_tokens_variants_and_out(device):
     layer = Layer(device, variant=VARIANTS["gpt-oss-120b"])
     inputs = layer.inputs(12)
@@ -116,6 +117,7 @@ def test_the_operator_names_a_buffer_that_is_gone():
 
 
 @pytest.mark.parametrize("as_module", [False, True])
+@pytest.mark.slow
 def test_reduce_overhead(device, as_module):
     layer = Layer(device)
     placement = [*range(8), 3, 5]

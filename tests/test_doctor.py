@@ -8,7 +8,7 @@ import megamoe
 import pytest
 import torch
 from megamoe.__main__ import main
-from megamoe._devices import backend_name
+from megamoe._runtime.devices import backend_name
 
 ONE_CPU_RANK = ["doctor", "--device", "cpu", "--num-processes", "1"]
 
@@ -21,6 +21,7 @@ def failures(capsys, *flags):
 
 
 @pytest.mark.parametrize("transport", ["auto", "collective"])
+@pytest.mark.slow
 def test_spawned_ranks(device, transport):
     flags = ["--device", device.type, "--num-processes", "2", "--transport", transport, "--json"]
     run = subprocess.run([sys.executable, "-m", "megamoe", "doctor", *flags], capture_output=True, text=True)

@@ -4,7 +4,8 @@ import megamoe
 import pytest
 import torch
 from layers import PATHS, Layer
-from megamoe import _devices, testing, unfused
+from megamoe import testing, unfused
+from megamoe._runtime import devices
 
 STATISTICS = "cumulative_local_expert_recv_stats"
 
@@ -63,9 +64,9 @@ def test_bad_arguments_write_nothing(device, function):
             "out": torch.zeros_like(inputs.x),
             STATISTICS: torch.zeros(8, dtype=torch.int32, device=device),
         }
-        for name, fill_nan_if, message in BAD_ARGUMENTS:
+        for name, corrupt, message in BAD_ARGUMENTS:
             with pytest.raises((TypeError, ValueError), match=message):
-                function(**good | {name: fill_nan_if(good.get(name))})
+                function(**good | {name: corrupt(good.get(name))})
         assert not any(tensor.any() for tensor in (good["out"], good[STATISTICS], buffer.buffer))
         assert function(**good).any()
 
@@ -162,7 +163,7 @@ def test_bad_buffer_arguments(name, value):
 
 
 def test_another_generation_of_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(_devices, "why_unsupported", _devices.why_unsupported.__wrapped__)
+    monkeypatch.setattr(devices, "why_unsupported", devices.why_unsupported.__wrapped__)
     for name, value in {
         "is_available": True,
         "device_count": 1,

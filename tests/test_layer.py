@@ -5,7 +5,7 @@ import pytest
 import torch
 from layers import CLAMP, Layer, assert_same_bits
 from megamoe import testing
-from megamoe._config import BufferConfig
+from megamoe.transports.config import BufferConfig
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,7 @@ def has_a_buffer(pid):
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "launcher killed", "rank killed"])
+@pytest.mark.slow
 def test_nothing_is_left_behind(ending, tmp_path):
     command = [sys.executable, "-m", "megamoe", "soak", "--device", "cpu", "--num-processes", "2"]
     command += ["--num-calls", "100000000", "--timeout-s", "100000"]

@@ -9,13 +9,13 @@ import megamoe
 import pytest
 import torch
 from layers import Layer, assert_same_bits, slice_inputs
-from megamoe import _native, testing, unfused
-from megamoe._config import BufferConfig
-from megamoe._devices import backend_for, resolve_num_sms
-from megamoe._identity import Identity
-from megamoe.transports.collective import CollectiveBuffer
+from megamoe import testing, unfused
+from megamoe._call.identity import Identity
+from megamoe._runtime.devices import backend_for, resolve_num_sms
+from megamoe.transports.collective import CollectiveTransport
+from megamoe.transports.config import BufferConfig
 from megamoe.transports.link import Link
-from megamoe.transports.messages import Messages
+from megamoe.transports.protocol import RankSetup
 
 
 class ThreadLink(Link):
@@ -43,8 +43,10 @@ def thread_ranks(layer, num_ranks, capacity, decode_tokens, chunk_tokens):
     sizes = num_ranks, layer.experts, capacity, layer.topk, layer.hidden, layer.intermediate
     config, posts = BufferConfig(*sizes, "ue8m0", None, 1, "collective", decode_tokens, chunk_tokens), {}
     groups = [SimpleNamespace(rank=lambda r=r: r, size=lambda: num_ranks, posts=posts) for r in range(num_ranks)]
+    limits = 60, resolve_num_sms(None, layer.device)
     with mock.patch("megamoe.transports.collective.make_link", ThreadLink):
-        return [CollectiveBuffer(config, g, layer.device, 60, resolve_num_sms(None, layer.device)) for g in groups]
+        transports = [CollectiveTransport(RankSetup(config, group, layer.device, *limits)) for group in groups]
+    return [megamoe.SymmBuffer(config, rank, each, *limits) for rank, each in enumerate(transports)]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,7 @@ def test_a_rank_whose_kernel_failed_replies_with_nan(device, tokens):
     inputs, buffers = layer.inputs(tokens), thread_ranks(layer, 2, tokens, 4, 5)
     inputs.topk_idx[:] = torch.tensor([0, 3])
     inputs.topk_idx[::2, 1] = 4  # on the second rank
-    buffers[1].scratch[buffers[1].local.config.layout().failed] = 1
+    buffers[1].scratch[buffers[1].workspace.config.layout().failed] = 1
     with ThreadPoolExecutor(2) as pool:
         healthy, failed = pool.map(lambda buffer: layer.call(inputs, buffer), buffers)
     assert failed.isnan().all() and healthy[::2].isnan().all()
@@ -86,8 +88,7 @@ def test_a_rank_whose_kernel_failed_replies_with_nan(device, tokens):
 
 def messages_of(layer, inputs):
     [buffer] = thread_ranks(layer, 1, len(inputs[1]), None, None)
-    form = _native.MessageFormat(buffer.config.shape(), buffer.decode_tokens, buffer.chunk_tokens)
-    return Messages(form, buffer, buffer.local, inputs, Identity().identity_source(buffer))
+    return buffer._transport.messages(inputs, Identity().source(buffer))
 
 
 def test_a_token_is_staged_as_its_sender_staged_it(device):

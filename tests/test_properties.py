@@ -114,8 +114,10 @@ def test_any_sequence_of_calls(device, data):
     for batch, y in zip(batches, expected, strict=True):
         sample = slice(None, None, max(1, len(y) // 16))
         # A few rows scatter more widely: one large activation can decide a row's error.
-        limit = testing.REFERENCE_LIMIT if y[sample].any(1).sum() >= 8 else 0.15
-        assert testing.relative_error(y[sample], layer.reference(slice_inputs(batch, sample))) <= limit
+        if y[sample].any(1).sum() >= 8:
+            layer.assert_matches_references(y[sample], slice_inputs(batch, sample))
+        else:
+            assert testing.relative_error(y[sample], layer.reference(slice_inputs(batch, sample))) <= 0.15
 
     def step(buffer):
         outputs = []

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent / "protocol"
 SOURCES = Path(__file__).parents[1] / "csrc"
 ATOMICS = ["32_load", "64_load", "32_store", "64_store", "32_fetch_add"]

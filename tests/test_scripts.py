@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import megamoe
 import pytest
@@ -36,7 +37,7 @@ def default_device(device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
 
 
-@pytest.mark.parametrize(("page", "count"), [("api.md", 3), ("deep_gemm.md", 1)])
+@pytest.mark.parametrize(("page", "count"), [("../README.md", 1), ("api.md", 3), ("deep_gemm.md", 1)])
 def test_the_snippets(default_device, page, count):
     exec(snippets_of(page, count), {})
 
@@ -49,6 +50,7 @@ def save_and_load_as_documented(rank, folder):
     assert torch.equal(model(*inputs), layer.expected(inputs))
 
 
+@pytest.mark.slow
 def test_the_distributed_checkpoint_snippet(tmp_path):
     assert exit_codes(save_and_load_as_documented, 2, tmp_path, tmp_path) == [0, 0]
 
@@ -58,6 +60,7 @@ def follow_the_engine_guide(rank, folder):
     exec(snippets_of("own_engine.md", 4), {"folder": folder, "group": dist.group.WORLD})
 
 
+@pytest.mark.slow
 def test_the_engine_guide_on_two_ranks(device, tmp_path, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -72,6 +75,7 @@ def test_the_transformers_guide(default_device, tmp_path, capsys):
     assert capsys.readouterr().out.startswith("The sky is ")
 
 
+@pytest.mark.slow
 def test_the_generating_example(device, tmp_path):
     flags = ["--model", save_with_tokenizer(tmp_path), "--device", device.type, "--max-new-tokens", 5, "--compare"]
     result = run("examples/granite_generate.py", *flags)
@@ -79,6 +83,7 @@ def test_the_generating_example(device, tmp_path):
     assert len(result.stdout.splitlines()[0].split()) == 5 and "Perplexity" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_rebalancing_example(device):
     result = run("examples/rebalance.py", "--device", device.type)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -86,6 +91,7 @@ def test_the_rebalancing_example(device):
     assert before > 2 and after < 1.1 and "same bits" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_example_on_a_saved_layer(device, tmp_path):
     layer = Layer(torch.device("cpu"))
     weights = dict(zip(["w1_codes", "w1_scales", "w2_codes", "w2_scales"], (*layer.w1, *layer.w2), strict=True))
@@ -95,6 +101,7 @@ def test_the_example_on_a_saved_layer(device, tmp_path):
     assert result.stdout.count("same bits") == 6
 
 
+@pytest.mark.slow
 def test_the_sweep_names_missing_peers_and_writes_json_and_a_plot(tmp_path):
     flags = [
         "--device",
@@ -105,12 +112,14 @@ def test_the_sweep_names_missing_peers_and_writes_json_and_a_plot(tmp_path):
         3,
         "--repeats",
         1,
+        "--rounds",
+        1,
         "--output",
         tmp_path / "sweep.json",
     ]
     result = run("benchmarks/sweep.py", *flags)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "NOT FOUND: vllm-mxfp4" in result.stdout
+    assert "NOT FOUND: vllm-mxfp4" in result.stdout and "NOT FOUND: flashinfer-mxfp4" in result.stdout
     rows = json.loads((tmp_path / "sweep.json").read_text())["rows"]
     assert [row["routing"] for row in rows] == ["uniform", "zipf", "hot"]
     assert all(
@@ -126,6 +135,15 @@ def test_the_sweep_does_not_time_a_wrong_contender(monkeypatch):
     from sweep import measure
 
     batch = Experts("granite-1b", torch.device("cpu")).batch(2)
-    row = measure(batch, {"identity": lambda batch: lambda: batch.x}, repeats=1)
+    row = measure(batch, {"identity": lambda batch: lambda: batch.x}, repeats=1, rounds=1)
     assert row["us"] == {}
     assert row["not_timed"]["identity"].startswith("WRONG")
+
+
+def test_the_sweep_alternates_who_goes_first(monkeypatch):
+    from sweep import time_in_turns
+
+    order, times = [], iter([1.0, 20.0, 10.0, 3.0])
+    monkeypatch.setattr(megamoe.testing, "time_us", lambda call, *_: (order.append(call), next(times))[1])
+    assert time_in_turns(mock.Mock(), {"a": "first", "b": "second"}, repeats=1, rounds=2) == {"a": 2.0, "b": 15.0}
+    assert order == ["first", "second", "second", "first"]

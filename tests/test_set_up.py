@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from layers import Layer, assert_same_bits, slice_inputs
-from megamoe import symmetric
-from megamoe.symmetric import SHARED_GPU_VARIABLE
+from megamoe.transports import symmetric
+from megamoe.transports.symmetric import SHARED_GPU_VARIABLE
 from processes import exit_codes
 
 NUM_RANKS = 3

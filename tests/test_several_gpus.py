@@ -11,9 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from layers import Layer, assert_same_bits
-from megamoe import _collectives, symmetric
+from megamoe._layer import collectives
+from megamoe._runtime import groups
 from megamoe.integrations import transformers as integration
-from megamoe.transports import link, nvshmem
+from megamoe.transports import link, nvshmem, symmetric
 from processes import exit_codes
 
 HERE = Path(__file__).parent
@@ -45,6 +46,7 @@ def allocate_with_one_visible_gpu_each(rank):
     assert os.environ[MULTICAST] == "0" and symmetric.SHARED_GPU_VARIABLE not in os.environ
 
 
+@pytest.mark.slow
 def test_gpus_are_told_apart_by_uuid_and_need_no_multicast(tmp_path):
     assert exit_codes(allocate_with_one_visible_gpu_each, 2, tmp_path) == [0, 0]
 
@@ -57,7 +59,7 @@ def test_a_groups_back_end_is_read_for_each_kind_of_device(config, carrier, monk
     monkeypatch.setattr(dist, "get_backend", lambda group: "undefined")
     monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
     monkeypatch.setattr(link, "StreamLink", lambda *arguments: SimpleNamespace(is_on_stream=True))
-    assert _collectives.carrier_of(group, FIRST_GPU).type == carrier
+    assert collectives.carrier_of(group, FIRST_GPU).type == carrier
     assert link.make_link(group, FIRST_GPU, 1).is_on_stream == (carrier == "cuda")
 
 
@@ -69,7 +71,7 @@ def test_a_group_made_with_no_back_end_named(device, tmp_path):
         layer = Layer(device)
         inputs = layer.inputs(4)
         with layer.buffer(4, dist.group.WORLD, transport="collective") as buffer:
-            assert buffer._link.is_on_stream == (device.type == "cuda")
+            assert buffer._transport.link.is_on_stream == (device.type == "cuda")
             assert_same_bits(layer.call(inputs, buffer), layer.expected(inputs))
     finally:
         dist.destroy_process_group()
@@ -86,7 +88,7 @@ def test_a_conversion_meets_on_the_models_gpu(monkeypatch):
     own = torch.device("cuda", 5)
     model = SimpleNamespace(parameters=lambda: [torch.ones(1), SimpleNamespace(is_cuda=True, device=own)])
     monkeypatch.setattr(integration, "find_experts", mock.Mock(side_effect=ValueError("no experts")))
-    monkeypatch.setattr(symmetric, "gather", gather := mock.Mock())
+    monkeypatch.setattr(groups, "gather", gather := mock.Mock())
     with pytest.raises(ValueError, match="no experts"):
         integration.convert(model)
     assert gather.call_args.args[2] == own

@@ -8,7 +8,7 @@ import torch
 from layers import CLAMP, PATHS, Layer, assert_same_bits, slice_inputs
 from megamoe import reference, testing, unfused
 from megamoe.bench.models import VARIANTS, Storage
-from megamoe.weights import ENCODINGS
+from megamoe.formats.table import ENCODINGS
 
 V4 = Storage("mxfp4", "block_fp8")
 

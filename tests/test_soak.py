@@ -15,8 +15,9 @@ def test_local_ranks(device, capsys):
     assert "130 calls on each rank" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_processes(device, capfd, monkeypatch):
-    monkeypatch.setenv(megamoe.symmetric.SHARED_GPU_VARIABLE, "0")  # The command must set it itself.
+    monkeypatch.setenv(megamoe.transports.symmetric.SHARED_GPU_VARIABLE, "0")  # The command must set it itself.
     assert main(["soak", "--device", device.type, "--num-processes", "2", "--num-calls", "60"]) == 0
     assert capfd.readouterr().out.count("60 calls on each rank") == 1
 

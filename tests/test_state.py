@@ -134,6 +134,7 @@ def wrap_a_converted_model(rank, device, folder):
         assert torch.equal(fresh(tokens).logits, expected)
 
 
+@pytest.mark.slow
 def test_a_converted_model_keeps_each_ranks_experts(device, tmp_path):
     assert exit_codes(wrap_a_converted_model, 2, tmp_path, device, tmp_path) == [0, 0]
 
@@ -152,6 +153,7 @@ def replicate_over_other_ranks(rank):
             assert_same_bits(DistributedDataParallel(module, process_group=group)(*inputs), layer.expected(inputs))
 
 
+@pytest.mark.slow
 def test_data_parallel_copies_experts_only_between_ranks_that_hold_the_same(tmp_path):
     assert exit_codes(replicate_over_other_ranks, 4, tmp_path) == [0] * 4
 

@@ -122,6 +122,7 @@ def pass_pending_tensors(rank):
                 assert_same_bits(function(**changed), expected)
 
 
+@pytest.mark.slow
 def test_a_pending_collective_is_waited_for(tmp_path):
     assert exit_codes(pass_pending_tensors, 1, tmp_path) == [0]
 

@@ -97,6 +97,7 @@ def test_converting_from_the_cpu_and_then_moving(gpu):
         assert_same_bits(moved.to(gpu)(text(gpu, 9)).logits, model(text(gpu, 9)).logits)
 
 
+@pytest.mark.slow
 def test_a_converted_model_compiles_whole(device):
     model = build(device=device)
     convert(model)
@@ -245,6 +246,7 @@ def split_by_megamoe(rank, device):
     conversion.destroy()
 
 
+@pytest.mark.slow
 def test_several_ranks_have_the_bits_of_one(device, tmp_path):
     assert exit_codes(split_by_megamoe, 2, tmp_path, device) == [0, 0]
 
@@ -264,6 +266,7 @@ def split_by_transformers(rank, folder):
     assert testing.relative_error(model.model.layers[0].mlp(x), alone.model.layers[0].mlp(x)) <= 2**-7
 
 
+@pytest.mark.slow
 def test_under_the_expert_parallelism_of_transformers(tmp_path, monkeypatch):
     build("qwen3_moe").save_pretrained(tmp_path / "model")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -58,6 +58,7 @@ def choices(rank, device):
             layer.buffer(5, group, **options)
 
 
+@pytest.mark.slow
 def test_every_rank_makes_the_same_choice(device, tmp_path):
     assert exit_codes(choices, 2, tmp_path, device) == [0, 0]
 
@@ -72,6 +73,7 @@ def missing_library(rank):
         nvshmem._start(dist.group.WORLD, torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_a_missing_nvshmem_raises_on_every_rank(tmp_path):
     assert exit_codes(missing_library, 2, tmp_path) == [0, 0]
 

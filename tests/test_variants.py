@@ -139,7 +139,7 @@ def test_fp8_tokens_and_packed_scales_with_a_half_block(device, x_sf_format):
         y = torch.empty_like(inputs.x)
         megamoe.fp8_fp4_mega_moe(y, l1, l2, buffer, **layer.options)
         assert_same_bits(y, layer.call(inputs._replace(x=x), buffer, unfused.moe))
-    assert testing.relative_error(y, layer.reference(inputs._replace(x=x))) <= testing.REFERENCE_LIMIT
+    layer.assert_matches_references(y, inputs._replace(x=x))
 
 
 def test_the_gemm_alone_with_a_half_block_and_a_bias(device):

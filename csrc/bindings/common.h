@@ -4,7 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "core/backend.h"
+#include "backend/interface.h"
 
 namespace megamoe {
 
@@ -21,6 +21,10 @@ T* at(Address address) {
 // Ranks may be threads of one process.
 constexpr py::call_guard<py::gil_scoped_release> without_gil;
 
+void bind_formats(py::module_& m);
+void bind_buffer(py::module_& m);
+void bind_operands(py::module_& m);
+void bind_backends(py::module_& m);
 void bind_failures(py::module_& m, py::class_<Rank>& ranks);
 void bind_messages(py::module_& m, py::class_<Backend>& backends);
 

@@ -13,7 +13,7 @@ Splits splits_of(const Counts& counts, const MessageFormat& format) {
   return splits;
 }
 
-void bind_operands(py::module_& m) {
+void bind_message_types(py::module_& m) {
   py::class_<MessageFormat>(m, "MessageFormat")
       .def(py::init<Shape, int, int>(), "shape"_a, "decode_tokens"_a, "chunk_tokens"_a)
       .def_property_readonly("line_bytes", [](const MessageFormat& f) { return f.lines(nullptr).line_bytes(); })
@@ -23,13 +23,25 @@ void bind_operands(py::module_& m) {
 
   py::class_<Batch>(m, "Batch")
       .def(py::init([](const MessageFormat& format, int rank, TokenRows x, Routing routing, Address places,
-                       const IdentitySource& identity_source) { return Batch{format, rank, x, routing, at<SendCounts>(places), identity_source}; }),
+                       const IdentitySource& identity_source) {
+             return Batch{.format = format,
+                          .rank = rank,
+                          .x = x,
+                          .routing = routing,
+                          .places = at<SendCounts>(places),
+                          .identity_source = identity_source};
+           }),
            "format"_a, "rank"_a, "x"_a, "routing"_a, "places"_a, "identity_source"_a)
       .def("fixed",
            [](const Batch& batch) {
              // A larger batch will go in chunks, so these messages only announce it.
              const int size = batch.routing.num_tokens;
-             return Payload{batch, 0, size <= batch.format.decode_tokens ? size : 0, true, {}, {}};
+             return Payload{.batch = batch,
+                            .first_token = 0,
+                            .num_tokens = size <= batch.format.decode_tokens ? size : 0,
+                            .is_fixed = true,
+                            .lines = {},
+                            .results = {}};
            })
       .def(
           "chunk",
@@ -37,7 +49,12 @@ void bind_operands(py::module_& m) {
             const MessageFormat& format = batch.format;
             const int first = index * format.chunk_tokens;
             const int size = clamped(batch.routing.num_tokens - first, 0, format.chunk_tokens);
-            return Payload{batch, first, size, false, splits_of(lines, format), splits_of(results, format)};
+            return Payload{.batch = batch,
+                           .first_token = first,
+                           .num_tokens = size,
+                           .is_fixed = false,
+                           .lines = splits_of(lines, format),
+                           .results = splits_of(results, format)};
           },
           "index"_a, "lines"_a, "results"_a);
   py::class_<Payload>(m, "Payload");
@@ -46,7 +63,7 @@ void bind_operands(py::module_& m) {
 }  // namespace
 
 void bind_messages(py::module_& m, py::class_<Backend>& backends) {
-  bind_operands(m);
+  bind_message_types(m);
   backends
       .def(
           "plan",
@@ -64,23 +81,35 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
           "read_lines",
           [](const Backend& backend, const Rank& local, const MessageFormat& format, Address lines, int num_tokens,
              bool is_fixed) {
-            backend.read_lines({format, format.lines(at<std::byte>(lines)), num_tokens, is_fixed, local});
+            backend.read_lines({.format = format,
+                                .in = format.lines(at<std::byte>(lines)),
+                                .num_tokens = num_tokens,
+                                .is_fixed = is_fixed,
+                                .local = local});
           },
           without_gil, "local"_a, "format"_a, "lines"_a, "num_tokens"_a, "is_fixed"_a)
       .def(
           "reply",
           [](const Backend& backend, const Rank& local, const MessageFormat& format, Address lines, int num_lines,
              const Counts& results, Address out) {
-            backend.reply({format.lines(at<std::byte>(lines)), num_lines, format.shape.num_ranks,
-                           splits_of(results, format), local, at<Bf16>(out)});
+            backend.reply({.in = format.lines(at<std::byte>(lines)),
+                           .num_lines = num_lines,
+                           .num_ranks = format.shape.num_ranks,
+                           .replies = splits_of(results, format),
+                           .local = local,
+                           .out = at<Bf16>(out)});
           },
           without_gil, "local"_a, "format"_a, "lines"_a, "num_lines"_a, "results"_a, "out"_a)
       .def(
           "sum_replies",
           [](const Backend& backend, const Rank& local, const Payload& payload, Address replies, Address shared_rows,
              Address y, Address received) {
-            backend.sum_replies({payload, at<Bf16>(replies), at<Bf16>(shared_rows), at<Bf16>(y), local,
-                                 payload.batch.format.lines(at<std::byte>(received))});
+            backend.sum_replies({.payload = payload,
+                                 .replies = at<Bf16>(replies),
+                                 .shared_rows = at<Bf16>(shared_rows),
+                                 .y = at<Bf16>(y),
+                                 .local = local,
+                                 .received = payload.batch.format.lines(at<std::byte>(received))});
           },
           without_gil, "local"_a, "payload"_a, "replies"_a, "shared_rows"_a, "y"_a, "received"_a)
       .def(

@@ -1,16 +1,16 @@
 // There are few builds, since each is compiled for three architectures.
-#include "kernels/fused.cuh"
+#include "arch/portable/main_loop.cuh"
+#include "kernels/fused/kernel.cuh"
 #include "kernels/gemm.cuh"
-#include "mma/main_loop.cuh"
 
 namespace megamoe::kernels {
 
 const KernelSet& portable_kernels() {
-  using Usual = gemm::Build<mma::MainLoop, kAllFeatures & ~kTimeline>;
-  using General = gemm::Build<mma::MainLoop, kAllFeatures>;
+  using Usual = gemm::Build<portable::MainLoop, kAllFeatures & ~kTimeline>;
+  using General = gemm::Build<portable::MainLoop, kAllFeatures>;
   static const KernelSet kernels{{fused_kernel<Usual>(), fused_kernel<General>()},
                                  {gemm_kernel<Usual>()},
-                                 mma::MainLoop::kLeastSharedBytes,
+                                 portable::MainLoop::kLeastSharedBytes,
                                  gemm::kMostSharedBytes};
   return kernels;
 }

@@ -1,10 +1,12 @@
 // The fused kernel's builds on wgmma. Each has a file of its own, so that they compile side by side.
 #pragma once
 
-#include "kernels/fused.cuh"
-#include "sm90/main_loop.cuh"
+#include "arch/sm90/main_loop.cuh"
+#include "kernels/fused/kernel.cuh"
 
 namespace megamoe::kernels {
+
+constexpr Features kMxfp4 = feature_of(Mxfp4::kId), kBlockFp8 = feature_of(BlockFp8::kId);
 
 template <Features kFeatures>
 using WgmmaBuild = gemm::Build<sm90::MainLoop, kFeatures>;

@@ -76,14 +76,14 @@ struct BufferLayout {
   // The small regions come first, so that a call can prefetch them together.
   // Written by peers: [call parity][source rank][local expert + 1], then identities, [call parity][source rank][word].
   Symmetric<uint64_t> route_offsets;
-  Symmetric<uint32_t> ready_flags;  // [peer], written by peers
-  Symmetric<uint32_t> done_flags;   // [peer], written by peers
-  Symmetric<uint32_t> aborted_rank;      // 1 + a rank that gave up a wait, written by peers
-  Symmetric<uint64_t> nonces;    // [peer], written by peers at set-up
-  Symmetric<float> outbox_scales;   // read by peers
-  Symmetric<Route> routes;          // read by peers
-  Symmetric<Fp8> outbox;            // [token][padded H], K permuted, read by peers
-  Symmetric<Bf16> results;          // [slot][H], written by peers
+  Symmetric<uint32_t> ready_flags;   // [peer], written by peers
+  Symmetric<uint32_t> done_flags;    // [peer], written by peers
+  Symmetric<uint32_t> aborted_rank;  // 1 + a rank that gave up a wait, written by peers
+  Symmetric<uint64_t> nonces;        // [peer], written by peers at set-up
+  Symmetric<float> outbox_scales;    // read by peers
+  Symmetric<Route> routes;           // read by peers
+  Symmetric<Fp8> outbox;             // [token][padded H], K permuted, read by peers
+  Symmetric<Bf16> results;           // [slot][H], written by peers
   // Filled by the caller of fp8_fp4_mega_moe.
   Symmetric<Fp8> x;
   Symmetric<uint32_t> x_sf;

@@ -7,11 +7,14 @@ namespace megamoe {
 
 using Features = uint32_t;
 
-constexpr Features kMxfp4 = 1, kBlockFp8 = 2, kBiases = 4, kSharedExpert = 8, kTimeline = 16;
-constexpr Features kAllFeatures = kMxfp4 | kBlockFp8 | kBiases | kSharedExpert | kTimeline;
+constexpr Features kAllEncodings = 0xFFFF;  // a bit each
+constexpr Features kBiases = 1 << 16, kSharedExpert = 1 << 17, kTimeline = 1 << 18;
+constexpr Features kAllFeatures = kAllEncodings | kBiases | kSharedExpert | kTimeline;
+
+MEGAMOE_INLINE constexpr Features feature_of(Encoding encoding) { return 1u << int(encoding); }
 
 inline Features features_of(const PackedWeights& weights) {
-  return (weights.encoding == Encoding::kMxfp4 ? kMxfp4 : kBlockFp8) | (weights.bias.values ? kBiases : 0);
+  return feature_of(weights.encoding) | (weights.bias.values ? kBiases : 0);
 }
 
 inline Features features_of(const FusedCall& call) {

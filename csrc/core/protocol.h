@@ -34,7 +34,11 @@ class Protocol {
   MEGAMOE_INLINE void check_alone(uint32_t worker_ticket) const {
     const uint32_t num_workers = rank_.num_workers;
     if (worker_ticket >= num_workers)
-      watchdog().fail(Cause::kOverlap, {WaitSite::kEarlierCall, rank_.index, num_workers, worker_ticket + 1, -1});
+      watchdog().fail(Cause::kOverlap, {.site = WaitSite::kEarlierCall,
+                                        .peer = rank_.index,
+                                        .expected = num_workers,
+                                        .seen = worker_ticket + 1,
+                                        .aborted_rank = -1});
   }
 
   // Word `word` of the RouteTable-shaped list that tells each peer where its experts' routes are.
@@ -48,7 +52,8 @@ class Protocol {
   template <class Team>
   MEGAMOE_INLINE void send_identity(const Team& team, const IdentitySource& identity_source) const {
     const Shape& shape = rank_.shape;
-    const auto words = bits_as<Identity::Words>(identity_source.identity(rank_.index * shape.local_experts, shape.num_experts));
+    const auto words =
+        bits_as<Identity::Words>(identity_source.identity(rank_.index * shape.local_experts, shape.num_experts));
     MEGAMOE_ROLLED
     for (int peer = team.lane(); peer < shape.num_ranks; peer += Team::kSize)
       for (int i = 0; i < Identity::kWords; ++i) send_word(identity_words(peer, rank_.index) + i, words.at[i]);
@@ -123,15 +128,10 @@ class Protocol {
       raise(rank_.layout.done_flags);
   }
 
-  // Pairs with finish_inputs() on every rank.
+  // Pairs with finish_inputs() on every rank, or on this one alone, which is all that the shared expert's rows need.
   template <class Team>
-  MEGAMOE_INLINE bool await_peers_ready(const Team& team) const {
-    return await_peers(team, rank_.layout.ready_flags, WaitSite::kPeerReady);
-  }
-
-  // Pairs with this rank's finish_inputs(), which is all that the shared expert's rows need.
-  MEGAMOE_INLINE bool await_own_inputs() const {
-    return await_peer(rank_.index, rank_.layout.ready_flags, WaitSite::kPeerReady);
+  MEGAMOE_INLINE bool await_peers_ready(const Team& team, bool only_own = false) const {
+    return await_peers(team, rank_.layout.ready_flags, WaitSite::kPeerReady, only_own);
   }
 
   // Pairs with finish_transfers() on every rank. Returns whether the results can be trusted.
@@ -248,11 +248,11 @@ class Protocol {
   }
 
   template <class Team>
-  MEGAMOE_INLINE bool await_peers(const Team& team, Flags flags, WaitSite site) const {
+  MEGAMOE_INLINE bool await_peers(const Team& team, Flags flags, WaitSite site, bool only_own = false) const {
     bool reached = true;
     MEGAMOE_ROLLED
     for (int peer = team.lane(); peer < rank_.shape.num_ranks; peer += Team::kSize)
-      reached &= await_peer(peer, flags, site);
+      if (!only_own || peer == rank_.index) reached &= await_peer(peer, flags, site);
     return team.all(reached);
   }
 

@@ -87,7 +87,12 @@ struct CallTables {
 };
 
 // No shape needs more.
-constexpr int kMaxTableWords =
-    CallTables::num_words({kMaxRanks, kMaxExperts, kMaxExperts, kMaxSlots, kMaxTopk, kMaxFeatures, kMaxFeatures});
+constexpr int kMaxTableWords = CallTables::num_words({.num_ranks = kMaxRanks,
+                                                      .num_experts = kMaxExperts,
+                                                      .local_experts = kMaxExperts,
+                                                      .max_tokens = kMaxSlots,
+                                                      .topk = kMaxTopk,
+                                                      .hidden = kMaxFeatures,
+                                                      .intermediate = kMaxFeatures});
 
 }  // namespace megamoe

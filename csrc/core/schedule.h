@@ -112,13 +112,13 @@ struct InputJobs {
     int warps = 1;
     while (warps < kMostWarps && (warps * kValuesPerWarp < shape.hidden || 2 * warps * tokens_per_job <= kMostWarps))
       warps *= 2;
-    return {num_tokens,
-            routers,
-            ceil_div(num_tokens, routers),
-            tokens_per_job,
-            routers + ceil_div(num_tokens, tokens_per_job),
-            warps,
-            warps * kValuesPerWarp < shape.hidden};
+    return {.num_tokens = num_tokens,
+            .num_routers = routers,
+            .tokens_per_router = ceil_div(num_tokens, routers),
+            .tokens_per_job = tokens_per_job,
+            .count = routers + ceil_div(num_tokens, tokens_per_job),
+            .warps_per_token = warps,
+            .rows_are_long = warps * kValuesPerWarp < shape.hidden};
   }
 
   struct Tokens {

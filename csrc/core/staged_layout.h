@@ -1,5 +1,5 @@
-// Staged rows: E4M3 with one scale a row, laid out as the GEMM's shared memory wants them, so
-// that a tile's share of a K block is one contiguous copy.
+// Staged rows: tokens laid out as the GEMM's shared memory wants them, so that
+// a tile's share of a K block is one contiguous copy.
 #pragma once
 
 #include "core/shape.h"
@@ -9,9 +9,7 @@ namespace megamoe {
 constexpr int kChunkBytes = 16;
 constexpr int kChunksPerBlock = kBlockK / kChunkBytes;
 
-// Where value k of a K block is stored. Each chunk takes four values from each of the block's four
-// groups, which makes the 32 weights that one lane feeds to wgmma a single scale group.
-MEGAMOE_INLINE constexpr int permuted_k(int k) { return k % kGroupK / 4 * kChunkBytes + k / kGroupK * 4 + k % 4; }
+constexpr uint32_t kStageAlignment = 1024;  // of a tile in shared memory: the period of the swizzle
 
 // The byte offset of a chunk in a tile of 128-byte rows, under the 128-byte swizzle.
 MEGAMOE_INLINE constexpr uint32_t swizzled_chunk(uint32_t row, uint32_t chunk) {

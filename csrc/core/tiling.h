@@ -100,7 +100,12 @@ struct TileTable {
 
   MEGAMOE_INLINE Tile tile_of_expert(int expert, ExpertCut cut, int i) const {
     const int begin = cut.first_row(i), end = lesser(cut.first_row(i + 1), counts()[expert]);
-    return {first_tiles()[expert] + i, expert, first_rows()[expert] + begin, end - begin, i, tiles_in(expert)};
+    return {.index = first_tiles()[expert] + i,
+            .expert = expert,
+            .first_row = first_rows()[expert] + begin,
+            .num_rows = end - begin,
+            .index_in_expert = i,
+            .tiles_in_expert = tiles_in(expert)};
   }
 
   MEGAMOE_INLINE int last_at_most(const int* sorted, int value) const {

@@ -47,7 +47,9 @@ class Watchdog {
       if (is_remote && Memory::load_relaxed(&rank_.status->cancelled)) cause = Cause::kCancelled;
       if (is_remote && Stamp{expected}.clashes_with({result.seen})) cause = Cause::kOtherKindOfCall;
       if (cause == Cause::kNone) continue;
-      fail(cause, {site, result.peer, expected, result.seen, aborted_rank});
+      fail(
+          cause,
+          {.site = site, .peer = result.peer, .expected = expected, .seen = result.seen, .aborted_rank = aborted_rank});
       return false;
     }
   }

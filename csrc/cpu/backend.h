@@ -1,7 +1,7 @@
 // The CPU back end: the GPU's layouts, schedule and protocol, on threads.
 #pragma once
 
-#include "core/backend.h"
+#include "backend/interface.h"
 
 namespace megamoe::cpu {
 

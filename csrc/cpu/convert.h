@@ -1,10 +1,9 @@
 // BF16 and E4M3 in software, rounding as the GPU's instructions do: to nearest, ties to even.
 #pragma once
 
-#include <array>
 #include <cmath>
 
-#include "core/arithmetic.h"
+#include "formats/fp8_tokens.h"
 
 namespace megamoe::cpu {
 
@@ -23,15 +22,5 @@ inline Fp8 to_fp8(float value) {
   const auto bits = bits_as<uint32_t>(magnitude);
   return sign | (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3));
 }
-
-inline const std::array<float, 256> kFp8Values = [] {
-  std::array<float, 256> values;
-  for (int code = 0; code < 256; ++code) {
-    const int exponent = code >> 3 & 15, mantissa = code & 7;
-    const float magnitude = std::ldexp(float(exponent ? 8 + mantissa : mantissa), greater(exponent, 1) - 10);
-    values[code] = (code & 0x7F) == 0x7F ? NAN : code & 0x80 ? -magnitude : magnitude;
-  }
-  return values;
-}();
 
 }  // namespace megamoe::cpu

@@ -59,11 +59,11 @@ inline float restage(const GroupedRow& row, Fp8* permuted) {
   for (const Group& group : row) {
     const float factor = restaging_factor(group.scale, scale);
     for (Fp8 code : group.codes) {
-      permuted[k / kBlockK * kBlockK + permuted_k(k % kBlockK)] = to_fp8(kFp8Values[code] * factor);
+      permuted[k / kBlockK * kBlockK + Fp8Tokens::position(k % kBlockK)] = to_fp8(kFp8Values[code] * factor);
       ++k;
     }
   }
-  for (; k % kBlockK != 0; ++k) permuted[k / kBlockK * kBlockK + permuted_k(k % kBlockK)] = 0;
+  for (; k % kBlockK != 0; ++k) permuted[k / kBlockK * kBlockK + Fp8Tokens::position(k % kBlockK)] = 0;
   return scale.value();
 }
 

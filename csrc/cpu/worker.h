@@ -69,7 +69,7 @@ class Worker {
 
   void pull(const RowJob& job, const Inbox& inbox, int inbox_row) {
     const bool is_shared = tables().tiles().is_shared(job.tile.expert);
-    if (!(is_shared ? protocol.await_own_inputs() : protocol.await_peers_ready(SoloTeam()))) return;
+    if (!protocol.await_peers_ready(SoloTeam(), is_shared)) return;
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
       const auto [codes, scale] = tables().routes().admit(rank, expert, first + i, inbox, inbox_row + i, true);

@@ -8,6 +8,7 @@
 namespace megamoe {
 
 constexpr int kWarpThreads = 32;
+constexpr int kWarpgroupThreads = 4 * kWarpThreads;
 constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
 
 struct WarpTeam {

@@ -1,8 +1,8 @@
 // Stages this rank's tokens where peers can pull them.
 #pragma once
 
-#include "device/thread_group.cuh"
 #include "device/staging.cuh"
+#include "device/thread_group.cuh"
 #include "ptx/copy.cuh"
 
 namespace megamoe {
@@ -14,7 +14,9 @@ struct ThreadGroupLanes {
   int lines;
   int* scratch;  // shared, a word for each warp
 
-  MEGAMOE_DEVICE static ThreadGroupLanes of(int warps, int* scratch) { return {warps, warps * WholeWarp::lines, scratch}; }
+  MEGAMOE_DEVICE static ThreadGroupLanes of(int warps, int* scratch) {
+    return {warps, warps * WholeWarp::lines, scratch};
+  }
   MEGAMOE_DEVICE int rows() const { return kWarps >> (__ffs(warps) - 1); }
   MEGAMOE_DEVICE int row() const { return threadIdx.x / kWarpThreads >> (__ffs(warps) - 1); }
   MEGAMOE_DEVICE static int chunk() { return threadIdx.x % kChunksPerBlock; }
@@ -33,7 +35,8 @@ MEGAMOE_DEVICE void prefetch_tokens(const TokenRows& x, int first, int count) {
   ptx::bulk_prefetch(static_cast<const std::byte*>(x.values) + size_t(first) * x.row_bytes(), count * x.row_bytes());
 }
 
-// stage_row() for rows that fit a thread group's registers, in little code. Each turn's loads travel during the turn before.
+// stage_row() for rows that fit a thread group's registers, in little code. Each turn's loads travel during the turn
+// before.
 template <int kWarps>
 MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, InputJobs::Tokens tokens,
                                 ThreadGroupLanes<kWarps> lanes) {

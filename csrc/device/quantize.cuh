@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/activation.h"
-#include "core/arithmetic.h"
 #include "device/memory_model.cuh"
+#include "formats/fp8_tokens.h"
 #include "ptx/convert.cuh"
 #include "ptx/math.cuh"
 

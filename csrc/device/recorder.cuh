@@ -32,13 +32,13 @@ class TimelineRecorder {
 
  private:
   // A track is a warpgroup for the first two, and a warp after them. Its first thread writes.
-  static constexpr int kGroupThreads = 4 * kWarpThreads, kFirstHelper = 2 * kGroupThreads;
+  static constexpr int kFirstHelper = 2 * kWarpgroupThreads;
 
   MEGAMOE_DEVICE static bool writes() {
-    return threadIdx.x % (threadIdx.x < kFirstHelper ? kGroupThreads : kWarpThreads) == 0;
+    return threadIdx.x % (threadIdx.x < kFirstHelper ? kWarpgroupThreads : kWarpThreads) == 0;
   }
   MEGAMOE_DEVICE static int track() {
-    return threadIdx.x < kFirstHelper ? threadIdx.x / kGroupThreads
+    return threadIdx.x < kFirstHelper ? threadIdx.x / kWarpgroupThreads
                                       : int(Track::kLoader) + (threadIdx.x - kFirstHelper) / kWarpThreads;
   }
 

@@ -150,10 +150,10 @@ MEGAMOE_DEVICE void rescale(Piece& piece, Fp8Scale row_scale) {
   }
 }
 
-// Applies permuted_k() across the eight lanes that hold a K block. Lane 2g + h has words 4h to 4h + 3
+// Applies Fp8Tokens::position() across the eight lanes that hold a K block. Lane 2g + h has words 4h to 4h + 3
 // of group g; it ends with word 4h + g of each group, which is chunk 4h + g.
 MEGAMOE_DEVICE uint4 permute_k(Piece piece) {
-  static_assert(permuted_k(kGroupK) == 4 && permuted_k(4) == kChunkBytes);
+  static_assert(Fp8Tokens::position(kGroupK) == 4 && Fp8Tokens::position(4) == kChunkBytes);
   uint32_t (&words)[4] = piece.codes;
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {

@@ -6,7 +6,6 @@
 
 namespace megamoe::gemm {
 
-constexpr int kWarpgroupThreads = 128;
 constexpr int kMathGroups = 2;
 constexpr int kMathThreads = kMathGroups * kWarpgroupThreads;
 constexpr int kMathWarps = kMathThreads / kWarpThreads;
@@ -39,18 +38,17 @@ MEGAMOE_DEVICE void with_width(int width, const Run& run) {
   }
 }
 
-// Block FP8 is bound by HBM at these widths, paired or not.
 template <class MainLoop>
-MEGAMOE_INLINE constexpr bool can_pair(Encoding encoding, int width) {
+MEGAMOE_INLINE constexpr bool can_pair(bool pairs_blocks, int width) {
   constexpr Pairing kPairing = MainLoop::kPairing;
-  return encoding == Encoding::kMxfp4 && kPairing.suits(width);
+  return pairs_blocks && kPairing.suits(width);
 }
 
 // Calls run(Constant<width>, Constant<slabs of a warpgroup>).
-template <class MainLoop, Encoding kEncoding, class Run>
+template <class MainLoop, class Format, class Run>
 MEGAMOE_DEVICE void with_tile_shape(int width, int num_blocks, const Run& run) {
   with_width<MainLoop::kTileRows>(width, [&](auto known) MEGAMOE_INLINED {
-    if constexpr (can_pair<MainLoop>(kEncoding, known.value))
+    if constexpr (can_pair<MainLoop>(Format::kPairsBlocks, known.value))
       if (num_blocks == 2) return run(known, Constant<2>());
     run(known, Constant<1>());
   });
@@ -61,7 +59,17 @@ struct MathThread {
   int thread;  // within it
 
   MEGAMOE_DEVICE static MathThread self() { return {warp_index() / 4, int(threadIdx.x % kWarpgroupThreads)}; }
-  MEGAMOE_DEVICE MathThread rematerialized() const { return {group, int(ptx::read_thread_index() % kWarpgroupThreads)}; }
+  MEGAMOE_DEVICE MathThread rematerialized() const {
+    return {group, int(ptx::read_thread_index() % kWarpgroupThreads)};
+  }
+};
+
+// FP32 sums in mma's layout. A pair is two neighbouring tokens of one weight row.
+template <int kWidth>
+struct Accumulator {
+  float values[kWidth / 2] = {};
+
+  MEGAMOE_DEVICE float2 total(int pair) const { return {values[2 * pair], values[2 * pair + 1]}; }
 };
 
 }  // namespace megamoe::gemm

@@ -2,17 +2,20 @@
 //
 // A main loop is all that differs between GPUs. It is a type with:
 //   kTileRows                 the most tokens in a tile
-//   kPrefetchesCode                whether the ring has room for it to run once on no data
+//   kPrefetchesCode           whether the ring has room for it to run once on no data
 //   kMostStageBytes, kLeastRingBytes, kLeastSharedBytes, shared_bytes()
 //   kPairing                  the tiles that may take two weight blocks
 //   take_math_registers(), take_helper_registers()
-//   multiply<encoding>(pipeline, cursor, self, task, started, finish)
-//       consumes the task's K stages, calling started() once the first has arrived, and then finish(width, sums),
-//       with the sums of each of the warpgroup's slabs in mma's layout
+//   multiply<Format>(pipeline, cursor, self, task, started, finish)
+//       consumes the task's K stages, calling started() once the first has arrived, and then
+//       finish(width, accumulators), with one for each of the warpgroup's slabs
 #pragma once
 
-#include "core/features.h"
+#include <bit>
+
 #include "device/recorder.cuh"
+#include "formats/table.h"
+#include "gemm/task.cuh"
 
 namespace megamoe::gemm {
 
@@ -23,20 +26,19 @@ struct Build {
   static constexpr Features kFeatures = kBuiltFor;
 
   MEGAMOE_INLINE static constexpr bool has(Features features) { return (kFeatures & features) == features; }
-  static constexpr bool kMixesEncodings = has(kMxfp4 | kBlockFp8);
+  static constexpr bool kMixesEncodings = !std::has_single_bit(kFeatures & ((1u << kNumEncodings) - 1));
   MEGAMOE_INLINE static constexpr Pairing pairing() { return {Loop::kPairing.least_rows, Loop::kPairing.most_rows}; }
 
-  // A constant, where the build has only one.
+  // These two are constants, where the build has only one encoding.
   MEGAMOE_INLINE static constexpr Encoding known(Encoding encoding) {
-    return kMixesEncodings ? encoding : has(kMxfp4) ? Encoding::kMxfp4 : Encoding::kBlockFp8;
+    return kMixesEncodings ? encoding : kFirstEncoding;
+  }
+  MEGAMOE_INLINE static constexpr BlockTraits traits(Encoding encoding) {
+    return with_format<kFeatures>(encoding, []<class Format>(Format) { return BlockTraits::of<Format>(); });
   }
 
-  template <class Run>
-  MEGAMOE_DEVICE static void with_encoding(Encoding encoding, Run run) {
-    if constexpr (kMixesEncodings)
-      if (encoding == Encoding::kBlockFp8) return run(std::integral_constant<Encoding, Encoding::kBlockFp8>());
-    run(std::integral_constant<Encoding, known(Encoding::kMxfp4)>());
-  }
+ private:
+  static constexpr Encoding kFirstEncoding = Encoding(std::countr_zero(kFeatures));
 };
 
 }  // namespace megamoe::gemm

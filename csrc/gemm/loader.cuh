@@ -1,118 +1,12 @@
 // The one thread that posts tasks and feeds their stages with bulk copies.
 #pragma once
 
-#include "gemm/bias.cuh"
+#include "gemm/bias_loads.cuh"
 #include "gemm/build.cuh"
-#include "ptx/hints.cuh"
+#include "gemm/k_stream.cuh"
+#include "gemm/stage_allocator.cuh"
 
 namespace megamoe::gemm {
-
-// The copies that fill one task's K stages. A stage gets its weights, and then or later its tokens.
-template <class Build>
-class KStream {
- public:
-  KStream() = default;
-  MEGAMOE_DEVICE KStream(const Task& task, const Operands& operands)
-      : encoding_(task.encoding),
-        weights_(operands.weights.blocks +
-                 operands.weights.block_index(task.expert, task.first_block, 0) * block_bytes()),
-        tokens_(operands.tokens.line(0, task.first_row)),
-        policy_(task.weights_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
-        token_capacity_(operands.tokens.capacity),
-        token_bytes_(task.num_rows * kBlockK),
-        token_pitch_(task.k_stage<Build>().token_bytes()),
-        second_block_(Build::has(kMxfp4) && task.num_blocks == 2 ? task.k_blocks * block_bytes() : 0),
-        stage_size_(task.k_stage<Build>().size()),
-        depth_(task.k_stage<Build>().depth()),
-        k_blocks_(task.k_blocks) {
-    // Or the compiler would work these out again for every stage.
-    ptx::pin(weights_);
-    ptx::pin(tokens_);
-  }
-
-  MEGAMOE_DEVICE uint32_t stage_size() const { return stage_size_; }
-  MEGAMOE_DEVICE int depth() const { return depth_; }
-  MEGAMOE_DEVICE int k_blocks() const { return k_blocks_; }
-
-  // Both take the stages in order; this one starts at K block `first`. kDeep may be false when the depth is 1.
-  template <bool kDeep = true>
-  MEGAMOE_DEVICE void load_weights(int first, uint32_t stage, uint32_t barrier) {
-    const uint32_t depth = kDeep ? depth_ : 1, count = kDeep ? lesser(depth_, k_blocks_ - first) : 1;
-    const uint32_t bytes = count * block_bytes(), to = stage + depth * token_pitch_;
-    ptx::mbarrier_arrive_expecting(barrier, count * (token_bytes_ + (second_block_ ? 2 : 1) * block_bytes()));
-    ptx::bulk_load(to, weights_, bytes, barrier, policy_);
-    if (second_block_) ptx::bulk_load(to + depth * block_bytes(), weights_ + second_block_, bytes, barrier, policy_);
-    weights_ += bytes;
-  }
-
-  template <bool kDeep = true>
-  MEGAMOE_DEVICE void load_tokens(int first, uint32_t stage, uint32_t barrier) {
-    int count = kDeep ? lesser(depth_, k_blocks_ - first) : 1;
-#pragma unroll 1
-    do {
-      ptx::bulk_load(stage, tokens_, token_bytes_, barrier);
-      tokens_ += size_t(token_capacity_) * kBlockK;
-      stage += token_pitch_;
-    } while (--count > 0);
-  }
-
- private:
-  MEGAMOE_DEVICE uint32_t block_bytes() const { return megamoe::block_bytes(Build::known(encoding_)); }
-
-  Encoding encoding_;
-  const uint8_t* weights_;
-  const Fp8* tokens_;
-  uint64_t policy_;
-  uint32_t token_capacity_, token_bytes_, token_pitch_, second_block_, stage_size_;
-  int depth_, k_blocks_;
-};
-
-// Hands out stages as the math warps give them back.
-template <class Build>
-class StageAllocator {
-  // K stages take over half of their limit and each task has one, so the ring runs out before the barriers do.
-  static_assert(2 * (kMostSharedBytes / (Build::MainLoop::kMostStageBytes / 2) + 1) < kMaxStages);
-
- public:
-  MEGAMOE_DEVICE explicit StageAllocator(const Pipeline& pipeline)
-      : cursor(StageCursor::start(pipeline)), free_until_(pipeline.ring_end()) {
-    const Task& prefetch = pipeline.task(0);
-    if (prefetch.k_blocks > 0) cursor.step(prefetch.k_stage<Build>().size());
-    pipeline.reused_at(cursor.count) = cursor.address + pipeline.ring_end() - pipeline.ring_begin();
-    cursor.step(prefetch.output_stage().size());
-  }
-
-  StageCursor cursor;
-
-  // Fits the cursor to `size` free bytes. Without kBlocking, returns false if they are still in use.
-  template <bool kBlocking>
-  MEGAMOE_DEVICE bool claim(const Pipeline& pipeline, uint32_t size) {
-    const uint32_t ring_bytes = pipeline.ring_end() - pipeline.ring_begin();
-    // Positions count on through the laps, so that a plain difference shows an overlap.
-    if (cursor.fit(pipeline, size)) lap_ += ring_bytes;
-    const uint32_t start = lap_ + cursor.address;
-    pipeline.reused_at(cursor.count) = start + ring_bytes;
-#pragma unroll 1
-    while (int32_t(start + size - free_until_) > 0) {
-      const uint32_t then_free_until = pipeline.reused_at(oldest_ + 1);
-      if constexpr (kBlocking) {
-        pipeline.consumed().await(oldest_);
-      } else if (!pipeline.consumed().has_passed(oldest_)) {
-        return false;
-      }
-      ++oldest_;
-      free_until_ = then_free_until;
-    }
-    // The math warps read these bytes with ordinary loads.
-    ptx::fence_proxy_shared();
-    return true;
-  }
-
- private:
-  uint32_t free_until_;
-  uint32_t lap_ = 0;
-  uint32_t oldest_ = 0;  // the first stage not known to be consumed
-};
 
 // One thread's instructions are slow beside the math warps', so its loop over stages is kept short.
 template <class Build>
@@ -166,12 +60,23 @@ class Loader {
     const Tile& tile = item.tile;
     const Encoding encoding = Build::known(weights.encoding);
     const int blocks_per_task =
-        can_pair<typename Build::MainLoop>(encoding, tile_width(tile.num_rows)) ? item.num_blocks : 1;
+        can_pair<typename Build::MainLoop>(Build::traits(encoding).pairs_blocks, tile_width(tile.num_rows))
+            ? item.num_blocks
+            : 1;
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
-      post({layer, tile.index, table.expert_in_weights(tile.expert), first_row, tile.num_rows, item.first_block + done,
-            blocks_per_task, weights.k_blocks(), tile.tiles_in_expert == 1, uint8_t(memory_share), encoding,
-            table.is_shared(tile.expert)});
+      post({.layer = layer,
+            .tile = tile.index,
+            .expert = table.expert_in_weights(tile.expert),
+            .first_row = first_row,
+            .num_rows = tile.num_rows,
+            .first_block = item.first_block + done,
+            .num_blocks = blocks_per_task,
+            .k_blocks = weights.k_blocks(),
+            .weights_read_once = tile.tiles_in_expert == 1,
+            .memory_share = uint8_t(memory_share),
+            .encoding = encoding,
+            .is_shared = table.is_shared(tile.expert)});
   }
 
   MEGAMOE_DEVICE void finish() { post(Task{}); }

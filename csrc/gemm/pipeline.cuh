@@ -2,115 +2,24 @@
 // follows the task, so that tiles of every width keep the whole of shared memory in flight.
 #pragma once
 
-#include "gemm/block.cuh"
+#include "gemm/task.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/copy.cuh"
 
 namespace megamoe::gemm {
 
-constexpr uint32_t kStageAlignment = 1024;  // the period of the swizzle
 constexpr uint32_t kMaxStages = 32;
 constexpr uint32_t kTaskSlots = 4;
 
-// A K stage holds the tile's tokens for `depth` K blocks, then the weights for the same. Narrow tiles
-// get deep stages, because one thread issues every copy and could not keep up with small ones.
-struct KStage {
-  static constexpr uint32_t kMostBytes = 49 * 1024;
-  int width, num_blocks;
-  Encoding encoding;
-  uint32_t most_bytes = kMostBytes;  // unless one K block takes more
-
-  MEGAMOE_INLINE constexpr uint32_t block_bytes() const { return megamoe::block_bytes(encoding); }
-  MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * kBlockK; }
-  MEGAMOE_INLINE constexpr uint32_t bytes_per_k_block() const { return token_bytes() + num_blocks * block_bytes(); }
-  MEGAMOE_INLINE constexpr uint32_t depth() const {
-    const uint32_t bytes = bytes_per_k_block();
-    return 4 * bytes <= most_bytes ? 4 : 2 * bytes <= most_bytes ? 2 : 1;
-  }
-  MEGAMOE_INLINE constexpr uint32_t block_at(int block) const {
-    return depth() * (token_bytes() + block * block_bytes());
-  }
-  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(depth() * bytes_per_k_block(), kStageAlignment); }
-};
-
-// A task's last stage brings its scales and biases, and gives the epilogue room to transpose the sums.
-struct OutputStage {
-  static constexpr int kLineBytes = kSlabRows * sizeof(Bf16);  // one token's outputs from one slab
-  int width, num_blocks;
-
-  MEGAMOE_INLINE constexpr uint32_t slab_at(int slab) const { return slab * width * kLineBytes; }
-  MEGAMOE_INLINE constexpr uint32_t token_scales_at() const { return slab_at(num_blocks * kSlabsPerBlock); }
-  MEGAMOE_INLINE constexpr uint32_t tags_at() const { return token_scales_at() + width * 4; }
-  MEGAMOE_INLINE constexpr uint32_t row_scales_at() const { return tags_at() + width * 4; }
-  // As they lie in memory: the task's gates, and then its ups.
-  MEGAMOE_INLINE constexpr uint32_t biases_at() const { return row_scales_at() + num_blocks * kBlockRows * 4; }
-  MEGAMOE_INLINE constexpr uint32_t bias_factors_at() const { return biases_at() + num_blocks * kBlockRows * 4; }
-  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(bias_factors_at() + width * 4, kStageAlignment); }
-};
-
 constexpr uint32_t kMostSharedBytes = 227 * 1024;
-
-// What one GEMM reads.
-struct Operands {
-  const PackedWeights& weights;
-  StagedRows tokens;
-  const void* tags;           // a word for each staged row that the epilogue wants, or null
-  const float* bias_factors;  // for each staged row, or null for ones
-};
-
-// One or two weight blocks times one tile, over all of K.
-struct alignas(16) Task {
-  Layer layer;
-  int tile;
-  int expert;
-  int first_row;  // in the staged operand
-  int num_rows;   // zero ends the stream of tasks
-  int first_block;
-  int num_blocks;
-  int k_blocks;
-  bool weights_read_once;
-  uint8_t memory_share;  // deep stages in flight
-  Encoding encoding;
-  bool is_shared;
-
-  MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
-  // Of a word for each row, with the padding.
-  MEGAMOE_DEVICE uint32_t word_bytes() const { return round_up<uint32_t>(num_rows, kRowAlignment) * 4; }
-  MEGAMOE_DEVICE uint32_t weight_rows(const PackedWeights& weights) const {
-    return lesser(num_blocks * kBlockRows, weights.num_rows - first_block * kBlockRows);
-  }
-  template <class Build>
-  MEGAMOE_DEVICE KStage k_stage() const {
-    return {width(), num_blocks, Build::known(encoding), Build::MainLoop::kMostStageBytes};
-  }
-  MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
-
-  // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
-  // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are
-  // rows.
-  MEGAMOE_DEVICE static Task code_prefetch(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = {}) {
-    const uint32_t depth = KStage{tile_width(num_rows), 1, encoding}.depth();
-    k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;
-    return {
-        .layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks, .encoding = encoding};
-  }
-};
 
 // An mbarrier for each of kSlots slots, used over and over by a running count.
 template <uint32_t kSlots>
 struct BarrierRing {
   using Storage = uint64_t[kSlots];
-  uint32_t first;     // shared address
+  uint32_t first;    // shared address
   uint32_t timeout;  // shared address of the limit on a wait
 
-  // A warp initializes barriers one at a time, so the block's last eight warps share the work.
-  MEGAMOE_DEVICE void init(int num_arrivals) const {
-    const int warp = kBlockThreads / kWarpThreads - 1 - warp_index();
-    if (warp >= lesser<int>(8, kSlots) || WarpTeam().lane() != 0) return;
-#pragma unroll 1
-    for (int before = 0; before < kSlots; before += 8)
-      ptx::mbarrier_init(at(warp) + before * sizeof(uint64_t), num_arrivals);
-  }
   MEGAMOE_DEVICE uint32_t at(uint32_t count) const { return first + count % kSlots * sizeof(uint64_t); }
   MEGAMOE_DEVICE void arrive(uint32_t count) const { ptx::mbarrier_arrive(at(count)); }
   MEGAMOE_DEVICE bool has_passed(uint32_t count) const { return ptx::mbarrier_test(at(count), count / kSlots % 2); }
@@ -125,8 +34,11 @@ using TaskBarriers = BarrierRing<kTaskSlots>;
 
 // Lies at the start of shared memory.
 struct PipelineStorage {
-  StageBarriers::Storage loaded, consumed;
-  TaskBarriers::Storage posted, stored, retired;
+  // The barriers, by who arrives at them: one thread, every math thread, or one warp.
+  StageBarriers::Storage loaded;
+  TaskBarriers::Storage posted, retired;
+  StageBarriers::Storage consumed;
+  TaskBarriers::Storage stored;
   BarrierRing<1>::Storage planned;
   Task tasks[kTaskSlots];
   uint32_t reused_at[kMaxStages];  // the loader's own
@@ -145,12 +57,15 @@ class Pipeline {
   // All threads call this, then synchronize. Every lane arrives for itself: that costs nothing, and racecheck
   // does not follow one lane arriving for its warp.
   MEGAMOE_DEVICE void init(uint64_t timeout_ns) const {
-    loaded().init(1);
-    consumed().init(kMathThreads);
-    posted().init(1);
-    stored().init(kMathThreads);
-    retired().init(1);
-    planned().init(kWarpThreads);
+    // A warp initializes barriers one at a time, so the block's last warps share the work.
+    constexpr uint32_t kWarps = 8, kConsumed = offsetof(PipelineStorage, consumed);
+    constexpr uint32_t kPlanned = offsetof(PipelineStorage, planned);
+    const uint32_t warp = kBlockThreads / kWarpThreads - 1 - warp_index();
+    if (warp < kWarps && WarpTeam().lane() == 0) {
+#pragma unroll 1
+      for (uint32_t at = warp * sizeof(uint64_t); at <= kPlanned; at += kWarps * sizeof(uint64_t))
+        ptx::mbarrier_init(base_ + at, at < kConsumed ? 1 : at < kPlanned ? kMathThreads : kWarpThreads);
+    }
     if (threadIdx.x == 0) storage().timeout = (8 * timeout_ns >> 32) + 2;
     ptx::fence_proxy_shared();
   }

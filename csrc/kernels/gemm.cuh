@@ -1,6 +1,7 @@
 // The grouped GEMM alone, on the fused kernel's loader and main loop.
 #pragma once
 
+#include "epilogue/store.cuh"
 #include "gemm/loader.cuh"
 #include "gemm/math.cuh"
 #include "kernels/launch.h"
@@ -31,7 +32,7 @@ struct ItemSource {
   }
 
   MEGAMOE_DEVICE Operands operands(const Task&) const {
-    return {call.weights, call.tokens, nullptr, call.bias_factors};
+    return {.weights = call.weights, .tokens = call.tokens, .bias_factors = call.bias_factors};
   }
 
   template <class Meanwhile>
@@ -56,12 +57,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
     run_tasks<Build>(pipeline, ItemSource{call, table, Build::pairing()}, NoRecorder(),
                      [&](const Task& task, const OutputSlab& slab) {
                        Bf16* first = call.out + size_t(task.first_row) * call.weights.num_rows;
-                       slab.store(call.weights, [&](int token) { return first + token * call.weights.num_rows; });
+                       epilogue::store_rows(slab, call.weights,
+                                            [&](int token) { return first + token * call.weights.num_rows; });
                      });
   } else {
     Build::MainLoop::take_helper_registers();
     if (helper == 0 && WarpTeam().lane() == 0) {
-      pipeline.post_code_prefetch(Task::code_prefetch(Layer{}));
+      pipeline.post_code_prefetch(Task::code_prefetch<Build>(Layer{}));
       ItemSource source{call, table, Build::pairing()};
       Loader<Build>(pipeline).run(source);
     }

@@ -1,7 +1,7 @@
 // The launchers of the collective transport's kernels.
 #pragma once
 
-#include "core/messages.h"
+#include "collective/calls.h"
 #include "kernels/launch.h"
 
 namespace megamoe::kernels {

@@ -1,6 +1,7 @@
 // Kernels that wait for nothing: packing weights, mapping ids, staging tokens, and the unfused SwiGLU.
 #include "device/block_team.cuh"
 #include "device/staging.cuh"
+#include "formats/table.h"
 #include "kernels/each_row.cuh"
 #include "kernels/launch.h"
 

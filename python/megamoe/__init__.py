@@ -1,11 +1,12 @@
 """An expert-parallel mixture-of-experts layer, with MXFP4 or block-FP8 weights, as one kernel."""
 
 from megamoe import reference, unfused
-from megamoe._devices import use_backend
-from megamoe._sharding import sharded_state_dict
+from megamoe._layer.sharding import sharded_state_dict
+from megamoe._runtime.devices import use_backend
 from megamoe._version import __version__
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.failures import CallFailedError
+from megamoe.formats.packed import encoding_of
 from megamoe.fused import fp8_fp4_mega_moe, moe
 from megamoe.local import LocalRanks
 from megamoe.module import MegaMoE
@@ -26,6 +27,7 @@ __all__ = [
     "MegaMoE",
     "SymmBuffer",
     "__version__",
+    "encoding_of",
     "fp8_fp4_mega_moe",
     "get_symm_buffer_for_mega_moe",
     "map_experts",

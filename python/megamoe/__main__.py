@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import megamoe
-from megamoe._devices import HAS_KERNELS
+from megamoe._runtime.devices import HAS_KERNELS
 from megamoe.bench import launch as bench_launch
 from megamoe.bench import options as bench_options
 from megamoe.doctor import launch as doctor_launch

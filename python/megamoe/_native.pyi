@@ -12,17 +12,24 @@ GROUP_K: int
 BLOCK_K: int
 FEATURE_STEP: int
 BLOCK_ROWS: int
-BLOCK_BYTES: int
-FP8_BLOCK_BYTES: int
 ROW_ALIGNMENT: int
-MAX_EXPONENT_OFFSET: int
 WEIGHT_FORMAT_VERSION: int
 STATUS_BYTES: int
 CALL_NUMBERS: int
 TRACK_NAMES: list[str]
 ACTIVITY_NAMES: list[str]
 
-def staged_position(row: int, k: int) -> int: ...
+class TokenFacts:
+    def staged_position(self, row: int, k: int) -> int: ...
+
+class EncodingFacts:
+    id: int
+    block_bytes: int
+    token_type: str
+    max_exponent_offset: int
+
+TOKEN_TYPES: dict[str, TokenFacts]
+ENCODINGS: dict[str, EncodingFacts]
 
 class Shape:
     def __init__(
@@ -129,7 +136,7 @@ class PackedWeights:
         num_rows: int,
         k: int,
         gated: bool,
-        is_block_fp8: bool,
+        encoding: int,
         bias: int,
         bias_is_bf16: bool,
     ) -> None: ...
@@ -162,7 +169,13 @@ class Payload: ...
 
 class Batch:
     def __init__(
-        self, format: MessageFormat, rank: int, x: TokenRows, routing: Routing, places: int, identity_source: IdentitySource
+        self,
+        format: MessageFormat,
+        rank: int,
+        x: TokenRows,
+        routing: Routing,
+        places: int,
+        identity_source: IdentitySource,
     ) -> None: ...
     def fixed(self) -> Payload: ...
     def chunk(self, index: int, lines: list[int], results: list[int]) -> Payload: ...

@@ -2,7 +2,7 @@
 
 from megamoe import _native
 from megamoe._native import Cause
-from megamoe._tags import describe_tag
+from megamoe._runtime.tags import describe_tag
 
 START_AGAIN = "destroy this buffer and create another on every rank"
 OWN_STATE = (

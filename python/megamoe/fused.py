@@ -1,14 +1,12 @@
 """The two entry points of the fused kernel, and the operator that stands for `moe` in a compiled graph."""
 
+from typing import NamedTuple
+
 import torch
 
 from megamoe import _native
-from megamoe._activation import ActivationOptions, make_activation
-from megamoe._checks import Inputs, Pair, Tokens, check_choice, check_pair, check_tensor
-from megamoe._gradients import refuse_gradient
-from megamoe._identity import Identity
-from megamoe._kernel_weights import kernel_weights
-from megamoe._layer_checks import (
+from megamoe._call.activation import Activation
+from megamoe._call.checks import (
     LayerWeights,
     check_buffer,
     check_capacity,
@@ -19,13 +17,17 @@ from megamoe._layer_checks import (
     clear_of,
     make_output,
 )
-from megamoe._memory import awaiting_collectives
-from megamoe._operands import Operands, optional_address
-from megamoe._tracing import is_watched
+from megamoe._call.gradients import refuse_gradient
+from megamoe._call.identity import Identity
+from megamoe._call.kernel_weights import KernelWeights, kernel_weights
+from megamoe._runtime.checks import Inputs, Pair, Tokens, check_choice, check_pair, check_tensor
+from megamoe._runtime.memory import awaiting_collectives
+from megamoe._runtime.operands import Operands, optional_address
+from megamoe._runtime.tracing import is_watched
 from megamoe.buffer import SymmBuffer, buffer_numbered
-from megamoe.transports.collective import CollectiveBuffer, first_tokens
+from megamoe.formats.packed import native_weights
+from megamoe.transports.workspace import Workspace
 from megamoe.unfused import shared_rows_of
-from megamoe.weights import native_weights
 
 
 def moe(
@@ -60,7 +62,7 @@ def moe(
         LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
         buffer,
         cumulative_local_expert_recv_stats,
-        (activation, activation_clamp, fast_math, activation_alpha, activation_beta),
+        Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math),
         Identity(tag),
         out,
     )
@@ -71,7 +73,7 @@ def call_layer(
     weights: LayerWeights,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
-    options: ActivationOptions,
+    activation: Activation,
     identity: Identity,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
@@ -79,9 +81,8 @@ def call_layer(
     x, topk_idx, topk_weights = inputs
     l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
     if not is_watched():
-        y = _run(inputs, weights, buffer, statistics, make_activation(*options), identity, out)
+        y = _run(inputs, weights, buffer, statistics, activation, identity, out)
         return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
-    activation, activation_clamp, fast_math, activation_alpha, activation_beta = options
     y = torch.ops.megamoe.moe(
         *operator_arguments(x, topk_idx, topk_weights, l1, l2, buffer),
         statistics,
@@ -89,11 +90,8 @@ def call_layer(
         *(shared_l1 or (None, None)),
         *(shared_l2 or (None, None)),
         *identity,
-        activation=activation,
-        activation_clamp=activation_clamp,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        fast_math=fast_math,
+        **activation.keywords(),
+        fast_math=activation.fast_math,
     )
     y = refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
     if out is None:
@@ -156,7 +154,7 @@ def _operator(
         LayerWeights((l1_blocks, l1_row_scales), (l2_blocks, l2_row_scales), l1_bias, l2_bias, shared_l1, shared_l2),
         buffer_numbered(buffer_number),
         cumulative_local_expert_recv_stats,
-        make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
+        Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math),
         Identity(tag, ordinal, slots, placement, num_logical_experts),
         None,
     )
@@ -179,7 +177,7 @@ def _run(
     weights: LayerWeights,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
-    activation: _native.Activation,
+    activation: Activation,
     identity: Identity,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
@@ -223,7 +221,7 @@ def fp8_fp4_mega_moe(
         LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
         buffer,
         statistics,
-        make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta),
+        Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math),
         Identity(tag),
     )
 
@@ -235,43 +233,37 @@ def _launch(
     weights: LayerWeights,
     buffer: SymmBuffer,
     statistics: torch.Tensor | None,
-    activation: _native.Activation,
+    activation: Activation,
     identity: Identity,
 ) -> None:
     """`y` has a name if it is the caller's."""
-    (up, down), shared, spans = kernel_weights(weights, buffer)
+    function, packed = activation.native(), kernel_weights(weights, buffer)
     check_statistics(statistics, buffer)
-    identity_source = identity.identity_source(buffer)
+    source = identity.source(buffer)
     if name_of_y:
-        inputs = clear_of(name_of_y, y, inputs, weights, spans, statistics)
-    inputs = identity.place(inputs, buffer)
-    if isinstance(buffer, CollectiveBuffer):
-        return _exchange(y, first_tokens(inputs, len(y)), weights, buffer, statistics, activation, identity_source)
-    x, topk_idx, topk_weights = inputs
-    operands = Operands()
-    if weights.l1_bias is not None:
-        up = native_weights(weights.l1, buffer.weight_shapes[0], operands.bias(weights.l1_bias))
-    if weights.l2_bias is not None:
-        down = native_weights(weights.l2, buffer.weight_shapes[1], operands.bias(weights.l2_bias))
-    tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
-    rest = y.data_ptr(), optional_address(statistics), buffer.timeline, shared, identity_source
-    buffer.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))
+        inputs = clear_of(name_of_y, y, inputs, weights, packed.spans, statistics)
+    buffer.run_layer(_FusedExperts(weights, packed, function, statistics), identity.place(inputs, buffer), source, y)
 
 
-def _exchange(
-    y: torch.Tensor,
-    inputs: Inputs,
-    weights: LayerWeights,
-    buffer: CollectiveBuffer,
-    statistics: torch.Tensor | None,
-    activation: _native.Activation,
-    identity_source: _native.IdentitySource,
-) -> None:
-    routed = weights._replace(shared_l1=None, shared_l2=None)
-    buffer.exchange(
-        y,
-        inputs,
-        identity_source,
-        lambda received, local: _run(received, routed, local, statistics, activation, Identity(), None),
-        lambda: shared_rows_of(inputs[0], weights, activation, buffer.num_sms),
-    )
+class _FusedExperts(NamedTuple):
+    weights: LayerWeights
+    packed: KernelWeights
+    activation: _native.Activation
+    statistics: torch.Tensor | None
+
+    def run(
+        self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
+    ) -> None:
+        weights, ((up, down), shapes, shared, _), activation, statistics = self
+        x, topk_idx, topk_weights = inputs
+        operands = Operands()
+        if weights.l1_bias is not None:
+            up = native_weights(weights.l1, shapes[0], operands.bias(weights.l1_bias))
+        if weights.l2_bias is not None:
+            down = native_weights(weights.l2, shapes[1], operands.bias(weights.l2_bias))
+        tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
+        rest = y.data_ptr(), optional_address(statistics), on.timeline, shared if with_shared else None, identity
+        on.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))
+
+    def run_shared(self, x: Tokens, num_sms: int) -> torch.Tensor | None:
+        return shared_rows_of(x, self.weights, self.activation, num_sms)

@@ -7,11 +7,14 @@ from typing import TypeVar
 
 import torch
 
-from megamoe import _native, _waiting, symmetric
-from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
-from megamoe._devices import DeviceLike, resolve_num_sms
-from megamoe._set_up import check_set_up
-from megamoe.buffer import SymmBuffer, greeter_of
+from megamoe import _native
+from megamoe._runtime import waiting
+from megamoe._runtime.devices import DeviceLike, resolve_num_sms
+from megamoe.buffer import SymmBuffer
+from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
+from megamoe.transports.local import connect_all
+from megamoe.transports.protocol import RankSetup
+from megamoe.transports.set_up import check_set_up
 
 T = TypeVar("T")
 
@@ -57,14 +60,10 @@ class LocalRanks:
         num_ranks = config.num_ranks
         workers = resolve_num_sms(num_sms, self.device, ranks_sharing=num_ranks)
         self._streams = _make_streams(num_ranks, self.device) if self.device.type == "cuda" else []
-        _waiting.release_collected(self.device)
+        waiting.release_collected(self.device)
         with torch.inference_mode(False):  # Their inputs are filled later, perhaps outside that mode.
-            memories = symmetric.allocate_in_process(num_ranks, config.layout().symmetric_bytes, self.device)
-            self.buffers = [SymmBuffer(config, rank, each, timeout_s, workers) for rank, each in enumerate(memories)]
-        greeters = [greeter_of(buffer) for buffer in self.buffers]
-        nonces = [greeter.handshake() for greeter in greeters]
-        for greeter in greeters:
-            greeter.verify(nonces)
+            transports = connect_all(RankSetup(config, None, self.device, timeout_s, workers))
+            self.buffers = [SymmBuffer(config, rank, each, timeout_s, workers) for rank, each in enumerate(transports)]
 
     def run(self, step: Callable[[SymmBuffer], T]) -> list[T]:
         """Calls step(buffer) for every rank, waits for all of them, and returns their results.
@@ -86,7 +85,7 @@ class LocalRanks:
                 ended, _ = wait(steps, return_when=FIRST_EXCEPTION)
                 return [future.result() for future in steps if future in ended]
             except BaseException:
-                with _waiting.cancelling(natives):
+                with waiting.cancelling(natives):
                     pool.shutdown()
                 raise
 
@@ -101,7 +100,7 @@ class LocalRanks:
                 with torch.cuda.stream(stream):
                     results.append(step(buffer))
         except BaseException:
-            with _waiting.cancelling(natives):
+            with waiting.cancelling(natives):
                 torch.cuda.synchronize(self.device)
             raise
         return results

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 
 from megamoe import _native
-from megamoe._checks import check_dense, check_range, check_tensor
-from megamoe._devices import backend_for, require_supported
-from megamoe._memory import awaiting_collectives
-from megamoe._operands import Operands
-from megamoe._tracing import is_watched
+from megamoe._runtime.checks import check_dense, check_range, check_tensor
+from megamoe._runtime.devices import backend_for, require_supported
+from megamoe._runtime.memory import awaiting_collectives
+from megamoe._runtime.operands import Operands
+from megamoe._runtime.tracing import is_watched
 
 Placement = Sequence[int] | torch.Tensor
 

@@ -71,9 +71,35 @@ def activate(
     raise ValueError(f"activation is {activation!r}; use 'swiglu' or 'swiglustep' or 'situ'")
 
 
-def _project(rows: torch.Tensor, weights: _Pair, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
-    product = rows @ dequantize_weights(weights[0][expert], weights[1][expert]).T
-    return product if bias is None else product + bias[expert].double()
+def _round_to_e4m3(values: torch.Tensor, group_size: int) -> torch.Tensor:
+    """Each group under the least power of two that clips none of it."""
+    groups = values.unflatten(-1, (-1, group_size))
+    scales = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-126).exp2()
+    return ((groups / scales).float().to(torch.float8_e4m3fn).double() * scales).flatten(-2)
+
+
+class _Exact:
+    """What happens to the values at each point where the kernel rounds them."""
+
+    def quantize(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows
+
+    def stage(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows
+
+    def store(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows
+
+
+class _Rounded(_Exact):
+    def quantize(self, rows: torch.Tensor) -> torch.Tensor:
+        return _round_to_e4m3(rows, 32)
+
+    def stage(self, rows: torch.Tensor) -> torch.Tensor:
+        return _round_to_e4m3(rows, rows.shape[-1])
+
+    def store(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.bfloat16().double()
 
 
 @torch.no_grad()
@@ -93,27 +119,40 @@ def moe(
     shared_l1_weights: _Pair | None = None,
     shared_l2_weights: _Pair | None = None,
     first_expert: int = 0,
+    rounded: bool = False,
 ) -> torch.Tensor:
     """What the experts in unpacked `w1` and `w2` add to each token, as float64 [tokens, H].
 
     They have ids from `first_expert` on, and other ids add nothing. The layer is the sum over ranks, one of
-    which is given the shared expert, also unpacked.
+    which is given the shared expert, also unpacked. With `rounded`, tokens, activations and outputs are rounded where
+    the kernel rounds them, so that only the order and precision of its sums are left to differ.
     """
-    tokens = x.double() if isinstance(x, torch.Tensor) else dequantize_fp8(*x)
-    y = torch.zeros_like(tokens)
-    function = activation, activation_clamp, activation_alpha, activation_beta
     if (shared_l1_weights is None) != (shared_l2_weights is None):
         raise TypeError("one of shared_l1_weights and shared_l2_weights is None; pass both, or neither")
-    if shared_l1_weights is not None and shared_l2_weights is not None:
-        up, down = (dequantize_weights(*pair).squeeze(0) for pair in (shared_l1_weights, shared_l2_weights))
-        y += activate(tokens @ up.T, *function) @ down.T
+    rounding = _Rounded() if rounded else _Exact()
+    tokens = rounding.stage(rounding.quantize(x.double()) if isinstance(x, torch.Tensor) else dequantize_fp8(*x))
+
+    def run_expert(
+        rows: torch.Tensor, factors: torch.Tensor, up: _Pair, down: _Pair, expert: int | None
+    ) -> torch.Tensor:
+        """The shared one has no number, and no biases."""
+        gate_up = rows @ dequantize_weights(*up).squeeze(0).T
+        if expert is not None and l1_bias is not None:
+            gate_up += l1_bias[expert].double()
+        hidden = activate(rounding.store(gate_up), activation, activation_clamp, activation_alpha, activation_beta)
+        outputs = rounding.stage(rounding.quantize(hidden * factors)) @ dequantize_weights(*down).squeeze(0).T
+        if expert is not None and l2_bias is not None:
+            outputs += l2_bias[expert].double() * factors
+        return rounding.store(outputs)
+
+    y = torch.zeros_like(tokens)
     for expert in range(len(w1[0])):
-        chosen = topk_idx == first_expert + expert
-        rows = chosen.any(1)
-        if not rows.any():
-            continue
-        weights = torch.where(chosen, topk_weights.double(), 0).sum(1, keepdim=True)
-        gate_up = _project(tokens[rows], w1, l1_bias, expert)
-        hidden = activate(gate_up, *function)
-        y[rows] += weights[rows] * _project(hidden, w2, l2_bias, expert)
-    return y
+        rows, choices = (topk_idx == first_expert + expert).nonzero(as_tuple=True)
+        if len(rows):
+            up, down = (w1[0][expert], w1[1][expert]), (w2[0][expert], w2[1][expert])
+            y.index_add_(
+                0, rows, run_expert(tokens[rows], topk_weights[rows, choices, None].double(), up, down, expert)
+            )
+    if shared_l1_weights is not None and shared_l2_weights is not None:
+        y += run_expert(tokens, tokens.new_ones(1), shared_l1_weights, shared_l2_weights, None)
+    return rounding.store(y)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
-from megamoe._checks import (
+from megamoe._native import BLOCK_K, ROW_ALIGNMENT
+from megamoe._runtime.checks import (
     Pair,
     Tokens,
     check_dense,
@@ -17,10 +18,10 @@ from megamoe._checks import (
     check_tokens,
     k_blocks_in,
 )
-from megamoe._devices import backend_for, require_supported
-from megamoe._memory import awaiting_collectives
-from megamoe._native import BLOCK_K, ROW_ALIGNMENT
-from megamoe._operands import Operands
+from megamoe._runtime.devices import backend_for, require_supported
+from megamoe._runtime.memory import awaiting_collectives
+from megamoe._runtime.operands import Operands
+from megamoe.formats.table import DEFAULT_TOKENS
 
 
 def padded(num_rows: int) -> int:
@@ -31,7 +32,9 @@ def padded(num_rows: int) -> int:
 def word_positions(device: torch.device) -> torch.Tensor:
     """Where each four codes of a run of rows are staged. The first use on a device cannot be captured."""
     places = itertools.product(range(ROW_ALIGNMENT), range(0, BLOCK_K, 4))
-    return torch.tensor([(row * BLOCK_K + _native.staged_position(row, k)) // 4 for row, k in places], device=device)
+    return torch.tensor(
+        [(row * BLOCK_K + DEFAULT_TOKENS.staged_position(row, k)) // 4 for row, k in places], device=device
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Random layers, comparisons and timing, for the harness, the tests and the benchmarks."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -9,15 +8,15 @@ from typing import NamedTuple
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, k_blocks_in
+from megamoe._runtime.checks import Pair
 from megamoe.buffer import SymmBuffer
-from megamoe.transports.collective import CollectiveBuffer
+from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS, encoding_named
 
 # Against the float64 reference. Rounding the activations costs about 3e-2, and the tokens too about 4.6e-2.
 REFERENCE_LIMIT = 6e-2
+# Against the reference with `rounded=True`. What is left: a sum's last bits tip a few activations to the next code.
+ROUNDED_REFERENCE_LIMIT = 1e-2
 
-_FP4_RMS = 2.93  # of uniformly random codes
-_FP8_RMS = 90  # of normal weights whose largest in a block is near 448
 _FLUSH_BYTES = 256 << 20
 
 
@@ -29,27 +28,18 @@ class Inputs(NamedTuple):
 
 def random_mxfp4(experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
     """Weights that map unit noise to outputs of a few units, so that a clamp at 10 sometimes acts."""
-    device = generator.device
-    codes = torch.randint(256, (experts, rows, k // 2), dtype=torch.uint8, device=device, generator=generator)
-    top = 127 + round(math.log2(4 / (_FP4_RMS * math.sqrt(k))))
-    shape = (experts, rows, k // 32)
-    return codes, torch.randint(top - 2, top + 1, shape, dtype=torch.uint8, device=device, generator=generator)
+    return ENCODINGS["mxfp4"].random(experts, rows, k, generator)
 
 
 def random_block_fp8(experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
     """Like `random_mxfp4`. The scales span a factor of four, and are no powers of two."""
-    device = generator.device
-    codes = torch.empty((experts, rows, k), dtype=torch.float8_e4m3fn, device=device)
-    for expert in codes:
-        expert.copy_((_FP8_RMS * torch.randn(rows, k, device=device, generator=generator)).clamp_(-448, 448))
-    spread = 4 ** -torch.rand(experts, k_blocks_in(rows), k_blocks_in(k), device=device, generator=generator)
-    return codes, spread * (4 / (_FP8_RMS * math.sqrt(k)))
+    return ENCODINGS["block_fp8"].random(experts, rows, k, generator)
 
 
 def random_experts(
-    experts: int, hidden: int, intermediate: int, generator: torch.Generator, encoding: str = "mxfp4"
+    experts: int, hidden: int, intermediate: int, generator: torch.Generator, encoding: str = DEFAULT_ENCODING
 ) -> tuple[Pair, Pair]:
-    make = {"mxfp4": random_mxfp4, "block_fp8": random_block_fp8}[encoding]
+    make = encoding_named(encoding).random
     return make(experts, 2 * intermediate, hidden, generator), make(experts, hidden, intermediate, generator)
 
 
@@ -73,17 +63,17 @@ def fill_buffer(buffer: SymmBuffer, x: Pair, topk_idx: torch.Tensor, topk_weight
 
 def dirty_buffer(buffer: SymmBuffer) -> None:
     """Between calls, sets every byte that is not a flag or a counter to 0xFF: NaN in each format, and -1."""
-    if isinstance(buffer, CollectiveBuffer):
+    workspace = buffer.workspace
+    layout = workspace.config.layout()
+    if buffer.buffer is not workspace.symmetric:
         buffer.buffer.fill_(0xFF)
-        buffer = buffer.local
-    layout = buffer.config.layout()
-    buffer.buffer[layout.symmetric_data :] = 0xFF
-    buffer.scratch[layout.scratch_data :] = 0xFF
+    workspace.symmetric[layout.symmetric_data :] = 0xFF
+    workspace.scratch[layout.scratch_data :] = 0xFF
 
 
 def wrap_call_numbers_after(buffer: SymmBuffer, num_calls: int) -> None:
     """Before the first call, on every rank: starts the count of calls this far below its limit."""
-    first = buffer.config.layout().calls_ended
+    first = buffer.workspace.config.layout().calls_ended
     buffer.scratch[first : first + 4].view(torch.int32).fill_(_native.CALL_NUMBERS - 1 - num_calls)
 
 

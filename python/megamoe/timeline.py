@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from megamoe import _native
-from megamoe._checks import check_range
-from megamoe._layer_checks import check_buffer
+from megamoe._call.checks import check_buffer
+from megamoe._runtime.checks import check_range
 from megamoe.buffer import SymmBuffer
 
 
@@ -83,9 +83,9 @@ def record_timeline(buffer: SymmBuffer, marks_per_track: int = 4096) -> Iterator
     if buffer.device.type != "cuda":
         raise ValueError(f"buffer is on {buffer.device}, and only the GPU kernel records a timeline; use a GPU buffer")
     marks_per_track = check_range("marks_per_track", marks_per_track, 2, 1 << 20)
-    timeline, previous = Timeline(buffer, marks_per_track), buffer.timeline
-    buffer.timeline = _native.Timeline(timeline.marks.data_ptr(), marks_per_track)
+    timeline, previous = Timeline(buffer, marks_per_track), buffer.workspace.timeline
+    buffer.workspace.timeline = _native.Timeline(timeline.marks.data_ptr(), marks_per_track)
     try:
         yield timeline
     finally:
-        buffer.timeline = previous
+        buffer.workspace.timeline = previous

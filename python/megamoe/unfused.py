@@ -5,14 +5,26 @@ device) counts them, and each expert's rows start at the next multiple of ROW_AL
 other rows hold is unspecified. Nothing here waits for the device, so all of it can be captured.
 """
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from megamoe import _native
-from megamoe._activation import make_activation
-from megamoe._checks import (
+from megamoe._call.activation import Activation
+from megamoe._call.checks import (
+    LayerWeights,
+    check_buffer,
+    check_capacity,
+    check_inputs,
+    check_statistics,
+    clear_of,
+    make_output,
+)
+from megamoe._call.gradients import refuse_gradient
+from megamoe._call.identity import Identity
+from megamoe._native import ROW_ALIGNMENT
+from megamoe._runtime.checks import (
     FLOATS,
     Inputs,
     Pair,
@@ -24,25 +36,13 @@ from megamoe._checks import (
     check_tensor,
     check_tokens,
 )
-from megamoe._devices import backend_for, require_supported, resolve_num_sms
-from megamoe._gradients import refuse_gradient
-from megamoe._identity import Identity
-from megamoe._layer_checks import (
-    LayerWeights,
-    check_buffer,
-    check_capacity,
-    check_inputs,
-    check_statistics,
-    clear_of,
-    make_output,
-)
-from megamoe._memory import awaiting_collectives, overlap_error, overlaps, span_of, spared
-from megamoe._native import ROW_ALIGNMENT
-from megamoe._operands import Operands, optional_address
+from megamoe._runtime.devices import backend_for, require_supported, resolve_num_sms
+from megamoe._runtime.memory import awaiting_collectives, overlap_error, overlaps, span_of, spared
+from megamoe._runtime.operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer
+from megamoe.formats.packed import check_packed, native_weights
 from megamoe.staged import StagedTokens, stage_tokens
-from megamoe.transports.collective import CollectiveBuffer
-from megamoe.weights import check_packed, native_weights
+from megamoe.transports.workspace import Workspace
 
 __all__ = [
     "ROW_ALIGNMENT",
@@ -84,20 +84,28 @@ def dispatch(
     The host never learns the counts, so the result has room for the worst routing.
     """
     check_buffer(buffer)
-    num_tokens = check_inputs(x, topk_idx, topk_weights, buffer)
+    check_inputs(x, topk_idx, topk_weights, buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
-    identity_source = Identity(tag).identity_source(buffer)
-    rows = buffer.config.shape(num_tokens if buffer.num_ranks == 1 else None).max_rows()
-    device = buffer.device
+    return _dispatch(
+        (x, topk_idx, topk_weights), buffer, cumulative_local_expert_recv_stats, Identity(tag).source(buffer)
+    )
+
+
+def _dispatch(
+    inputs: Inputs, on: SymmBuffer | Workspace, statistics: torch.Tensor | None, identity: _native.IdentitySource
+) -> Dispatched:
+    x, topk_idx, topk_weights = inputs
+    config, device, num_tokens = on.config, on.device, len(topk_idx)
+    rows = config.shape(num_tokens if config.num_ranks == 1 else None).max_rows()
     result = Dispatched(
-        tokens=StagedTokens.empty(rows, buffer.hidden, device),
+        tokens=StagedTokens.empty(rows, config.hidden, device),
         routing_weights=torch.empty(rows, dtype=torch.float32, device=device),
-        rows_per_expert=torch.empty(buffer.num_local_experts, dtype=torch.int32, device=device),
+        rows_per_expert=torch.empty(config.num_local_experts, dtype=torch.int32, device=device),
         homes=torch.empty(rows, dtype=torch.int32, device=device),
         topk_idx=topk_idx,
     )
     operands = Operands()
-    buffer.run(
+    on.run(
         lambda backend, rank: backend.dispatch(
             rank=rank,
             x=operands.tokens(x),
@@ -106,8 +114,8 @@ def dispatch(
             routing_weights=result.routing_weights.data_ptr(),
             homes=result.homes.data_ptr(),
             rows_per_expert=result.rows_per_expert.data_ptr(),
-            statistics=optional_address(cumulative_local_expert_recv_stats),
-            identity_source=identity_source,
+            statistics=optional_address(statistics),
+            identity_source=identity,
         )
     )
     return result
@@ -190,7 +198,7 @@ def swiglu(
     check_tensor("routing_weights", routing_weights, FLOATS, (rows,), device)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ("experts",), device)
     check_range("the length of rows_per_expert", len(rows_per_expert), 0, _native.MAX_EXPERTS)
-    function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+    function = Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math).native()
     return _activate(gate_up, routing_weights, rows_per_expert, function)
 
 
@@ -225,7 +233,7 @@ def shared_expert(
     fast_math: bool = True,
 ) -> torch.Tensor:
     """One expert on every token, as BF16 [tokens, H]. It involves no other rank."""
-    function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
+    function = Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math).native()
     return _run_one_expert(x, l1_weights, l2_weights, function, num_sms)
 
 
@@ -282,19 +290,29 @@ def combine(
             raise overlap_error("out", "dispatched")
         rows, topk_idx = spared(output, rows), spared(output, topk_idx)
         shared_rows = None if shared_rows is None else spared(output, shared_rows, may_be_output=True)
+    _combine(rows, replace(dispatched, topk_idx=topk_idx), buffer, shared_rows, y)
+    return y
+
+
+def _combine(
+    rows: torch.Tensor,
+    dispatched: Dispatched,
+    on: SymmBuffer | Workspace,
+    shared_rows: torch.Tensor | None,
+    y: torch.Tensor,
+) -> None:
     operands = Operands()
-    buffer.run(
+    on.run(
         lambda backend, rank: backend.combine(
             rank=rank,
             rows=operands.address(rows),
             homes=operands.words(dispatched.homes),
-            grouping=operands.grouping(dispatched.rows_per_expert, num_rows),
-            routing=operands.routing(topk_idx, None, len(topk_idx)),
+            grouping=operands.grouping(dispatched.rows_per_expert, len(rows)),
+            routing=operands.routing(dispatched.topk_idx, None, len(y)),
             y=y.data_ptr(),
             shared_rows=0 if shared_rows is None else operands.address(shared_rows),
         )
     )
-    return y
 
 
 @awaiting_collectives
@@ -326,26 +344,32 @@ def moe(
     weights = LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights)
     weights.check(buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
-    function = make_activation(activation, activation_clamp, fast_math, activation_alpha, activation_beta)
-    identity_source = Identity(tag).identity_source(buffer)
+    function = Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math).native()
+    identity = Identity(tag).source(buffer)
     own: Inputs = x, topk_idx, topk_weights
     if out is not None:
         own = clear_of("out", out, own, weights, weights.spans(), cumulative_local_expert_recv_stats)
-    run_shared = partial(shared_rows_of, own[0], weights, function, buffer.num_sms)
-
-    def run_experts(
-        inputs: Inputs, on: SymmBuffer, shared_rows: torch.Tensor | None = None, out: torch.Tensor | None = None
-    ) -> None:
-        received = dispatch(*inputs, on, cumulative_local_expert_recv_stats=cumulative_local_expert_recv_stats, tag=tag)
-        counts, factors = received.rows_per_expert, received.routing_weights
-        gate_up = grouped_gemm(received.tokens, l1_weights, counts, num_sms=on.num_sms, bias=l1_bias)
-        hidden = _activate(gate_up, factors, counts, function)
-        del gate_up
-        rows = grouped_gemm(hidden, l2_weights, counts, num_sms=on.num_sms, bias=l2_bias, bias_factors=factors)
-        combine(rows, received, on, shared_rows=shared_rows, out=out)
-
-    if isinstance(buffer, CollectiveBuffer):
-        buffer.exchange(y, own, identity_source, run_experts, run_shared)
-    else:
-        run_experts(own, buffer, run_shared(), y)
+    buffer.run_layer(_UnfusedExperts(weights, function, cumulative_local_expert_recv_stats), own, identity, y)
     return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
+
+
+class _UnfusedExperts(NamedTuple):
+    weights: LayerWeights
+    activation: _native.Activation
+    statistics: torch.Tensor | None
+
+    def run(
+        self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
+    ) -> None:
+        weights, activation, statistics = self
+        shared_rows = self.run_shared(inputs[0], on.num_sms) if with_shared else None
+        received = _dispatch(inputs, on, statistics, identity)
+        counts, factors = received.rows_per_expert, received.routing_weights
+        gate_up = grouped_gemm(received.tokens, weights.l1, counts, num_sms=on.num_sms, bias=weights.l1_bias)
+        hidden = _activate(gate_up, factors, counts, activation)
+        del gate_up
+        rows = grouped_gemm(hidden, weights.l2, counts, num_sms=on.num_sms, bias=weights.l2_bias, bias_factors=factors)
+        _combine(rows, received, on, shared_rows, y)
+
+    def run_shared(self, x: Tokens, num_sms: int) -> torch.Tensor | None:
+        return shared_rows_of(x, self.weights, self.activation, num_sms)

@@ -9,6 +9,7 @@
 #include "cpu/convert.h"
 #include "cpu/threads.h"
 #include "faults.h"
+#include "formats/mxfp4.h"
 
 using namespace megamoe;
 
@@ -29,7 +30,7 @@ struct Experts {
   int num_rows;
 
   Experts(int rows, std::mt19937& chance)
-      : blocks(kExperts * rows / kBlockRows * kMxfp4BlockBytes), scales(kExperts * rows, 1.0f / 64), num_rows(rows) {
+      : blocks(kExperts * rows / kBlockRows * Mxfp4::kBlockBytes), scales(kExperts * rows, 1.0f / 64), num_rows(rows) {
     for (uint8_t& byte : blocks) byte = chance() & 0xBB;  // No exponent offset exceeds 11.
   }
 
@@ -37,7 +38,7 @@ struct Experts {
 
   PackedWeights from(int first) {
     PackedWeights all{blocks.data(), scales.data(), num_rows, kWidth, num_rows > kWidth};
-    return {all.block(first, 0, 0), all.row_scale(first, 0), num_rows, kWidth, all.gated};
+    return {all.block<Mxfp4>(first, 0, 0), all.row_scale(first, 0), num_rows, kWidth, all.gated};
   }
 };
 
@@ -53,15 +54,15 @@ struct Cluster {
     const Shape shape{num_ranks, kExperts, kExperts / num_ranks, capacity, kTopk, kWidth, kWidth};
     const BufferLayout layout = make_layout(shape, kMaxTileRows);
     for (int index = 0; index < num_ranks; ++index)
-      ranks.push_back({shape,
-                       layout,
-                       index,
-                       kWorkers,
-                       kTimeoutNs,
-                       &statuses.emplace_back(),
-                       layout.outbox,
-                       zeros(layout.scratch_bytes),
-                       {}});
+      ranks.push_back({.shape = shape,
+                       .layout = layout,
+                       .index = index,
+                       .num_workers = kWorkers,
+                       .timeout_ns = kTimeoutNs,
+                       .status = &statuses.emplace_back(),
+                       .pulled = layout.outbox,
+                       .scratch = zeros(layout.scratch_bytes),
+                       .symmetric = {}});
     for (int peer = 0; peer < num_ranks; ++peer) {
       std::byte* symmetric = zeros(layout.symmetric_bytes);
       for (Rank& rank : ranks) rank.symmetric[peer] = symmetric;
@@ -103,16 +104,16 @@ class Pool {
     std::vector<int> statistics(rank.shape.local_experts);
     const Inputs in = inputs(rank, first, count);
     faults::announce(rank, CallKind::kFused);
-    backend.fused(rank, {in,
-                         TileEstimate::of(rank.shape, in.jobs),
-                         up_.of(rank),
-                         down_.of(rank),
-                         kActivation,
-                         y.data(),
-                         statistics.data(),
-                         {},
-                         with_shared ? up_.from(1) : PackedWeights{},
-                         with_shared ? down_.from(1) : PackedWeights{}});
+    backend.fused(rank, {.inputs = in,
+                         .estimate = TileEstimate::of(rank.shape, in.jobs),
+                         .up = up_.of(rank),
+                         .down = down_.of(rank),
+                         .activation = kActivation,
+                         .y = y.data(),
+                         .statistics = statistics.data(),
+                         .timeline = {},
+                         .shared_up = with_shared ? up_.from(1) : PackedWeights{},
+                         .shared_down = with_shared ? down_.from(1) : PackedWeights{}});
     return y;
   }
 

@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from megamoe._processes import device_of, master_address, meet, spawn_ranks
+from megamoe._runtime.processes import device_of, master_address, meet, spawn_ranks
 from megamoe.bench import report
 from megamoe.bench.options import Options
 from megamoe.bench.rank import RankRun
-from megamoe.symmetric import SHARED_GPU_VARIABLE
+from megamoe.transports.symmetric import SHARED_GPU_VARIABLE
 
 
 def run(options: Options) -> int:

@@ -68,11 +68,11 @@ class Storage(NamedTuple):
         return dict(zip(names, stored, strict=True)), dict(zip(names, packed, strict=True))
 
 
-# Other models take the defaults. Granite is published in BF16, which the loader rounds.
+# Other models take the defaults. Granite is published in BF16, which the loader rounds, and V4.1-Flash's
+# shared expert in blocks of 32 x 32, which megamoe does not read.
 STORAGE = {
     "v4-pro": Storage("mxfp4", "block_fp8"),
     "v4-flash": Storage("mxfp4", "block_fp8"),
-    "v4.1-flash": Storage("mxfp4", "block_fp8"),
     "v3": Storage("block_fp8", "block_fp8"),
     "qwen3-30b": Storage("block_fp8"),
 }

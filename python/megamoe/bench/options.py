@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 
 from megamoe import _native
-from megamoe._activation import ACTIVATIONS, make_activation
-from megamoe._checks import check_range
-from megamoe._config import TRANSPORTS, BufferConfig, check_timeout
-from megamoe._devices import require_supported, why_unsupported
-from megamoe._processes import pick_ranks, ranks_here, under_torchrun
+from megamoe._call.activation import ACTIVATIONS, Activation
+from megamoe._runtime.checks import check_range
+from megamoe._runtime.devices import require_supported, why_unsupported
+from megamoe._runtime.processes import pick_ranks, ranks_here, under_torchrun
 from megamoe.bench.models import MODELS, STORAGE, VARIANTS, Model, Storage, Variant, model_name
+from megamoe.formats.table import ENCODINGS
 from megamoe.transports import nvshmem
-from megamoe.weights import ENCODINGS
+from megamoe.transports.config import TRANSPORTS, BufferConfig, check_timeout
 
 _DEPLOYED_RANKS = 8
 _CPU_MODEL = Model(hidden=512, intermediate_hidden=256, num_experts=32, num_topk=2)
@@ -92,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--activation-alpha", type=float, help="default: the model's, or 1")
     add("--activation-beta", type=float, help="default: the model's, or 0")
     add("--biases", type=int, choices=[0, 1], help="on both GEMMs (default: as the model has them, or 0)")
-    add("--weights", choices=ENCODINGS, help="of the routed experts (default: the model's, or mxfp4)")
+    add("--weights", choices=list(ENCODINGS), help="of the routed experts (default: the model's, or mxfp4)")
     add("--shared-expert", choices=["none", *ENCODINGS], help="its weights (default: the model's, or none)")
     add("--fast-math", type=int, choices=[0, 1], default=1, help="approximate exp and division (default: 1)")
     add("--num-correctness-tests", type=int, default=2, help="rounds of new inputs and weights to check (default: 2)")
@@ -177,9 +177,7 @@ def _check(options: Options) -> None:
     capacity = options.num_max_tokens_per_rank
     shape = (options.num_experts, capacity, options.num_topk, options.hidden, options.intermediate_hidden)
     BufferConfig(options.num_processes, *shape, x_sf_format="ue8m0", ring_rows=None).validate()
-    make_activation(
-        options.activation, options.activation_clamp, True, options.activation_alpha, options.activation_beta
-    )
+    Activation.of_keywords(options.variant._asdict()).check()
     check_timeout(options.timeout_s)
     if options.transport == "nvshmem":
         nvshmem.require_gpu("--transport", torch.device(options.device))

@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 
 import megamoe
-from megamoe import symmetric, testing
-from megamoe._processes import group_for_buffer
+from megamoe import testing
+from megamoe._runtime import groups
 from megamoe.bench import report
 from megamoe.bench.options import Options
 from megamoe.bench.report import Checks, Timing
 from megamoe.bench.workload import Workload
 from megamoe.testing import REFERENCE_LIMIT
+from megamoe.transports.topology import group_for_buffer
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class RankRun:
             report.say(self.options, text)
 
     def gather(self, value: T) -> list[T]:
-        return symmetric.gather(self.group, value)
+        return groups.gather(self.group, value)
 
     def barrier(self) -> None:
         self.buffer.check()

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 import megamoe
-from megamoe._devices import backend_name
 from megamoe._native import BLOCK_K, BLOCK_ROWS
+from megamoe._runtime.devices import backend_name
 from megamoe.bench.options import Options
-from megamoe.weights import BYTES_PER_BLOCK
+from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS
 
 
 @dataclass
@@ -44,10 +44,10 @@ class Timing:
         received, sent = int(counts[:, rank].sum()), int(counts[rank].sum())
         from_peers = received - int(counts[rank, rank].sum())
         routed, shared = options.storage
-        block_bytes = int(counts[:, rank].sum(0).count_nonzero()) * BYTES_PER_BLOCK[routed]
+        block_bytes = int(counts[:, rank].sum(0).count_nonzero()) * ENCODINGS[routed].block_bytes
         shared_rows = tokens if shared else 0
         if shared and tokens:
-            block_bytes += BYTES_PER_BLOCK[shared]
+            block_bytes += ENCODINGS[shared].block_bytes
         memory = (
             3 * hidden * inner * block_bytes / (BLOCK_ROWS * BLOCK_K)
             + (received + shared_rows) * (hidden + 2 * inner)
@@ -90,7 +90,7 @@ def describe_run(options: Options, device: torch.device) -> str:
             f"{options.activation} with alpha {options.activation_alpha:g}, beta {options.activation_beta:g} and clamp "
             f"{options.activation_clamp:g}, {'with' if options.biases else 'without'} biases"
         )
-    if options.storage != ("mxfp4", None):
+    if options.storage != (DEFAULT_ENCODING, None):
         shared = options.storage.shared
         lines.append(f"{options.weights} experts" + (f", and a shared one in {shared}" if shared else ""))
     if options.notes:

@@ -9,18 +9,26 @@ from typing import NamedTuple
 
 import torch
 
-from megamoe._checks import k_blocks_in
-from megamoe._native import BLOCK_ROWS, GROUP_K
+from megamoe._runtime.checks import FLOATS
 from megamoe.checkpoint.shards import CheckpointError, Shards
+from megamoe.formats.encoding import Encoding
+from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS, encoding_with_codes
 
 _SEPARATE = re.compile(r"(?P<layer>.+)\.experts\.(?P<expert>\d+)\.(?P<part>.+)")
 _SHARED = re.compile(r"(?P<layer>.+)\.shared_experts\.(?P<part>.+)")
 _STACKED = re.compile(r"(?P<layer>.+)\.(?P<part>experts\.\D.*|(?<=block_sparse_moe\.)(?:in|out)put_linear\.weight)")
 
-_CODE_DTYPES = ("I8", "U8")
-_SCALE_DTYPES = ("F8_E8M0", "U8", "F32")
-_FLOAT_DTYPES = ("BF16", "F16", "F32")
-_FP8 = "F8_E4M3"
+_GPT_OSS_ROW_BYTES = 16
+# As safetensors names them.
+_DTYPES = {
+    "I8": torch.int8,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+}
 
 
 class Sizes(NamedTuple):
@@ -110,11 +118,16 @@ class StoredLayer:
         # For an expert that the names lack, any will do: the caller then finds that it asked for too many.
         return self.tensor(layout, expert if expert in range(self.num_numbered) else 0, layout.projections[-1].values)
 
-    def encoding(self, expert: int) -> str | None:
+    def encoding(self, expert: int) -> Encoding | None:
         """None for floating weights."""
         if self.layout().projections[-1].scales is None:
             return None
-        return "block_fp8" if self.shards.describe(self._down_projection(expert))[0] == _FP8 else "mxfp4"
+        dtype, _ = self.shards.describe(self._down_projection(expert))
+        return encoding_with_codes(_DTYPES.get(dtype)) or ENCODINGS[DEFAULT_ENCODING]  # `check` then names the dtype.
+
+    def rounded_to(self) -> Encoding:
+        """What `quantize=True` makes of floating weights."""
+        return ENCODINGS["block_fp8" if self.is_shared else "mxfp4"]
 
     def sizes(self, expert: int) -> Sizes:
         layout, tensor = self.layout(), self._down_projection(expert)
@@ -126,10 +139,10 @@ class StoredLayer:
                 f"{self.shards.where(tensor)} has shape {self.shards.describe(tensor)[1]}, which no down projection "
                 "has in this layout; check the download"
             )
-        values_per_byte = 2 if self.encoding(expert) == "mxfp4" else 1
+        values_per_byte = encoding.values_per_byte if (encoding := self.encoding(expert)) else 1
         return Sizes(shape[0] if layout.stacked else self.num_numbered, shape[-2], shape[-1] * values_per_byte)
 
-    def check(self, experts: Iterable[int], sizes: Sizes, encoding: str | None) -> None:
+    def check(self, experts: Iterable[int], sizes: Sizes, encoding: Encoding | None) -> None:
         """That each tensor of these experts is there, with its dtype and shape. It reads only headers."""
         layout, (num_experts, hidden, intermediate) = self.layout(), sizes
         leading = [num_experts] if layout.stacked else []
@@ -137,21 +150,19 @@ class StoredLayer:
             rows = {"down": hidden, "gate_up": 2 * intermediate}.get(projection.name, intermediate)
             k = intermediate if projection.name == "down" else hidden
             values = self.tensor(layout, expert, projection.values)
-            if projection.scales is None:
-                self._check_tensor(values, _FLOAT_DTYPES, [*leading, rows, k])
-            elif encoding == "block_fp8":
-                self._check_tensor(values, (_FP8,), [*leading, rows, k])
-                grid = [*leading, -(-rows // BLOCK_ROWS), k_blocks_in(k)]
-                self._check_tensor(self.tensor(layout, expert, projection.scales), ("F8_E8M0", *_FLOAT_DTYPES), grid)
+            if projection.scales is None or encoding is None:
+                self._check_tensor(values, FLOATS, [*leading, rows, k])
             else:
-                row = [k // GROUP_K, GROUP_K // 2] if layout.is_gpt_oss else [k // 2]
-                self._check_tensor(values, _CODE_DTYPES, [*leading, rows, *row])
+                row_bytes, (scale_rows, groups) = k // encoding.values_per_byte, encoding.scale_shape(rows, k)
+                row = [groups, _GPT_OSS_ROW_BYTES] if layout.is_gpt_oss else [row_bytes]
+                self._check_tensor(values, encoding.code_dtypes, [*leading, rows, *row])
                 scales = self.tensor(layout, expert, projection.scales)
-                self._check_tensor(scales, _SCALE_DTYPES, [*leading, rows, k // GROUP_K])
+                self._check_tensor(scales, encoding.scale_dtypes, [*leading, scale_rows, groups])
             if projection.bias is not None:
-                self._check_tensor(self.tensor(layout, expert, projection.bias), _FLOAT_DTYPES, [*leading, rows])
+                self._check_tensor(self.tensor(layout, expert, projection.bias), FLOATS, [*leading, rows])
 
-    def _check_tensor(self, tensor: str, dtypes: tuple[str, ...], wanted: list[int]) -> None:
+    def _check_tensor(self, tensor: str, accepted: tuple[torch.dtype, ...], wanted: list[int]) -> None:
+        dtypes = [name for name, each in _DTYPES.items() if each in accepted]
         dtype, shape = self.shards.describe(tensor)
         if dtype not in dtypes or shape != wanted:
             raise CheckpointError(

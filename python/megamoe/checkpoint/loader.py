@@ -7,31 +7,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megamoe._activation import ACTIVATIONS, make_activation
-from megamoe._checks import Pair, check_features, check_range, plain_integer
-from megamoe._devices import DeviceLike, resolve_device
-from megamoe._extras import needing_extra
-from megamoe._layer_checks import check_buffer
-from megamoe._stored_weights import validate_stored
-from megamoe._tags import tag_for
+from megamoe._call.activation import ACTIVATIONS, Activation
+from megamoe._call.checks import check_buffer
+from megamoe._runtime.checks import Pair, check_features, check_range, plain_integer
+from megamoe._runtime.devices import DeviceLike, resolve_device
+from megamoe._runtime.extras import needing_extra
+from megamoe._runtime.tags import tag_for
 from megamoe.buffer import SymmBuffer
 from megamoe.checkpoint.layouts import Projection, Sizes, StoredLayer, find_layers, find_shared_experts
 from megamoe.checkpoint.shards import CheckpointError, Shards, read_json
+from megamoe.formats.packed import layer_shapes
+from megamoe.formats.table import stored_encoding
 from megamoe.module import MegaMoE
 from megamoe.placement import Placement, check_placement
-from megamoe.weights import layer_shapes, replace_expert
+from megamoe.weights import replace_expert
 
 with needing_extra("checkpoint"):
     from tqdm.auto import tqdm
 
 
 # gpt-oss fixes these in its code, and its config says "silu".
-_GPT_OSS_ACTIVATION = {
-    "activation": "swiglu",
-    "activation_clamp": 7.0,
-    "activation_alpha": 1.702,
-    "activation_beta": 1.0,
-}
+_GPT_OSS_ACTIVATION = Activation("swiglu", clamp=7.0, alpha=1.702, beta=1.0)
 
 
 class Experts(NamedTuple):
@@ -152,25 +148,22 @@ class Checkpoint:
 
         The weights do not say which activation they were trained with, and a wrong one would run.
         """
-        config = self.config
-        options: dict[str, Any] = {"activation": "swiglu", "activation_alpha": 1.0, "activation_beta": 0.0}
+        config, activation = self.config, Activation()
         name = config.get("hidden_act", config.get("hidden_activation", "silu"))
         unknown = [key for key in config if key.startswith("swiglu_") and key != "swiglu_limit" and config[key]]
         if self._stored(layer).layout().is_gpt_oss:
-            options |= _GPT_OSS_ACTIVATION
+            activation = _GPT_OSS_ACTIVATION
         elif given.get("activation", name) == name == "situ":
             alpha, beta = config.get("activation_situ_beta"), config.get("activation_situ_linear_beta")
-            options = {"activation": "situ", "activation_alpha": alpha or 1.0, "activation_beta": beta or 0.0}
+            activation = Activation("situ", alpha=alpha or 1.0, beta=beta or 0.0)
         elif "activation" not in given and (unknown or name not in ("silu", "swish", "swiglu")):
             found = f"{unknown[0]} = {config[unknown[0]]!r}" if unknown else f"the activation {name!r}"
             raise CheckpointError(
                 f"{self._config_file} has {found}, which megamoe cannot read; "
                 f"if the routed experts use one of {ACTIVATIONS}, pass it as activation, with its options"
             )
-        options["activation_clamp"] = config.get("swiglu_limit") or options.get("activation_clamp")
-        options |= given
-        alpha, beta = options["activation_alpha"], options["activation_beta"]
-        make_activation(options["activation"], options["activation_clamp"], True, alpha, beta)
+        options = activation._replace(clamp=config.get("swiglu_limit") or activation.clamp).keywords() | given
+        Activation.of_keywords(options).check()
         return options
 
     def _check(self, layer: StoredLayer, experts: Sequence[int], quantize: bool, wanted: Sizes | None = None) -> Sizes:
@@ -191,7 +184,7 @@ class Checkpoint:
         if encoding is None and not quantize:
             raise CheckpointError(
                 f"{example} holds floating weights; pass quantize=True to round them to "
-                f"{'block FP8' if layer.is_shared else 'MXFP4'}, which costs accuracy"
+                f"{layer.rounded_to().title}, which costs accuracy"
             )
         return sizes
 
@@ -202,8 +195,8 @@ class Checkpoint:
         projections = layer.layout().projections
         biases: dict[str, list[torch.Tensor]] = {each.name: [] for each in projections if each.bias}
         with closing(self._shards):
-            encoding = layer.encoding(experts[0]) or ("block_fp8" if layer.is_shared else "mxfp4")
-            l1, l2 = (shape.zeros(device, encoding) for shape in layer_shapes(len(experts), *sizes[1:]))
+            encoding = layer.encoding(experts[0]) or layer.rounded_to()
+            l1, l2 = (shape.zeros(device, encoding.name) for shape in layer_shapes(len(experts), *sizes[1:]))
             for slot, expert in enumerate(experts):
                 for projection in projections:
                     weights = self._read_projection(layer, expert, projection, device)
@@ -226,7 +219,8 @@ class Checkpoint:
         name = layer.tensor(layout, expert, projection.scales)
         scales = layer.read(expert, projection, projection.scales, device)
         try:
-            validate_stored((values[None], scales[None]), self._shards.where(name))
+            where = self._shards.where(name)
+            stored_encoding(where, (values, scales)).validate(where, (values[None], scales[None]))
         except ValueError as error:
             raise CheckpointError(str(error)) from None
         return values, scales

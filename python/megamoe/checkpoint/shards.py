@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megamoe._extras import needing_extra
+from megamoe._runtime.extras import needing_extra
 
 with needing_extra("checkpoint"):
     from safetensors import SafetensorError, safe_open

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from megamoe._checks import check_range
-from megamoe._devices import resolve_device
+from megamoe._runtime.checks import check_range
+from megamoe._runtime.devices import resolve_device
 from megamoe.compat._options import require, require_neutral
 from megamoe.testing import times_us
 

@@ -3,8 +3,8 @@
 import torch
 
 from megamoe import _native
-from megamoe._checks import Pair, check_range
-from megamoe.quantize import exponent_bytes
+from megamoe._runtime.checks import Pair, check_range
+from megamoe.formats.rounding import exponent_bytes
 from megamoe.staged import StagedTokens
 
 _MAX_ALIGNMENT = 1024

@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 
 from megamoe import unfused
-from megamoe._checks import Pair, check_features, check_pair, check_range, check_tensor, plain_integer
-from megamoe._config import DEFAULT_TIMEOUT_S
 from megamoe._native import BLOCK_K, MAX_SLOTS, MAX_TOPK, ROW_ALIGNMENT
+from megamoe._runtime.checks import Pair, check_features, check_pair, check_range, check_tensor, plain_integer
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.compat._options import require, require_neutral
 from megamoe.compat._rows import aligned, as_fp8_pair, check_alignment, column_major, first_rows
 from megamoe.staged import StagedTokens, word_positions
+from megamoe.transports.config import DEFAULT_TIMEOUT_S
 
 __all__ = ["EPHandle", "ElasticBuffer", "EventOverlap"]
 

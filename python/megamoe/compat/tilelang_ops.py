@@ -3,7 +3,7 @@
 import torch
 
 from megamoe import unfused
-from megamoe._checks import Pair, check_tensor
+from megamoe._runtime.checks import Pair, check_tensor
 from megamoe.compat._options import require
 from megamoe.compat._rows import as_fp8_pair, column_major
 

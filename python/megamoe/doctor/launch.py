@@ -10,14 +10,15 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from megamoe import symmetric
-from megamoe._devices import HAS_KERNELS, backend_name, why_unsupported
-from megamoe._processes import device_of, group_for_buffer, meet, ranks_here, spawn_ranks, under_torchrun
+from megamoe._runtime import groups
+from megamoe._runtime.devices import HAS_KERNELS, backend_name, why_unsupported
+from megamoe._runtime.processes import device_of, meet, ranks_here, spawn_ranks, under_torchrun
 from megamoe.doctor import self_test
 from megamoe.doctor.options import Options
 from megamoe.doctor.report import Report, as_text, describe_machine
 from megamoe.doctor.self_test import Finding
-from megamoe.transports import topology
+from megamoe.transports import symmetric, topology
+from megamoe.transports.topology import group_for_buffer
 
 _CANNOT_MEET = (
     "check that every rank is alive and can reach the others; "
@@ -62,7 +63,7 @@ class _Examination:
             auto = topology.choose("auto", group, device)
             tested = auto.transport if options.transport == "auto" else options.transport
             self.transport = {"auto": auto.transport, "reason": auto.reason, "tested": tested}
-            self.rank["backend"] = symmetric.on_every_rank(group, lambda: backend_name(device))
+            self.rank["backend"] = groups.on_every_rank(group, lambda: backend_name(device))
             buffer = self_test.make_buffer(group_for_buffer(group, device, tested), device, options.timeout_s, tested)
         with self.step("the calls end"), buffer:
             findings = self_test.run(buffer)
@@ -90,10 +91,10 @@ def _run_rank(options: Options, rank: int, meeting_point: str | None) -> int:
         with meet(meeting_point, rank, options.num_processes, 2 * options.timeout_s + 60) as group:
             with suppress(_StepFailedError):
                 own.examine(options, group, device)
-            report = _join(symmetric.gather(group, own))
+            report = _join(groups.gather(group, own))
             if rank == 0:
                 _print(report, options)
-            symmetric.gather(group, None)  # The launcher ends every rank as soon as one exits with a failure.
+            groups.gather(group, None)  # The launcher ends every rank as soon as one exits with a failure.
     except RuntimeError as error:
         if report is None:
             own.findings.append(Finding("the ranks meet", str(error).splitlines()[0], _CANNOT_MEET))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from megamoe._config import TRANSPORTS, check_timeout
-from megamoe._devices import why_unsupported
-from megamoe._processes import pick_ranks
+from megamoe._runtime.devices import why_unsupported
+from megamoe._runtime.processes import pick_ranks
+from megamoe.transports.config import TRANSPORTS, check_timeout
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import megamoe
 from megamoe import _native
-from megamoe._devices import HAS_KERNELS, compiled_backends
+from megamoe._runtime.devices import HAS_KERNELS, compiled_backends
 from megamoe.transports import nvshmem
 
 Report = dict[str, Any]

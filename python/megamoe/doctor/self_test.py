@@ -62,8 +62,10 @@ def _problems(buffer: megamoe.SymmBuffer) -> Iterator[tuple[str | None, ...]]:
             inputs = testing.random_inputs(tokens, _HIDDEN, buffer.num_experts, _TOPK, generator, masked_ratio=0.1)
             fused, unfused = (run(*inputs, l1, l2, buffer, **shared) for run in (megamoe.moe, megamoe.unfused.moe))
             buffer.check()
-            expected = megamoe.reference.moe(*inputs, w1, w2, shared_l1_weights=shared_w1, shared_l2_weights=shared_w2)
-            error, limit = testing.relative_error(fused, expected), testing.REFERENCE_LIMIT
+            expected = megamoe.reference.moe(
+                *inputs, w1, w2, shared_l1_weights=shared_w1, shared_l2_weights=shared_w2, rounded=True
+            )
+            error, limit = testing.relative_error(fused, expected), testing.ROUNDED_REFERENCE_LIMIT
             yield (
                 testing.describe_mismatch(fused, unfused),
                 testing.describe_mismatch(fused, megamoe.moe(*inputs, *whole, alone, **shared)),

@@ -7,8 +7,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from megamoe import reference
-from megamoe._checks import FLOATS, Pair, check_features
+from megamoe._call.activation import Activation
 from megamoe._native import BLOCK_K, BLOCK_ROWS
+from megamoe._runtime.checks import FLOATS, Pair, check_features
+from megamoe.formats.table import encoding_with_codes
 from megamoe.quantize import quantize_mxfp4
 
 WEIGHT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_scale_inv", "down_proj_scale_inv")
@@ -32,11 +34,10 @@ class ExpertsModule:
 
         down = self._weights("down_proj")
         self.is_sharded = isinstance(module.down_proj, DTensor)
-        self.is_mxfp4 = down.dtype in (torch.int8, torch.uint8) and hasattr(module, "down_proj_scale_inv")
-        self.is_block_fp8 = down.dtype == torch.float8_e4m3fn and hasattr(module, "down_proj_scale_inv")
-        if not (self.is_mxfp4 or self.is_block_fp8 or down.dtype in FLOATS):
+        self.encoding = encoding_with_codes(down.dtype) if hasattr(module, "down_proj_scale_inv") else None
+        if self.encoding is None and down.dtype not in FLOATS:
             raise self._refusal(f"has {down.dtype} weights")
-        if self.is_block_fp8:
+        if self.encoding and self.encoding.scale_shape(BLOCK_ROWS, BLOCK_K) == (1, 1):  # Rows share their scales.
             self._check_blocks()
         if self.is_sharded and "forward" not in vars(module):
             raise ValueError(f"{self._title} is sharded to be gathered for each call; load the model without FSDP")
@@ -47,7 +48,8 @@ class ExpertsModule:
                 f"{self._title} has biases, and is split within each expert; load it with expert parallelism"
             )
         self.device = down.device
-        self.num_experts, self.hidden, self.intermediate = *down.shape[:2], down.shape[2] * (1 + self.is_mxfp4)
+        self.num_experts, self.hidden = down.shape[:2]
+        self.intermediate = down.shape[2] * (self.encoding.values_per_byte if self.encoding else 1)
         check_features(f"H of {self._title}", self.hidden)
         check_features(f"I of {self._title}", self.intermediate)
         self.topk = self._find_topk(parent) if topk is None else topk
@@ -60,13 +62,13 @@ class ExpertsModule:
             raise self._refusal("has FP8 blocks in which gates and ups alternate")
 
     def quantized(self, experts: slice, device: torch.device) -> tuple[Pair, Pair]:
-        """Both projections, with the gate rows first. Those stored as MXFP4 or block FP8 are used as they are."""
+        """Both projections, with the gate rows first. Those that are quantized already are used as they are."""
 
         def read(name: str) -> torch.Tensor:
             return self._read(name, experts, device)
 
         def projection(name: str) -> Pair:
-            if self.is_mxfp4 or self.is_block_fp8:
+            if self.encoding:
                 return read(name), read(f"{name}_scale_inv")
             return quantize_mxfp4(read(name))
 
@@ -88,8 +90,8 @@ class ExpertsModule:
         local = weights.to_local() if isinstance(weights, DTensor) else weights
         return local.mT if self.module.is_transposed and local.dim() == 3 else local
 
-    def _find_activation(self) -> dict[str, Any]:
-        """Its keywords, by running the module's own gate, since models name and combine the options as they like."""
+    def _find_activation(self) -> Activation:
+        """By running the module's own gate, since models name and combine the options as they like."""
 
         def apply_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
             joined = torch.cat([gate, up]) if self.module.is_concatenated else torch.stack([gate, up], 1).flatten()
@@ -100,10 +102,10 @@ class ExpertsModule:
         gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).T
         with torch.no_grad():
             try:
-                for options in _fit_activations(apply_gate):
-                    expected = reference.activate(torch.cat([gate, up]), **options)
+                for activation in _fit_activations(apply_gate):
+                    expected = reference.activate(torch.cat([gate, up]), **activation.keywords())
                     if torch.allclose(apply_gate(gate, up), expected, rtol=1e-5, atol=1e-9):
-                        return options
+                        return activation
             except RuntimeError:  # An activation with weights of its own, on another device or in another dtype.
                 pass
         raise self._refusal(f"has the activation {_activation_name(self.module)}")
@@ -122,7 +124,7 @@ class ExpertsModule:
         )
 
 
-def _fit_activations(apply_gate: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> list[dict[str, Any]]:
+def _fit_activations(apply_gate: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> list[Activation]:
     """The options that the gate would have, were it each kind of SwiGLU. No clamp acts on a gate of -1."""
     ups = torch.tensor([0, _WITHIN_ANY_CLAMP, _BEYOND_ANY_CLAMP], dtype=torch.float64, device="cpu")
     at_zero, within, beyond = apply_gate(torch.full_like(ups, -1), ups)
@@ -130,10 +132,7 @@ def _fit_activations(apply_gate: Callable[[torch.Tensor, torch.Tensor], torch.Te
     fits = -torch.logit(-slope), at_zero / slope, (beyond - at_zero) / slope
     alpha, beta, limit = (float(f"{fit:.7g}") + 0.0 for fit in map(float, fits))
     clamp = limit if 0 < limit < _BEYOND_ANY_CLAMP / 2 else None
-    return [
-        {"activation": "swiglu", "activation_clamp": clamp, "activation_alpha": alpha, "activation_beta": beta},
-        {"activation": "swiglustep", "activation_clamp": clamp},
-    ]
+    return [Activation("swiglu", clamp, alpha, beta), Activation("swiglustep", clamp)]
 
 
 def _activation_name(module: Any) -> str:

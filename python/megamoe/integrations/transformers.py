@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from megamoe import symmetric
-from megamoe._config import DEFAULT_TIMEOUT_S
-from megamoe._devices import DeviceLike, resolve_device
-from megamoe._extras import needing_extra
-from megamoe._tags import tag_for
+from megamoe._runtime import groups
+from megamoe._runtime.devices import DeviceLike, resolve_device
+from megamoe._runtime.extras import needing_extra
+from megamoe._runtime.tags import tag_for
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.integrations._experts_module import BIAS_NAMES, WEIGHT_NAMES, ExpertsModule, find_experts
 from megamoe.module import MegaMoE
+from megamoe.transports.config import DEFAULT_TIMEOUT_S
 from megamoe.weights import transform_weights_for_mega_moe
 
 with needing_extra("transformers"):
@@ -70,14 +70,16 @@ def convert(
 
     layers: dict[str, MegaMoE] = {}
     buffers: dict[tuple[object, ...], SymmBuffer] = {}
-    packed = symmetric.on_every_rank(group, pack_all, _meeting_device(model, device), step_name="the conversion")
+    packed = groups.on_every_rank(group, pack_all, _meeting_device(model, device), step_name="the conversion")
     for experts, weights in packed:
         place = weights["l1_weights"][0].device
         sizes = experts.num_experts, num_max_tokens_per_rank, experts.topk, experts.hidden, experts.intermediate
         key = (*sizes, place)
         if key not in buffers:
             buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, place, timeout_s)
-        layers[experts.name] = MegaMoE(buffers[key], **weights, **experts.activation, tag=tag_for(experts.name))
+        layers[experts.name] = MegaMoE(
+            buffers[key], **weights, **experts.activation.keywords(), tag=tag_for(experts.name)
+        )
 
     model.set_experts_implementation(IMPLEMENTATION)
     for experts, _ in packed:

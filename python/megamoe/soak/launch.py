@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 import megamoe
-from megamoe import symmetric
-from megamoe._processes import device_of, meet, spawn_ranks
+from megamoe._runtime import groups
+from megamoe._runtime.processes import device_of, meet, spawn_ranks
 from megamoe.soak.options import Options
 from megamoe.soak.pool import Pool
 from megamoe.soak.rounds import CALLS_PER_ROUND, Soaker
-from megamoe.testing import REFERENCE_LIMIT
+from megamoe.testing import ROUNDED_REFERENCE_LIMIT
+from megamoe.transports import symmetric
 
 MOST_GROWTH_MIB = 32
 _PROGRESS_INTERVAL_S = 10.0
@@ -81,7 +82,7 @@ def _soak_one_rank(options: Options, rank: int, meeting_point: str) -> int:
                 buffer.check()
 
             status = _run_rounds(options, group, [soaker], make_calls)
-            symmetric.gather(group, None)  # The launcher ends every rank as soon as one exits with a failure.
+            groups.gather(group, None)  # The launcher ends every rank as soon as one exits with a failure.
             return status
 
 
@@ -94,9 +95,9 @@ def _run_rounds(
         if soakers[0].buffer.rank == 0:
             print(text, flush=True)
 
-    error = max(symmetric.gather(group, soakers[0].pool.error_against_reference()))
-    if not error <= REFERENCE_LIMIT:
-        say(f"FAILED: the expected outputs are {error:.2e} from the float64 reference, over {REFERENCE_LIMIT:.0e}")
+    error = max(groups.gather(group, soakers[0].pool.error_against_reference()))
+    if not error <= ROUNDED_REFERENCE_LIMIT:
+        say(f"FAILED: the expected outputs are {error:.2e} from the reference, over {ROUNDED_REFERENCE_LIMIT:.0e}")
         return 1
 
     device, began = soakers[0].buffer.device, time.monotonic()
@@ -106,7 +107,7 @@ def _run_rounds(
         for soaker in soakers:
             soaker.prepare(numbers)
         make_calls()
-        found = symmetric.gather(group, [soaker.find_mismatch() for soaker in soakers])
+        found = groups.gather(group, [soaker.find_mismatch() for soaker in soakers])
         if mismatches := [mismatch for of_process in found for mismatch in of_process if mismatch]:
             say("\n".join(f"MISMATCH {mismatch}" for mismatch in mismatches))
             return 1
@@ -116,7 +117,7 @@ def _run_rounds(
             say(f"{numbers.stop:,} calls checked ...")
             spoke_at = time.monotonic()
 
-    growth = symmetric.gather(group, {kind: size - settled[kind] for kind, size in _memory_mib(device).items()})
+    growth = groups.gather(group, {kind: size - settled[kind] for kind, size in _memory_mib(device).items()})
     worst = {kind: max(of_process[kind] for of_process in growth) for kind in settled}
     say(f"{options.num_calls:,} calls on each rank in {time.monotonic() - began:.0f} s: no mismatch and no timeout.")
     say("Growth in memory after the first tenth: " + ", ".join(f"{worst[kind]:.1f} MiB {kind}" for kind in worst) + ".")

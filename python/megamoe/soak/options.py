@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
-from megamoe._checks import check_range
-from megamoe._config import BufferConfig, check_timeout
-from megamoe._devices import require_supported, why_unsupported
+from megamoe._runtime.checks import check_range
+from megamoe._runtime.devices import require_supported, why_unsupported
 from megamoe.local import CONNECTIONS_VARIABLE, MOST_CONNECTIONS
+from megamoe.transports.config import BufferConfig, check_timeout
 
 _EXPERTS_PER_RANK = 4
 _TOPK = 4

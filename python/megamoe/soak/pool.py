@@ -4,8 +4,8 @@ import torch
 
 import megamoe
 from megamoe import testing
-from megamoe._checks import Pair
-from megamoe._config import BufferConfig
+from megamoe._runtime.checks import Pair
+from megamoe.transports.config import BufferConfig
 
 CLAMP = 10.0
 ROUTINGS = ("uniform", "half unused", "skewed", "first rank only", "last rank only", "one expert", "all unused")
@@ -49,8 +49,10 @@ class Pool:
     def error_against_reference(self) -> float:
         sample = slice(None, None, max(1, len(self.expected) // _SAMPLE_TOKENS))
         x, topk_idx, topk_weights = (part[sample] for part in self.inputs)
-        exact = megamoe.reference.moe(x, topk_idx, topk_weights, self.w1, self.w2, activation_clamp=CLAMP)
-        return testing.relative_error(self.expected[sample], exact)
+        rounded = megamoe.reference.moe(
+            x, topk_idx, topk_weights, self.w1, self.w2, activation_clamp=CLAMP, rounded=True
+        )
+        return testing.relative_error(self.expected[sample], rounded)
 
     def weights_of(self, buffer: megamoe.SymmBuffer) -> tuple[Pair, Pair]:
         own = slice(buffer.rank * buffer.num_local_experts, (buffer.rank + 1) * buffer.num_local_experts)

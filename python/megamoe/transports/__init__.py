@@ -1,1 +1,1 @@
-"""How ranks reach each other, where PyTorch's symmetric memory does not serve. docs/scaling.md compares them."""
+"""How ranks reach each other. Each transport is a module that makes the `Transport` of protocol.py."""

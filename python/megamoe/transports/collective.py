@@ -5,117 +5,119 @@ Those go home unsummed, and are added there in slot order, so the bits are those
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
 
 import torch
-import torch.distributed as dist
 
-from megamoe import _native, symmetric
-from megamoe._checks import Inputs
-from megamoe._config import BufferConfig
-from megamoe._devices import backend_for
-from megamoe._waiting import release_collected
-from megamoe.buffer import SymmBuffer
+from megamoe import _native
+from megamoe._runtime.checks import Inputs
+from megamoe._runtime.devices import backend_for, synchronize
+from megamoe._runtime.groups import on_every_rank
+from megamoe._runtime.waiting import interruptibly, release_collected
 from megamoe.transports.link import Arrival, make_link
+from megamoe.transports.local import allocate_in_process
 from megamoe.transports.messages import Headers, Messages
+from megamoe.transports.protocol import Experts, RankSetup, Transport
+from megamoe.transports.workspace import InputViews, Workspace
 
-# Runs inputs on a buffer of one rank, which keeps each slot's result until its next call.
-RunExperts = Callable[[Inputs, SymmBuffer], object]
-RunShared = Callable[[], torch.Tensor | None]
+# Identities travel in the messages, so the call on the workspace needs none.
+_NO_IDENTITY = _native.IdentitySource(tag=0, ordinal=0, num_layers=0, placement_digest=0, slots=0)
 
 
-class CollectiveBuffer(SymmBuffer):
-    """It maps no peer's memory. The tokens that it receives run on `local`, a buffer of one rank."""
+def connect(setup: RankSetup) -> Transport:
+    transport = on_every_rank(setup.group, lambda: CollectiveTransport(setup), setup.device)
+    transport.link.connect()
+    return transport
 
-    def __init__(
-        self,
-        config: BufferConfig,
-        group: dist.ProcessGroup | None,
-        device: torch.device,
-        timeout_s: float,
-        num_sms: int,
-    ) -> None:
-        self._describe(config, group.rank() if group else 0, device, timeout_s, num_sms)
+
+class CollectiveTransport:
+    """Its workspace is one of a single rank, on which it runs the tokens that it receives."""
+
+    maps_peers = False
+
+    def __init__(self, setup: RankSetup) -> None:
+        config, group, device, timeout_s, num_sms = setup
+        self.config, self.rank, self.device = config, setup.rank, device
         self.decode_tokens, self.chunk_tokens = config.collective_tokens()
         self._format = _native.MessageFormat(config.shape(), self.decode_tokens, self.chunk_tokens)
         own = replace(
             config,
             num_ranks=1,
-            num_experts=self.num_local_experts,
-            num_max_tokens_per_rank=self.num_ranks * max(self.decode_tokens, self.chunk_tokens),
+            num_experts=config.num_local_experts,
+            num_max_tokens_per_rank=config.num_ranks * max(self.decode_tokens, self.chunk_tokens),
             num_shared_experts=1,
             x_sf_format="fp32",
         )
         layout = own.layout()
-        self.local = SymmBuffer(own, 0, symmetric.allocate(None, layout.symmetric_bytes, device), timeout_s, num_sms)
-        fixed_bytes = self.num_ranks * self.decode_tokens * self.num_topk * self.hidden * torch.bfloat16.itemsize
-        self._fixed_results = slice(layout.results, layout.results + fixed_bytes)
-        self._rank, self.scratch = self.local.native(), self.local.scratch
-        self._failed_flag = self.scratch.data_ptr() + layout.failed
+        [memory] = allocate_in_process(1, layout.symmetric_bytes, device)
+        self.workspace = Workspace(own, 0, memory, timeout_s, num_sms)
+        self._received = InputViews.of(own, memory.local)
+        fixed_rows = config.num_ranks * self.decode_tokens * config.num_topk
+        results = memory.local[layout.results :][: fixed_rows * config.hidden * torch.bfloat16.itemsize]
+        self._fixed_results = results.view(torch.bfloat16).view(fixed_rows, config.hidden)
+        self._failed_flag = self.workspace.scratch.data_ptr() + layout.failed
 
-        inputs = config.layout()
-        self._view_inputs(torch.zeros(inputs.symmetric_bytes - inputs.x, dtype=torch.uint8, device=device), inputs.x)
-        self.num_bytes = self.local.num_bytes + len(self.buffer)
-        self._link = make_link(group, device, timeout_s)
-        self._finalizer = weakref.finalize(self, self._link.close)
+        whole = config.layout()
+        inputs = torch.zeros(whole.symmetric_bytes - whole.x, dtype=torch.uint8, device=device)
+        self._inputs = InputViews.of(config, inputs, left_out=whole.x)
+        self.num_bytes = self.workspace.num_bytes + len(inputs)
+        self.link = make_link(group, device, timeout_s)
+        weakref.finalize(self, self.link.close)
 
-    def connect(self) -> None:
-        self._link.connect()
+    def input_views(self) -> InputViews:
+        return self._inputs
 
-    def native(self) -> _native.Rank:
-        rank = super().native()
-        self._link.check()
-        return rank
+    def check(self) -> None:
+        self.link.check()
 
-    def run(self, call: object) -> NoReturn:
-        raise ValueError(
-            "buffer has transport='collective', whose rows are not in memory that peers can address; "
-            "call megamoe.moe or megamoe.unfused.moe, and not their steps"
+    def close(self) -> None:
+        self.workspace.close()
+        del self._received, self._fixed_results, self._inputs
+        self.link.close()
+        release_collected(self.device)
+
+    def messages(self, inputs: Inputs, identity: _native.IdentitySource) -> Messages:
+        return Messages(
+            self._format, self.config.num_ranks, self.rank, self.workspace, self._received, inputs, identity
         )
 
-    def destroy(self) -> None:
-        with self._calling:
-            super().destroy()
-            self.local.destroy()
-            self._link.close()
-            release_collected(self.device)
-
-    def exchange(
-        self, y: torch.Tensor, inputs: Inputs, identity_source: _native.IdentitySource, run_experts: RunExperts, run_shared: RunShared
-    ) -> None:
-        """One call. `run_shared` is called while the tokens are on their way."""
-        is_captured = self._is_captured(len(y))
-        with self._calling, self._link.call(y), torch.no_grad():
-            self.local.timeline = self.timeline
-            messages = Messages(self._format, self, self.local, inputs, identity_source)
+    def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
+        is_captured, inputs = self._is_captured(len(y)), _first_tokens(inputs, len(y))
+        with self.link.call(y), torch.no_grad():
+            messages = self.messages(inputs, identity)
             sent = messages.write_fixed(is_captured)
-            arrival = self._link.start(sent)
-            shared = run_shared()
+            arrival = self.link.start(sent)
+            shared = experts.run_shared(inputs[0], self.workspace.num_sms)  # while the tokens are on their way
             received = arrival()
-            if is_captured or self.num_max_tokens_per_rank <= self.decode_tokens:
-                return self._run_fixed(y, messages, received, run_experts, shared)
+            if is_captured or self.config.num_max_tokens_per_rank <= self.decode_tokens:
+                return self._run_fixed(y, messages, received, experts, shared)
 
             own, theirs = messages.headers(sent, received)
-            self._link.check()  # An exchange that was aborted brings garbage.
+            self.link.check()  # An exchange that was aborted brings garbage.
             if max(theirs.num_tokens) > self.decode_tokens and not any(theirs.in_graph) and theirs.agree():
                 del sent, received, arrival  # Their memory can serve the chunks.
-                return self._run_chunks(y, messages, own, theirs, run_experts, shared)
-            self._run_fixed(y, messages, received, run_experts, shared)
-            if not theirs.agree():
-                self.check()  # The rows past the fixed ones were never written, so this cannot wait for a later call.
+                return self._run_chunks(y, messages, own, theirs, experts, shared)
+            self._run_fixed(y, messages, received, experts, shared)
+            if not theirs.agree():  # The rows past the fixed ones were never written, so this cannot wait.
+                interruptibly(lambda: synchronize(self.device))
+                self.workspace.native(self.rank)
             if len(y) > self.decode_tokens:
-                raise self._link.fail(
+                raise self.link.fail(
                     f"has {len(y)} tokens while rank {theirs.in_graph.index(1)} replays a CUDA graph, "
                     f"which takes no more than decode_tokens={self.decode_tokens} from any rank"
                 )
+
+    def _run_received(self, experts: Experts, inputs: Inputs) -> None:
+        """Only the result in each slot is wanted, and not the sums."""
+        sums = torch.empty(len(inputs[1]), self.config.hidden, dtype=torch.bfloat16, device=self.device)
+        experts.run(self.workspace, inputs, _NO_IDENTITY, sums, False)
 
     def _is_captured(self, num_tokens: int) -> bool:
         """Raises if it is, but cannot be."""
         if self.device.type == "cpu" or not torch.cuda.is_current_stream_capturing():
             return False
-        if not self._link.is_on_stream and self.num_ranks > 1:
+        if not self.link.is_on_stream and self.config.num_ranks > 1:
             raise ValueError("the buffer's group moves data through the host, so no call can be captured; use NCCL")
         if num_tokens > self.decode_tokens:
             raise ValueError(
@@ -125,22 +127,21 @@ class CollectiveBuffer(SymmBuffer):
         return True
 
     def _send_back(self, results: torch.Tensor, sends: Sequence[int] = (), receives: Sequence[int] = ()) -> Arrival:
-        """Peers do not see the local buffer's failures, so a call that failed there must send them NaN."""
+        """Peers do not see the workspace's failures, so a call that failed there must send them NaN."""
         backend_for(self.device).fill_nan_if(self._failed_flag, results.data_ptr(), results.numel())
-        return self._link.start(results, sends, receives)
+        return self.link.start(results, sends, receives)
 
     def _run_fixed(
         self,
         y: torch.Tensor,
         messages: Messages,
         lines: torch.Tensor,
-        run_experts: RunExperts,
+        experts: Experts,
         shared: torch.Tensor | None,
     ) -> None:
         """Every rank has sent a line for every token, and gets a row for every slot."""
-        run_experts(messages.read(lines, self.num_ranks * self.decode_tokens, is_fixed=True), self.local)
-        results = self.local.buffer[self._fixed_results].view(torch.bfloat16).view(-1, self.hidden)
-        messages.add_up(messages.batch.fixed(), self._send_back(results)(), shared, y, lines)
+        self._run_received(experts, messages.read(lines, self.config.num_ranks * self.decode_tokens, is_fixed=True))
+        messages.add_up(messages.batch.fixed(), self._send_back(self._fixed_results)(), shared, y, lines)
 
     def _run_chunks(
         self,
@@ -148,7 +149,7 @@ class CollectiveBuffer(SymmBuffer):
         messages: Messages,
         own: Headers,
         theirs: Headers,
-        run_experts: RunExperts,
+        experts: Experts,
         shared: torch.Tensor | None,
     ) -> None:
         """A rank gets only the lines that need it, and returns only its own slots' rows."""
@@ -157,10 +158,12 @@ class CollectiveBuffer(SymmBuffer):
 
         def send_tokens(index: int) -> Arrival:
             counts = own.chunk_counts(index).lines
-            return self._link.start(messages.write(payloads[index], sum(counts)), counts, theirs.chunk_counts(index).lines)
+            return self.link.start(
+                messages.write(payloads[index], sum(counts)), counts, theirs.chunk_counts(index).lines
+            )
 
         def send_results(index: int, lines: torch.Tensor) -> Arrival:
-            run_experts(messages.read(lines, len(lines), is_fixed=False), self.local)
+            self._run_received(experts, messages.read(lines, len(lines), is_fixed=False))
             counts = theirs.chunk_counts(index).results
             return self._send_back(messages.reply(lines, counts), counts, own.chunk_counts(index).results)
 
@@ -175,6 +178,6 @@ class CollectiveBuffer(SymmBuffer):
                 messages.add_up(payloads[index - 1], results.pop(index - 1)(), shared, y)
 
 
-def first_tokens(inputs: Inputs, count: int) -> Inputs:
+def _first_tokens(inputs: Inputs, count: int) -> Inputs:
     x, ids, weights = inputs
     return x[:count] if isinstance(x, torch.Tensor) else (x[0][:count], x[1][:count]), ids[:count], weights[:count]

@@ -9,10 +9,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from megamoe._devices import backend_for
-from megamoe._waiting import release_after_calls
+from megamoe._runtime.devices import backend_for
+from megamoe._runtime.groups import backend_of
+from megamoe._runtime.waiting import release_after_calls
 from megamoe.failures import START_AGAIN, CallFailedError
-from megamoe.symmetric import backend_of
 
 Arrival = Callable[[], torch.Tensor]  # Waits for what was received: on the stream with NCCL, else on the host.
 

@@ -1,14 +1,14 @@
-"""Writes and reads the collective transport's messages. csrc/core/messages.h defines them."""
+"""Writes and reads the collective transport's messages. csrc/collective/messages.h defines them."""
 
 from typing import NamedTuple
 
 import torch
 
 from megamoe import _native
-from megamoe._checks import Inputs
-from megamoe._devices import backend_for
-from megamoe._operands import Operands, optional_address
-from megamoe.buffer import SymmBuffer
+from megamoe._runtime.checks import Inputs
+from megamoe._runtime.devices import backend_for
+from megamoe._runtime.operands import Operands, optional_address
+from megamoe.transports.workspace import InputViews, Workspace
 
 _WORD = torch.int32
 
@@ -45,14 +45,22 @@ class Messages:
     """Those of one call. Lines are int32 [lines, words], and results BF16 [rows, H]."""
 
     def __init__(
-        self, form: _native.MessageFormat, buffer: SymmBuffer, local: SymmBuffer, inputs: Inputs, identity_source: _native.IdentitySource
+        self,
+        form: _native.MessageFormat,
+        num_ranks: int,
+        rank: int,
+        local: Workspace,
+        received: InputViews,
+        inputs: Inputs,
+        identity: _native.IdentitySource,
     ) -> None:
+        """`received` are the input views of `local`."""
         x, ids, weights = inputs
-        self._form, self._num_ranks, self._local = form, buffer.num_ranks, local
+        self._form, self._num_ranks, self._local, self._received = form, num_ranks, local, received
         self._backend, self._operands = backend_for(local.device), Operands()
-        self._places = torch.empty((buffer.num_ranks, len(ids), 2), dtype=_WORD, device=local.device)
+        self._places = torch.empty((num_ranks, len(ids), 2), dtype=_WORD, device=local.device)
         tokens, routing = self._operands.tokens(x), self._operands.routing(ids, weights, len(ids))
-        self.batch = _native.Batch(form, buffer.rank, tokens, routing, self._places.data_ptr(), identity_source)
+        self.batch = _native.Batch(form, rank, tokens, routing, self._places.data_ptr(), identity)
 
     def write_fixed(self, in_graph: bool) -> torch.Tensor:
         lines = self.write(self.batch.fixed(), self._num_ranks * self._form.fixed_lines, in_graph)
@@ -73,16 +81,15 @@ class Messages:
         return [Headers(list(zip(*by_rank, strict=True))) for by_rank in words]
 
     def read(self, lines: torch.Tensor, num_tokens: int, is_fixed: bool) -> Inputs:
-        """Into the local buffer's own inputs."""
-        local = self._local
-        self._backend.read_lines(local.native(), self._form, lines.data_ptr(), num_tokens, is_fixed)
-        x = local.x[:num_tokens], local.x_sf[:num_tokens]
-        return x, local.topk_idx[:num_tokens], local.topk_weights[:num_tokens]
+        """Into the workspace's own inputs."""
+        self._backend.read_lines(self._local.native(), self._form, lines.data_ptr(), num_tokens, is_fixed)
+        x, x_sf, topk_idx, topk_weights = (view[:num_tokens] for view in self._received[1:])
+        return (x, x_sf), topk_idx, topk_weights
 
     def reply(self, lines: torch.Tensor, counts: list[int]) -> torch.Tensor:
-        """The results that the local buffer holds for a chunk's lines, `counts` of them for each rank."""
+        """The results that the workspace holds for a chunk's lines, `counts` of them for each rank."""
         local = self._local
-        results = torch.empty((sum(counts), local.hidden), dtype=torch.bfloat16, device=local.device)
+        results = torch.empty((sum(counts), local.config.hidden), dtype=torch.bfloat16, device=local.device)
         self._backend.reply(local.native(), self._form, lines.data_ptr(), len(lines), counts, results.data_ptr())
         return results
 

@@ -15,7 +15,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megamoe import symmetric
+from megamoe._runtime import groups
+from megamoe.transports import mapped
+from megamoe.transports.protocol import RankSetup, Transport
+from megamoe.transports.workspace import SymmetricMemory
 
 LIBRARY_VARIABLE = "MEGAMOE_NVSHMEM_LIBRARY"
 
@@ -127,10 +130,10 @@ def _own_pe() -> tuple[int, int] | None:
 def _start(group: dist.ProcessGroup | None, device: torch.device) -> list[int]:
     """Returns each rank's PE."""
     rank, num_ranks = (group.rank(), group.size()) if group else (0, 1)
-    states = symmetric.gather(group, symmetric.on_every_rank(group, _own_pe, device), device)
+    states = groups.gather(group, groups.on_every_rank(group, _own_pe, device), device)
     if not any(states):
-        own_id = symmetric.on_every_rank(group, lambda: _make_id() if rank == 0 else b"", device)
-        unique_id, pes = symmetric.gather(group, own_id, device)[0], list(range(num_ranks))
+        own_id = groups.on_every_rank(group, lambda: _make_id() if rank == 0 else b"", device)
+        unique_id, pes = groups.gather(group, own_id, device)[0], list(range(num_ranks))
     elif set(states) == {(pe, num_ranks) for pe in range(num_ranks)}:
         unique_id, pes = bytes(ctypes.sizeof(_UniqueId)), [state[0] for state in states if state]
     else:
@@ -138,12 +141,12 @@ def _start(group: dist.ProcessGroup | None, device: torch.device) -> list[int]:
             f"NVSHMEM already runs, with {states} as each rank's (PE, number of PEs), and all its PEs must allocate "
             f"together; pass a group of exactly those processes, not these {num_ranks}, or use another transport"
         )
-    symmetric.on_every_rank(group, lambda: _join(unique_id, rank, num_ranks), device)
+    groups.on_every_rank(group, lambda: _join(unique_id, rank, num_ranks), device)
     return pes
 
 
 def _free_released(group: dist.ProcessGroup | None, device: torch.device) -> None:
-    for serial in sorted(set.intersection(*symmetric.gather(group, set(_released.copy()), device))):
+    for serial in sorted(set.intersection(*groups.gather(group, set(_released.copy()), device))):
         _library().nvshmem_free(_released.pop(serial))
 
 
@@ -166,17 +169,21 @@ class _Allocation:
         weakref.finalize(self, _released.__setitem__, serial, self.address)
 
 
-def allocate(group: dist.ProcessGroup | None, num_bytes: int, device: torch.device) -> symmetric.SymmetricMemory:
+def connect(setup: RankSetup) -> Transport:
+    return mapped.connect(setup, allocate(setup.group, setup.config.layout().symmetric_bytes, setup.device))
+
+
+def allocate(group: dist.ProcessGroup | None, num_bytes: int, device: torch.device) -> SymmetricMemory:
     with torch.cuda.device(device):
         pes = _start(group, device)
         _free_released(group, device)
 
-        def take() -> symmetric.SymmetricMemory:
+        def take() -> SymmetricMemory:
             allocation = _Allocation(num_bytes)
             local = torch.as_tensor(allocation).zero_()
             torch.cuda.synchronize(device)
             if local.device != device:
                 raise ValueError(f"device is {device}, but NVSHMEM was started on {local.device}; use that one")
-            return symmetric.SymmetricMemory(local, [_library().nvshmem_ptr(allocation.address, pe) or 0 for pe in pes])
+            return SymmetricMemory(local, [_library().nvshmem_ptr(allocation.address, pe) or 0 for pe in pes])
 
-        return symmetric.on_every_rank(group, take, device)
+        return groups.on_every_rank(group, take, device)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from megamoe import symmetric
+from megamoe._runtime import groups
 from megamoe.transports import nvshmem
 
 _FABRIC_IS_UP = 3  # NVML_GPU_FABRIC_STATE_COMPLETED
@@ -66,7 +66,7 @@ def _fabric(gpu: str) -> str | None:
 
 def survey(group: dist.ProcessGroup | None, device: torch.device) -> list[Place]:
     """Every rank's place. Every rank must call."""
-    return symmetric.gather(group, symmetric.on_every_rank(group, lambda: Place.here(device), device), device)
+    return groups.gather(group, groups.on_every_rank(group, lambda: Place.here(device), device), device)
 
 
 def _first_apart(places: Sequence[Place]) -> int | None:
@@ -112,3 +112,15 @@ def choose(wanted: str, group: dist.ProcessGroup | None, device: torch.device) -
         if reason := why_unmappable(survey(group, device)):
             raise RuntimeError(f"transport is 'nvshmem', but {reason}; use transport='collective'")
     return Choice(wanted, "it was asked for")
+
+
+def group_for_buffer(group: dist.ProcessGroup | None, device: torch.device, transport: str) -> dist.ProcessGroup | None:
+    """A new NCCL group where the collective transport can use one, else `group` itself. Every rank must call."""
+    if group is None or device.type == "cpu" or transport not in ("auto", "collective"):
+        return group
+    places = survey(group, device)
+    is_collective = transport == "collective" or pick(places).transport == "collective"
+    if not is_collective or len({place.gpu for place in places}) < len(places):
+        return group
+    nccl_group: dist.ProcessGroup = dist.new_group(backend="nccl")
+    return nccl_group

@@ -21,8 +21,8 @@ from in_process import (
     tokens,
 )
 from layers import Layer, assert_same_bits
+from megamoe.formats.packed import layer_shapes
 from megamoe.integrations.vllm import buffers
-from megamoe.weights import layer_shapes
 from safetensors.torch import load_file
 from vllm import envs
 from vllm.config import set_current_vllm_config

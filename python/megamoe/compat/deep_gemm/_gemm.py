@@ -3,11 +3,11 @@
 import torch
 
 from megamoe import unfused
-from megamoe._checks import Pair, check_pair, check_range, check_tensor
 from megamoe._native import BLOCK_K, GROUP_K, MAX_FEATURES, ROW_ALIGNMENT
+from megamoe._runtime.checks import Pair, check_pair, check_range, check_tensor
 from megamoe.compat._options import require, require_neutral
 from megamoe.compat._rows import aligned, check_alignment, column_major
-from megamoe.quantize import exponent_bytes, is_ue8m0
+from megamoe.formats.rounding import exponent_bytes, is_ue8m0
 from megamoe.weights import pack_weights
 
 _alignment = 128  # DeepGEMM's, until it is set

@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 import megamoe
-from megamoe._activation import ACTIVATIONS
-from megamoe._checks import Pair
-from megamoe._config import DEFAULT_TIMEOUT_S, BufferConfig
-from megamoe._devices import DeviceLike
-from megamoe._layer_checks import check_buffer
+from megamoe._call.activation import ACTIVATIONS
+from megamoe._call.checks import check_buffer
+from megamoe._runtime.checks import Pair
+from megamoe._runtime.devices import DeviceLike
 from megamoe.compat._options import require, require_neutral
+from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
 
 
 def get_symm_buffer_for_mega_moe(

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from megamoe._checks import check_range
-from megamoe._devices import resolve_device
+from megamoe._runtime.checks import check_range
+from megamoe._runtime.devices import resolve_device
 from megamoe.testing import l2_flusher, times_us
 
 _HEAD_START_CYCLES = 4_000_000  # in which every rank's host queues its call

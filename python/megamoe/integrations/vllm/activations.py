@@ -1,21 +1,15 @@
-"""vLLM's three ways to state an activation, as the keywords of `megamoe.moe`."""
+"""vLLM's three ways to state an activation."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from megamoe._activation import make_activation
+from megamoe._call.activation import Activation
 from megamoe.integrations.vllm.refusals import UnsupportedError, as_unsupported
 
 
-class Activation(NamedTuple):
-    activation: str = "swiglu"
-    activation_clamp: float | None = None
-    activation_alpha: float = 1.0
-    activation_beta: float = 0.0
-
-    def checked(self) -> "Activation":
-        with as_unsupported():
-            make_activation(self.activation, self.activation_clamp, True, self.activation_alpha, self.activation_beta)
-        return self
+def _checked(activation: Activation) -> Activation:
+    with as_unsupported():
+        activation.check()
+    return activation
 
 
 # The generic layer's names, with the values that vLLM uses where the model gives none.
@@ -31,15 +25,11 @@ def of_generic_layer(moe_config: Any) -> Activation:
     name = moe_config.activation.value
     if name == "situ":
         caps = moe_config.activation_situ_beta or 1.0, max(moe_config.activation_situ_linear_beta or 0.0, 0.0)
-        return Activation("situ", None, *caps).checked()
+        return _checked(Activation("situ", None, *caps))
     if name not in _DEFAULTS:
         raise UnsupportedError(f"its activation is {name}, and megamoe has {', '.join(_DEFAULTS)} and situ")
-    given = {
-        "activation_clamp": moe_config.swiglu_limit,
-        "activation_alpha": moe_config.swiglu_alpha,
-        "activation_beta": moe_config.swiglu_beta,
-    }
-    return _DEFAULTS[name]._replace(**{key: value for key, value in given.items() if value is not None}).checked()
+    given = {"clamp": moe_config.swiglu_limit, "alpha": moe_config.swiglu_alpha, "beta": moe_config.swiglu_beta}
+    return _checked(_DEFAULTS[name]._replace(**{key: value for key, value in given.items() if value is not None}))
 
 
 def interleaves_rows(moe_config: Any) -> bool:
@@ -48,7 +38,7 @@ def interleaves_rows(moe_config: Any) -> bool:
 
 
 def of_mega_layer(activation: Any) -> Activation:
-    return Activation(activation.name, activation.clamp, activation.alpha, activation.beta).checked()
+    return _checked(Activation(activation.name, activation.clamp, activation.alpha, activation.beta))
 
 
 def of_module(module: Any) -> Activation | None:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 import megamoe
-from megamoe._config import BufferConfig
 from megamoe.integrations.vllm import settings
 from megamoe.integrations.vllm.refusals import as_unsupported
+from megamoe.transports.config import BufferConfig
 
 # The layers own them, so that they end with the model.
 _shared: weakref.WeakValueDictionary[tuple[object, ...], megamoe.SymmBuffer] = weakref.WeakValueDictionary()

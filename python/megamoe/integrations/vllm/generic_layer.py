@@ -17,14 +17,14 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 import megamoe
-from megamoe._checks import Pair
-from megamoe._tags import tag_for
+from megamoe._runtime.checks import Pair
+from megamoe._runtime.tags import tag_for
+from megamoe.formats.packed import layer_shapes
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import stored_by
 from megamoe.integrations.vllm.parameters import Projection
 from megamoe.integrations.vllm.refusals import UnsupportedError, check_engine, refuse
-from megamoe.weights import layer_shapes
 
 # A subclass that replaces one of these computes something else than megamoe would.
 _ARITHMETIC = ("forward_modular", "forward_monolithic", "_get_quant_method")
@@ -155,7 +155,7 @@ class Experts:
             shared_l2_weights=shared[1],
             out=out,
             tag=self._tag,
-            **self.activation._asdict(),
+            **self.activation.keywords(),
         )
 
 

@@ -16,15 +16,15 @@ from vllm.model_executor.model_loader.reload.trace import TraceTensor
 from vllm.model_executor.utils import set_weight_attrs
 
 import megamoe
-from megamoe._checks import Pair, check_choice, check_features
 from megamoe._native import BLOCK_K
-from megamoe._tags import tag_for
+from megamoe._runtime.checks import Pair, check_choice, check_features
+from megamoe._runtime.tags import tag_for
+from megamoe.formats.packed import WeightShape, layer_shapes
 from megamoe.integrations.vllm import activations, mega_routing
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import Encoding, encoding_of_mega_format
 from megamoe.integrations.vllm.refusals import UnsupportedError, as_unsupported, check_engine, refuse
 from megamoe.integrations.vllm.shared_expert import fusable_weights
-from megamoe.weights import WeightShape, layer_shapes
 
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 _ROUTED, _SHARED = ("w13", "w2"), ("shared_l1", "shared_l2")
@@ -232,7 +232,7 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
             shared_l2_weights=shared[1],
             fast_math=self.fast_math,
             tag=self._tag,
-            **self._activation._asdict(),
+            **self._activation.keywords(),
         )
 
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 import megamoe
-from megamoe._checks import Pair
-from megamoe._stored_weights import validate_stored, with_expert_dimension
+from megamoe._runtime.checks import Pair
+from megamoe.formats.encoding import with_expert_dimension
+from megamoe.formats.packed import WeightShape
+from megamoe.formats.table import stored_encoding
 from megamoe.integrations.vllm.encodings import Stored
-from megamoe.weights import WeightShape
 
 _DUMMY_SCALE = 2.0**-12  # vLLM would draw scales of either sign.
 
@@ -50,7 +51,7 @@ class Projection(NamedTuple):
         weights = with_expert_dimension(name, self.tensors(module))
         if self.is_interleaved:
             weights = _gates_first(weights[0]), _gates_first(weights[1])
-        validate_stored(weights, name)
+        stored_encoding(name, weights).validate(name, weights)
         self._overwrite(module, megamoe.pack_weights(weights, gated=self.shape.gated))
         if self.is_interleaved and (bias := getattr(module, f"{self.prefix}bias", None)) is not None:
             bias.copy_(_gates_first(bias))

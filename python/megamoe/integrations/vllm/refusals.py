@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 
-from megamoe._devices import resolve_device
+from megamoe._runtime.devices import resolve_device
 from megamoe.integrations.vllm import settings
 from megamoe.transports import topology
 

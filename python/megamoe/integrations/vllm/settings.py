@@ -2,7 +2,7 @@
 
 import os
 
-from megamoe._config import DEFAULT_TIMEOUT_S, check_timeout
+from megamoe.transports.config import DEFAULT_TIMEOUT_S, check_timeout
 
 SWITCH = "MEGAMOE_VLLM"
 FALLBACK = "MEGAMOE_VLLM_FALLBACK"

@@ -11,13 +11,13 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from megamoe._checks import Pair
+from megamoe._runtime.checks import Pair
+from megamoe.formats.packed import layer_shapes
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.encodings import Stored, stored_in_linear
 from megamoe.integrations.vllm.generic_layer import Experts, ServedMethod
 from megamoe.integrations.vllm.parameters import Projection
 from megamoe.integrations.vllm.refusals import UnsupportedError
-from megamoe.weights import layer_shapes
 
 # Their forward is down_proj(act_fn(gate_up_proj(x))), and no more. A module's members alone would not show that.
 _PLAIN_MLPS = ("DeepseekV2MLP", "DeepseekV4MLP", "Glm4MoeMLP", "Glm5NextMLP", "Step3p5MLP")

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from megamoe._checks import FLOATS, Pair, check_range, check_tensor
 from megamoe._native import MAX_FEATURES
+from megamoe._runtime.checks import FLOATS, Pair, check_range, check_tensor
 from megamoe.compat.deep_gemm.utils import dist
-from megamoe.quantize import exponent_bytes, round_to_fp4, round_to_fp8
+from megamoe.formats.rounding import exponent_bytes, round_to_fp4, round_to_fp8
 
 __all__ = ["align", "ceil_div", "dist", "per_token_cast_to_fp4", "per_token_cast_to_fp8"]
 

@@ -5,11 +5,12 @@ import os
 import torch
 import torch.distributed as dist
 
-from megamoe import symmetric
-from megamoe._checks import check_range
-from megamoe._devices import resolve_device
 from megamoe._native import MAX_RANKS
-from megamoe._processes import device_of, master_address
+from megamoe._runtime import groups
+from megamoe._runtime.checks import check_range
+from megamoe._runtime.devices import resolve_device
+from megamoe._runtime.processes import device_of, master_address
+from megamoe.transports import symmetric
 
 _local_rank = 0
 
@@ -45,10 +46,10 @@ def dist_print(s: str = "", once_in_node: bool = False) -> None:
     """Every rank must call, since it ends in a barrier."""
     if not once_in_node or _local_rank == 0:
         print(s, flush=True)
-    symmetric.gather(dist.group.WORLD, None)
+    groups.gather(dist.group.WORLD, None)
 
 
 def uneven_all_gather(tensor: torch.Tensor, dim: int = 0, group: dist.ProcessGroup | None = None) -> torch.Tensor:
     """Every rank's tensor, joined along `dim`, in which their sizes may differ."""
-    parts = symmetric.gather(group or dist.group.WORLD, tensor.detach().to("cpu", copy=True), tensor.device)
+    parts = groups.gather(group or dist.group.WORLD, tensor.detach().to("cpu", copy=True), tensor.device)
     return torch.cat(parts, dim).to(tensor.device)

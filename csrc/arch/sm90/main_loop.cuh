@@ -1,0 +1,44 @@
+// Hopper's main loop, on wgmma. gemm/build.cuh describes the members.
+#pragma once
+
+#include "arch/sm90/carried_loop.cuh"
+#include "arch/sm90/promoted_loop.cuh"
+
+namespace megamoe::sm90 {
+
+struct MainLoop {
+  static constexpr int kTileRows = kMaxTileRows;
+  static constexpr bool kPrefetchesCode = true;
+  static constexpr uint32_t kMostStageBytes = KStage::kMostBytes;
+  // A K stage is released during the next, so two must fit wherever the first one lies.
+  static constexpr uint32_t kLeastRingBytes = 3 * KStage::kMostBytes;
+  static constexpr uint32_t kLeastSharedBytes = kMostSharedBytes;
+
+  MEGAMOE_DEVICE static uint32_t shared_bytes() { return kMostSharedBytes; }
+
+  static constexpr Pairing kPairing{};
+
+  static constexpr int kMathRegisters = 224, kHelperRegisters = 56;
+  static_assert(kMathThreads * kMathRegisters + kWarpgroupThreads * kHelperRegisters <= 168 * kBlockThreads,
+                "the roles share the 168 registers a thread that the block starts with");
+  MEGAMOE_DEVICE static void take_math_registers() { ptx::grow_registers<kMathRegisters>(); }
+  MEGAMOE_DEVICE static void take_helper_registers() { ptx::shrink_registers<kHelperRegisters>(); }
+
+  template <class Format, class Started, class Finish>
+  MEGAMOE_DEVICE static void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
+                                      Started started, Finish finish) {
+    with_tile_shape<MainLoop, Format>(task.width(), task.num_blocks, [&](auto width, auto slabs) MEGAMOE_INLINED {
+      if constexpr (Format::kScalesEachKBlock) {
+        Accumulator<width.value> accumulators[1];
+        multiply_promoted<Format>(pipeline, cursor, self.rematerialized(), task.k_blocks, accumulators[0], started);
+        finish(width, accumulators);
+      } else {
+        CarriedAccumulator<width.value> accumulators[slabs.value];
+        multiply_carried<Format>(pipeline, cursor, self, task.k_blocks, accumulators, started);
+        finish(width, accumulators);
+      }
+    });
+  }
+};
+
+}  // namespace megamoe::sm90

@@ -1,0 +1,47 @@
+// The tables of token types and encodings, in the Python module.
+#include "bindings/common.h"
+#include "formats/table.h"
+
+namespace megamoe {
+namespace {
+
+struct TokenFacts {
+  int (*position)(int k);
+
+  int staged_position(int row, int k) const {
+    return swizzled_chunk(row, position(k) / kChunkBytes) + position(k) % kChunkBytes;
+  }
+};
+
+struct EncodingFacts {
+  int id;
+  uint32_t block_bytes;
+  const char* token_type;
+  int max_exponent_offset = 0;  // where scales are folded into the codes
+};
+
+template <class Format>
+EncodingFacts facts_of(Format) {
+  EncodingFacts facts{.id = int(Format::kId), .block_bytes = Format::kBlockBytes, .token_type = Format::Tokens::kName};
+  if constexpr (requires { Format::kMaxExponentOffset; }) facts.max_exponent_offset = Format::kMaxExponentOffset;
+  return facts;
+}
+
+}  // namespace
+
+void bind_formats(py::module_& m) {
+  py::class_<TokenFacts>(m, "TokenFacts").def("staged_position", &TokenFacts::staged_position, "row"_a, "k"_a);
+  py::class_<EncodingFacts>(m, "EncodingFacts")
+      .def_readonly("id", &EncodingFacts::id)
+      .def_readonly("block_bytes", &EncodingFacts::block_bytes)
+      .def_readonly("token_type", &EncodingFacts::token_type)
+      .def_readonly("max_exponent_offset", &EncodingFacts::max_exponent_offset);
+
+  py::dict token_types, encodings;
+  std::apply([&](auto... each) { ((token_types[each.kName] = TokenFacts{each.position}), ...); }, TokenTypes());
+  std::apply([&](auto... each) { ((encodings[each.kName] = facts_of(each)), ...); }, WeightFormats());
+  m.attr("TOKEN_TYPES") = token_types;
+  m.attr("ENCODINGS") = encodings;
+}
+
+}  // namespace megamoe

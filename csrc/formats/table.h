@@ -1,0 +1,49 @@
+// The token types and the encodings. Outside this folder, only builds/ names an encoding.
+#pragma once
+
+#include <tuple>
+
+#include "core/features.h"
+#include "formats/block_fp8.h"
+#include "formats/mxfp4.h"
+
+namespace megamoe {
+
+using TokenTypes = std::tuple<Fp8Tokens>;
+
+// In the order of their ids, which packed weights carry. Add to the end.
+using WeightFormats = std::tuple<Mxfp4, BlockFp8>;
+
+constexpr int kNumEncodings = std::tuple_size_v<WeightFormats>;
+
+// Returns run(Format()). It is compiled only for the encodings among kFeatures, which must include this one.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <Features kFeatures = kAllEncodings, int kRow = kNumEncodings - 1, class Run>
+MEGAMOE_INLINE constexpr auto with_format([[maybe_unused]] Encoding encoding, Run run) {
+  using Format = std::tuple_element_t<kRow, WeightFormats>;
+  static_assert(WeightFormat<Format> && Format::kId == Encoding(kRow) && (feature_of(Format::kId) & kAllEncodings));
+  constexpr Features kOwn = feature_of(Format::kId);
+  if constexpr ((kFeatures & (kOwn - 1)) == 0) {
+    return run(Format());
+  } else {
+    if constexpr ((kFeatures & kOwn) != 0)
+      if (encoding == Format::kId) return run(Format());
+    return with_format<kFeatures, kRow - 1>(encoding, run);
+  }
+}
+
+template <class Team>
+MEGAMOE_INLINE void pack_row_pair(const Team& team, const PackCall& call, int64_t pair) {
+  const PackedWeights& packed = call.packed;
+  const int expert = pair / (packed.num_rows / 2), pair_in_expert = pair % (packed.num_rows / 2);
+  for (int half = 0; half < 2; ++half) {
+    const int row = pair_in_expert / 8 * 16 + half * 8 + pair_in_expert % 8;
+    const int source_row = packed.original_row(row) - call.first_row;
+    if (source_row < 0 || source_row >= call.num_rows) return;
+    with_format(packed.encoding, [&](auto format) { format.pack_row(team, call, {expert, row, source_row}); });
+  }
+}
+
+}  // namespace megamoe

@@ -1,0 +1,72 @@
+// Pulls rows from their home ranks into the ring. A helper warp does, and the math warps take the first wave.
+#pragma once
+
+#include "kernels/fused/row_jobs.cuh"
+
+namespace megamoe::kernels::fused {
+
+template <int kBatch, class Lanes, class Build>
+MEGAMOE_DEVICE void pull(const Block<Build>& block, const RowTurn& turn, Lanes lanes) {
+  pull_rows<kBatch>(block.rank, block.tables().routes(), turn, lanes,
+                    block.rank.ring_inbox(block.schedule().ring_capacity()));
+}
+
+template <class Build>
+MEGAMOE_DEVICE void pull_head_rows(const Block<Build>& block) {
+  using Team = ThreadGroup<gemm::kMathWarps>;
+  if (Team::read(block.ticket(Queue::kWorkers)) >= block.num_head_pullers()) return;
+  block.record(Activity::kAwaitRouting);
+  const auto draw = [&] { return block.protocol().draw(Queue::kHeadPulls); };
+  int job = Team::renew(block.ticket(Queue::kHeadPulls), draw);
+  block.await_plan();
+  // A warp takes several rows if that saves a round.
+  const int num_rows = WarpTeam().first(block.schedule().head_rows),
+            per_round = block.num_head_pullers() * gemm::kMathWarps;
+  const AnyRowLanes lanes{num_rows <= per_round ? 4 : num_rows <= 2 * per_round ? 2 : 1};
+  const int job_rows = lanes.rows() * gemm::kMathWarps;
+  while (job * job_rows < num_rows) {
+    const uint32_t next = threadIdx.x == 0 ? draw() : 0;
+    const int first_row = job * job_rows + warp_index() * lanes.rows();
+    const auto rows =
+        RowJob::at(block.tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? lanes.rows() : 0);
+    if (WarpTeam().first(rows.num_rows) > 0) {
+      block.record(Activity::kAwaitPeers);
+      block.protocol().await_peers_ready(WarpTeam(), block.is_shared(rows.tile));
+      block.record(Activity::kPull, rows.tile.index);
+      // Head rows lie in the ring's first lap.
+      pull<8>(block, RowTurn::of(rows, block.tables().tiles(), rows.first_row), lanes);
+      advance(block, rows, Progress::kPulled);
+    }
+    job = Team::renew(block.ticket(Queue::kHeadPulls), [&] { return next; });
+  }
+}
+
+template <class Build>
+MEGAMOE_DEVICE void pull_tokens(const Block<Build>& block) {
+  const int first_row = block.schedule().head_rows;
+  if (first_row == block.schedule().num_rows) return;
+  block.record(Activity::kAwaitPeers);
+  // The shared expert's rows come first, and do not wait for the peers.
+  bool peers_ready = !Build::has(kSharedExpert);
+  block.protocol().await_peers_ready(WarpTeam(), Build::has(kSharedExpert));
+  for_each_row_job(block, Queue::kTransfers, block.ticket(Queue::kTransfers), first_row, block.rank.shape.hidden,
+                   block.rank.num_workers, [&](const RowJob& job, auto lanes) {
+                     if (!peers_ready && !block.is_shared(job.tile)) {
+                       block.record(Activity::kAwaitPeers);
+                       block.rematerialized().protocol().await_peers_ready(WarpTeam());
+                       peers_ready = true;
+                     }
+                     block.record(Activity::kAwaitRing, job.tile.index);
+                     block.rematerialized().protocol().await_ring_row(
+                         block.schedule(), block.rematerialized().tables().tiles(), job.first_row);
+                     block.record(Activity::kPull, job.tile.index);
+                     RowTurn turn = ring_turn(block.rematerialized(), job);
+#pragma unroll 1
+                     do {
+                       pull<6>(block.rematerialized(), turn, lanes);
+                     } while (turn.step(lanes.rows));
+                     advance(block.rematerialized(), job, Progress::kPulled);
+                   });
+}
+
+}  // namespace megamoe::kernels::fused

@@ -1,0 +1,1 @@
+"""The parts of one call of the layer, which the fused and unfused paths share."""

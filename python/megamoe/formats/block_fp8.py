@@ -1,0 +1,66 @@
+"""Block FP8: E4M3 codes with a scale for each 128 x 128."""
+
+import math
+
+import torch
+
+from megamoe._native import BLOCK_K, BLOCK_ROWS
+from megamoe._runtime.checks import FLOATS, Pair, check_tensor, k_blocks_in
+from megamoe.formats.encoding import Encoding, expert_chunks
+from megamoe.formats.rounding import finite_chunks, round_to_fp8
+
+_FP8_RMS = 90  # of normal weights whose largest in a block is near 448
+
+
+class BlockFp8(Encoding):
+    name, title = "block_fp8", "block FP8"
+    code_dtypes = (torch.float8_e4m3fn,)
+    scale_dtypes = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)  # FP32 holds each exactly.
+    values_per_byte = 1
+
+    def scale_shape(self, rows: int, k: int, dtype: torch.dtype | None = None) -> tuple[int, int]:
+        return -(-rows // BLOCK_ROWS), k_blocks_in(k)
+
+    def plain_scales(self, weights: Pair) -> torch.Tensor:
+        return weights[1].float()
+
+    def check_values(self, name: str, weights: Pair) -> int:
+        for chunk, part in expert_chunks(weights):
+            scales = self.plain_scales(part)
+            invalid = ~((scales >= 0) & scales.isfinite())
+            if invalid.any():
+                expert, row, column = invalid.nonzero()[0].tolist()
+                raise ValueError(
+                    f"{name} has the scale {scales[expert, row, column].item()} at expert {chunk.start + expert}, "
+                    f"block [{row}, {column}]; every scale must be finite and not negative"
+                )
+            has_nan = (part[0].view(torch.uint8) & 0x7F).amax(2) == 0x7F
+            if has_nan.any():
+                expert, row = has_nan.nonzero()[0].tolist()
+                raise ValueError(f"{name} holds NaN at expert {chunk.start + expert}, row {row}; pass finite weights")
+        return 0
+
+    @torch.no_grad()
+    def quantize(self, weights: torch.Tensor) -> Pair:
+        experts, rows, k = check_tensor("weights", weights, FLOATS, ("experts", "N", "K"), for_kernel=False).shape
+        if rows == 0 or k == 0:
+            raise ValueError(f"weights has shape {list(weights.shape)}; pass matrices that are not empty")
+        grid = self.scale_shape(rows, k)
+        codes = weights.new_empty(weights.shape, dtype=torch.float8_e4m3fn)
+        scales = weights.new_empty((experts, *grid), dtype=torch.float32)
+        for chunk, part in finite_chunks(weights, self.title):
+            whole = torch.nn.functional.pad(part, (0, -k % BLOCK_K, 0, -rows % BLOCK_ROWS))
+            blocks = whole.reshape(-1, grid[0], BLOCK_ROWS, grid[1], BLOCK_K).transpose(2, 3)
+            rounded, block_scales = round_to_fp8(blocks.flatten(3), BLOCK_ROWS * BLOCK_K, powers_of_two=False)
+            codes[chunk] = rounded.view(blocks.shape).transpose(2, 3).reshape(whole.shape)[:, :rows, :k]
+            scales[chunk] = block_scales[..., 0]
+        return codes, scales
+
+    def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
+        """The scales span a factor of four, and are no powers of two."""
+        device = generator.device
+        codes = torch.empty((experts, rows, k), dtype=torch.float8_e4m3fn, device=device)
+        for expert in codes:
+            expert.copy_((_FP8_RMS * torch.randn(rows, k, device=device, generator=generator)).clamp_(-448, 448))
+        spread = 4 ** -torch.rand(experts, *self.scale_shape(rows, k), device=device, generator=generator)
+        return codes, spread * (4 / (_FP8_RMS * math.sqrt(k)))

@@ -1,0 +1,77 @@
+"""Rounding to FP4 and FP8 under a scale for each group of values, in plain PyTorch."""
+
+from collections.abc import Iterator
+
+import torch
+
+from megamoe._runtime.checks import Pair
+
+_FP4_MAX = 6.0
+_FP8_MAX = 448.0
+_CHUNK_VALUES = 1 << 25
+_CPU_CHUNK_VALUES = 1 << 20  # The temporaries then stay in its cache.
+
+
+def _covering_exponent(largest: torch.Tensor, format_max: float) -> torch.Tensor:
+    """The UE8M0 byte of the least power of two that brings `largest` within `format_max`."""
+    mantissa, exponent = torch.frexp(largest)
+    max_exponent = int(format_max).bit_length()
+    byte = exponent - max_exponent + (mantissa > format_max / 2**max_exponent) + 127
+    return torch.where(largest == 0, 1, byte).clamp(1, 253)
+
+
+def _scale_groups(values: torch.Tensor, group_size: int, format_max: float, powers_of_two: bool) -> Pair:
+    """The values within `format_max`, and the FP32 scale of each group along the last dimension."""
+    groups = values.float().unflatten(-1, (values.shape[-1] // group_size, group_size))
+    largest = groups.abs().amax(-1)
+    if powers_of_two:
+        scales = (_covering_exponent(largest, format_max) << 23).view(torch.float32)
+    else:
+        scales = (largest / format_max).clamp(min=torch.finfo(torch.float32).tiny)
+    divisors = scales + largest * 0  # NaN for a group with an infinity, which clamping would make an ordinary number.
+    return (groups / divisors.unsqueeze(-1)).clamp_(-format_max, format_max).flatten(
+        -2
+    ).contiguous(), scales.contiguous()
+
+
+def is_ue8m0(scales: torch.Tensor) -> torch.Tensor:
+    """Which FP32 scales are powers of two that a byte can hold."""
+    return (torch.frexp(scales).mantissa == 0.5) & (scales >= 2.0**-127)
+
+
+def exponent_bytes(scales: torch.Tensor) -> torch.Tensor:
+    """FP32 powers of two as UE8M0."""
+    return (scales.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def _fp4_codes(values: torch.Tensor) -> torch.Tensor:
+    size = values.abs()
+    # FP4 has steps of 0.5 up to 2, of 1 up to 4, and of 2 above. round() breaks ties to even.
+    code = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
+    return code.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
+
+
+def round_to_fp4(values: torch.Tensor, group_size: int, powers_of_two: bool) -> Pair:
+    """uint8 codes, two a byte, and FP32 scales."""
+    scaled, scales = _scale_groups(values, group_size, _FP4_MAX, powers_of_two)
+    nibbles = _fp4_codes(scaled)
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4, scales
+
+
+def round_to_fp8(values: torch.Tensor, group_size: int, powers_of_two: bool) -> Pair:
+    """E4M3 values and FP32 scales."""
+    scaled, scales = _scale_groups(values, group_size, _FP8_MAX, powers_of_two)
+    return scaled.to(torch.float8_e4m3fn), scales
+
+
+def finite_chunks(weights: torch.Tensor, encoding: str) -> Iterator[tuple[slice, torch.Tensor]]:
+    """A few experts at a time, in FP32."""
+    experts, rows, k = weights.shape
+    step = max(1, (_CPU_CHUNK_VALUES if weights.is_cpu else _CHUNK_VALUES) // max(1, rows * k))
+    for first in range(0, experts, step):
+        chunk = slice(first, first + step)
+        part = weights[chunk].float()
+        if not part.isfinite().all():
+            expert, row = (~part.isfinite()).any(2).nonzero()[0].tolist()
+            raise ValueError(f"weights[{first + expert}, {row}] holds NaN or infinity; {encoding} needs finite weights")
+        yield chunk, part

@@ -1,0 +1,87 @@
+"""What every rank of a buffer must agree on."""
+
+from dataclasses import dataclass, fields
+from numbers import Real
+
+from megamoe import _native
+from megamoe._runtime.checks import check_choice, check_features, check_range, plain_integer
+from megamoe.formats.table import DEFAULT_TOKENS
+from megamoe.formats.token_type import TokenType
+
+DEFAULT_TIMEOUT_S = 600.0
+TRANSPORTS = ("auto", "symmetric", "nvshmem", "collective")
+
+_DECODE_TOKENS = 128
+_CHUNK_TOKENS_ON_ALL_RANKS = 8192  # Enough to give a large model's experts about 128 rows each.
+_MAX_TIMEOUT_S = 1e8
+_MAX_RING_ROWS = 1 << 20
+
+
+@dataclass(frozen=True)
+class BufferConfig:
+    num_ranks: int
+    num_experts: int
+    num_max_tokens_per_rank: int
+    num_topk: int
+    hidden: int
+    intermediate_hidden: int
+    x_sf_format: str
+    ring_rows: int | None
+    num_shared_experts: int = 1
+    transport: str = "auto"
+    decode_tokens: int | None = None
+    chunk_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, plain_integer(getattr(self, field.name)))
+
+    @property
+    def token_type(self) -> TokenType:
+        return DEFAULT_TOKENS
+
+    @property
+    def num_local_experts(self) -> int:
+        return self.num_experts // self.num_ranks
+
+    @property
+    def widest_intermediate(self) -> int:
+        return self.intermediate_hidden * max(self.num_shared_experts, 1)
+
+    def validate(self) -> None:
+        check_range("the number of ranks", self.num_ranks, 1, _native.MAX_RANKS)
+        most_experts = _native.MAX_EXPERTS // self.num_ranks * self.num_ranks
+        check_range("num_experts", self.num_experts, self.num_ranks, most_experts, self.num_ranks)
+        check_range("num_topk", self.num_topk, 1, _native.MAX_TOPK)
+        check_range("num_max_tokens_per_rank", self.num_max_tokens_per_rank, 1, _native.MAX_SLOTS // self.num_topk)
+        check_features("hidden", self.hidden)
+        check_features("intermediate_hidden", self.intermediate_hidden)
+        check_range("num_shared_experts", self.num_shared_experts, 0, _native.MAX_FEATURES // self.intermediate_hidden)
+        check_choice("x_sf_format", self.x_sf_format, list(self.token_type.scale_formats))
+        check_choice("transport", self.transport, TRANSPORTS)
+        most_received = _native.MAX_SLOTS // self.num_topk // self.num_ranks
+        for name, value in (("decode_tokens", self.decode_tokens), ("chunk_tokens", self.chunk_tokens)):
+            if value is not None:
+                check_range(name, value, 1, most_received)
+        if self.ring_rows is not None:
+            check_range("ring_rows", self.ring_rows, _native.MAX_TILE_ROWS, _MAX_RING_ROWS, _native.MAX_TILE_ROWS)
+
+    def collective_tokens(self) -> tuple[int, int]:
+        """Of a rank's tokens, the most that the collective transport sends in fixed shapes, and in one chunk."""
+        capacity = self.num_max_tokens_per_rank
+        chunk = self.chunk_tokens or _CHUNK_TOKENS_ON_ALL_RANKS // self.num_ranks
+        return min(self.decode_tokens or _DECODE_TOKENS, capacity), min(chunk, capacity)
+
+    def shape(self, max_tokens: int | None = None) -> _native.Shape:
+        tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
+        widths = self.hidden, self.intermediate_hidden, self.widest_intermediate
+        return _native.Shape(self.num_ranks, self.num_experts, tokens, self.num_topk, *widths)
+
+    def layout(self) -> _native.Layout:
+        shape = self.shape()
+        return _native.Layout(shape, self.ring_rows or shape.default_ring_rows())
+
+
+def check_timeout(timeout_s: float) -> None:
+    if not (isinstance(timeout_s, Real) and 0 < timeout_s <= _MAX_TIMEOUT_S):
+        raise ValueError(f"timeout_s is {timeout_s!r}; use a number of seconds above 0 and up to {_MAX_TIMEOUT_S:g}")

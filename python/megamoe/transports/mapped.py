@@ -1,0 +1,75 @@
+"""What the transports share whose ranks address each other's memory: the kernels do all the moving."""
+
+import secrets
+
+import torch
+
+from megamoe import _native
+from megamoe._runtime.checks import Inputs
+from megamoe._runtime.devices import backend_for, synchronize
+from megamoe._runtime.groups import gather, on_every_rank
+from megamoe.transports.config import BufferConfig
+from megamoe.transports.protocol import Experts, RankSetup
+from megamoe.transports.workspace import InputViews, SymmetricMemory, Workspace
+
+_ONE_NODE = "put the group's ranks on one node, on GPUs with peer access, or use transport='collective'"
+
+
+class MappedTransport:
+    maps_peers = True
+
+    def __init__(
+        self, config: BufferConfig, rank: int, memory: SymmetricMemory, timeout_s: float, num_sms: int
+    ) -> None:
+        if 0 in memory.addresses:
+            raise RuntimeError(f"rank {rank} cannot map the memory of rank {memory.addresses.index(0)}; {_ONE_NODE}")
+        self.workspace = Workspace(config, rank, memory, timeout_s, num_sms)
+        self.num_bytes = self.workspace.num_bytes
+
+    def input_views(self) -> InputViews:
+        return InputViews.of(self.workspace.config, self.workspace.symmetric)
+
+    def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
+        experts.run(self.workspace, inputs, identity, y, True)
+
+    def check(self) -> None:
+        """Every exchange is a kernel's, whose failure the workspace reports."""
+
+    def close(self) -> None:
+        self.workspace.close()
+
+
+class Handshake:
+    """Proves that a rank's calls can write and read each peer's memory. No step waits on the device for a peer."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.rank, self.native = workspace.rank, workspace.native()
+        first = workspace.config.layout().nonces
+        self.received = workspace.symmetric[first : first + 8 * workspace.config.num_ranks].view(torch.int64)
+
+    def send(self) -> int:
+        """Leaves a random nonce, plus the peer's rank, with each peer, and returns the nonce."""
+        nonce = secrets.randbits(62)
+        echoes = torch.zeros_like(self.received)
+        backend_for(echoes.device).handshake(self.native, nonce, echoes.data_ptr())
+        for peer, echo in enumerate(echoes.tolist()):
+            if echo != nonce + peer:
+                raise RuntimeError(f"rank {self.rank} cannot read the memory of rank {peer}; {_ONE_NODE}")
+        return nonce
+
+    def verify(self, nonces: list[int]) -> None:
+        """Once every rank has sent its own."""
+        for peer, received in enumerate(self.received.tolist()):
+            if received != nonces[peer] + self.rank:
+                raise RuntimeError(f"what rank {peer} writes for rank {self.rank} does not arrive; {_ONE_NODE}")
+        self.received.zero_()
+        synchronize(self.received.device)
+
+
+def connect(setup: RankSetup, memory: SymmetricMemory) -> MappedTransport:
+    config, group, device, timeout_s, num_sms = setup
+    transport = on_every_rank(group, lambda: MappedTransport(config, setup.rank, memory, timeout_s, num_sms), device)
+    handshake = Handshake(transport.workspace)
+    nonces = gather(group, on_every_rank(group, handshake.send, device), device)
+    on_every_rank(group, lambda: handshake.verify(nonces), device)
+    return transport

@@ -1,0 +1,56 @@
+"""What a buffer asks of its transport, and what a transport asks of the layer that it runs."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from megamoe import _native
+from megamoe._runtime.checks import Inputs, Tokens
+from megamoe.transports.config import BufferConfig
+from megamoe.transports.workspace import InputViews, Workspace
+
+
+class RankSetup(NamedTuple):
+    """The argument of each transport's `connect`, which every rank of the group calls together."""
+
+    config: BufferConfig
+    group: dist.ProcessGroup | None
+    device: torch.device
+    timeout_s: float
+    num_sms: int
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+
+class Experts(Protocol):
+    """One layer's computation, fused or unfused. Its arguments have been checked."""
+
+    def run(
+        self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
+    ) -> None:
+        """Runs the first len(y) tokens on the workspace's ranks. Each slot's result stays there until the next call."""
+
+    def run_shared(self, x: Tokens, num_sms: int) -> torch.Tensor | None:
+        """The shared expert alone, if there is one."""
+
+
+class Transport(Protocol):
+    """One rank's memory, and its way to the other ranks."""
+
+    workspace: Workspace
+    maps_peers: bool  # whether that spans all ranks, so that a dispatch or a combine can run on it alone
+    num_bytes: int
+
+    def input_views(self) -> InputViews: ...
+
+    def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
+        """One call, on the first len(y) tokens."""
+
+    def check(self) -> None:
+        """Raises if an exchange outside the workspace is known to have failed."""
+
+    def close(self) -> None:
+        """Once the device has finished this rank's calls."""
