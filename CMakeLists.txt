@@ -50,8 +50,7 @@ if(MEGAMOE_NVCC)
   list(TRANSFORM architectures REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE portable_targets)
 
   file(GLOB wgmma_sources CONFIGURE_DEPENDS csrc/builds/wgmma*.cu)
-  set(portable_sources csrc/builds/portable.cu csrc/kernels/rows.cu csrc/kernels/exchange.cu
-                       csrc/kernels/messages.cu csrc/kernels/backend.cu)
+  file(GLOB portable_sources CONFIGURE_DEPENDS csrc/builds/portable*.cu csrc/kernels/*.cu)
   set_source_files_properties(${wgmma_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
   add_library(megamoe_kernels STATIC ${wgmma_sources} ${portable_sources})

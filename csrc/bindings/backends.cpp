@@ -15,16 +15,18 @@ void bind_backends(py::module_& m) {
   backends
       .def(
           "pack",
-          [](const Backend& backend, Address codes, Address scales, int num_experts, int first_row, int num_rows,
+          [](const Backend& backend, Address codes, Address scales, Address zero_points, Address factors, int num_experts, int first_row, int num_rows,
              PackedWeights packed) {
             backend.pack({.codes = at<uint8_t>(codes),
                           .scales = at(scales),
+                          .zero_points = at<uint8_t>(zero_points),
+                          .factors = at<float>(factors),
                           .num_experts = num_experts,
                           .first_row = first_row,
                           .num_rows = num_rows,
                           .packed = packed});
           },
-          without_gil, "codes"_a, "scales"_a, "num_experts"_a, "first_row"_a, "num_rows"_a, "packed"_a)
+          without_gil, "codes"_a, "scales"_a, "zero_points"_a, "factors"_a, "num_experts"_a, "first_row"_a, "num_rows"_a, "packed"_a)
       .def(
           "map_experts",
           [](const Backend& backend, Routing logical, int topk, Address table, int num_logical, int num_physical,
@@ -54,10 +56,10 @@ void bind_backends(py::module_& m) {
           "fused",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
              PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline,
-             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared,
+             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared, Address shared_rows, Address shared_gates,
              const IdentitySource& identity_source) {
             const auto [shared_up, shared_down] = shared.value_or(std::pair<PackedWeights, PackedWeights>());
-            const Inputs inputs = Inputs::of(rank, x, routing);
+            const Inputs inputs = Inputs::of(rank, x, routing, has_scales(tokens_for(up.encoding)));
             backend.fused(rank, {.inputs = inputs,
                                  .estimate = TileEstimate::of(rank.shape, inputs.jobs),
                                  .up = up,
@@ -68,28 +70,29 @@ void bind_backends(py::module_& m) {
                                  .timeline = timeline,
                                  .shared_up = shared_up,
                                  .shared_down = shared_down,
+                                 .shared = {at<Bf16>(shared ? y : shared_rows), at<float>(shared_gates)},
                                  .identity_source = identity_source});
           },
           without_gil, "rank"_a, "x"_a, "routing"_a, "up"_a, "down"_a, "activation"_a, "y"_a, "statistics"_a,
-          "timeline"_a, "shared"_a, "identity_source"_a)
+          "timeline"_a, "shared"_a, "shared_rows"_a, "shared_gates"_a, "identity_source"_a)
       .def(
           "dispatch",
-          [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, StagedRows tokens,
+          [](const Backend& backend, const Rank& rank, uint8_t token_type, TokenRows x, Routing routing, StagedRows tokens,
              Address routing_weights, Address homes, Address rows_per_expert, Address statistics,
              const IdentitySource& identity_source) {
             const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
-            backend.dispatch(rank, {.inputs = Inputs::of(rank, x, routing),
+            backend.dispatch(rank, {.tokens = TokenId(token_type), .inputs = Inputs::of(rank, x, routing, has_scales(TokenId(token_type))),
                                     .inbox = inbox,
                                     .rows_per_expert = at<int>(rows_per_expert),
                                     .statistics = at<int>(statistics),
                                     .identity_source = identity_source});
           },
-          without_gil, "rank"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a,
+          without_gil, "rank"_a, "token_type"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a,
           "statistics"_a, "identity_source"_a)
       .def(
           "stage",
-          [](const Backend& backend, TokenRows x, int num_rows, StagedRows out) { backend.stage({x, num_rows, out}); },
-          without_gil, "x"_a, "num_rows"_a, "out"_a)
+          [](const Backend& backend, uint8_t token_type, TokenRows x, int num_rows, StagedRows out) { backend.stage({TokenId(token_type), x, num_rows, out}); },
+          without_gil, "token_type"_a, "x"_a, "num_rows"_a, "out"_a)
       .def(
           "gemm",
           [](const Backend& backend, StagedRows tokens, PackedWeights weights, Grouping grouping, Address out,
@@ -104,28 +107,28 @@ void bind_backends(py::module_& m) {
           without_gil, "tokens"_a, "weights"_a, "grouping"_a, "out"_a, "num_workers"_a, "bias_factors"_a)
       .def(
           "swiglu",
-          [](const Backend& backend, Address gate_up, Address routing_weights, int intermediate, Grouping grouping,
+          [](const Backend& backend, uint8_t token_type, Address gate_up, Address routing_weights, int intermediate, Grouping grouping,
              Activation activation, StagedRows out) {
-            backend.swiglu({.gate_up = at<Bf16>(gate_up),
+            backend.swiglu({.tokens = TokenId(token_type), .gate_up = at<Bf16>(gate_up),
                             .routing_weights = at<float>(routing_weights),
                             .intermediate = intermediate,
                             .grouping = grouping,
                             .activation = activation,
                             .out = out});
           },
-          without_gil, "gate_up"_a, "routing_weights"_a, "intermediate"_a, "grouping"_a, "activation"_a, "out"_a)
+          without_gil, "token_type"_a, "gate_up"_a, "routing_weights"_a, "intermediate"_a, "grouping"_a, "activation"_a, "out"_a)
       .def(
           "combine",
           [](const Backend& backend, const Rank& rank, Address rows, Address homes, Grouping grouping, Routing routing,
-             Address y, Address shared_rows) {
+             Address y, Address shared_rows, Address shared_gates) {
             backend.combine(rank, {.rows = at<Bf16>(rows),
                                    .homes = at<Home>(homes),
                                    .grouping = grouping,
                                    .routing = routing,
                                    .y = at<Bf16>(y),
-                                   .shared_rows = at<Bf16>(shared_rows)});
+                                   .shared = {at<Bf16>(shared_rows), at<float>(shared_gates)}});
           },
-          without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a, "shared_rows"_a);
+          without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a, "shared_rows"_a, "shared_gates"_a);
 
   m.def("cpu_backend", []() -> std::unique_ptr<Backend> { return std::make_unique<cpu::CpuBackend>(); });
 #ifdef MEGAMOE_WITH_CUDA

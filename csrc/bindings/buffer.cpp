@@ -6,7 +6,7 @@ namespace megamoe {
 void bind_buffer(py::module_& m) {
   py::class_<Shape>(m, "Shape")
       .def(py::init([](int ranks, int experts, int max_tokens, int topk, int hidden, int intermediate,
-                       int widest_intermediate) {
+                       int widest_intermediate, int value_bytes) {
              return Shape{.num_ranks = ranks,
                           .num_experts = experts,
                           .local_experts = experts / ranks,
@@ -14,10 +14,10 @@ void bind_buffer(py::module_& m) {
                           .topk = topk,
                           .hidden = hidden,
                           .intermediate = intermediate,
-                          .widest_intermediate = widest_intermediate};
+                          .widest_intermediate = widest_intermediate, .value_bytes = value_bytes};
            }),
            "num_ranks"_a, "num_experts"_a, "max_tokens"_a, "topk"_a, "hidden"_a, "intermediate"_a,
-           "widest_intermediate"_a)
+           "widest_intermediate"_a, "value_bytes"_a)
       .def("max_rows", &Shape::max_rows)
       .def("default_ring_rows", &default_ring_rows);
 
@@ -66,6 +66,7 @@ void bind_buffer(py::module_& m) {
           "pull_from",
           [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },
           "outbox"_a)
+      .def("alone", &Rank::alone, "intermediate"_a)
       .def_readwrite("num_workers", &Rank::num_workers)
       .def_property_readonly("placement_digest", [](const Rank& rank) {
         return Address(&rank.own(rank.layout.control)->placement_digest.value);

@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "backend/interface.h"
+#include "formats/table.h"
 
 namespace megamoe {
 

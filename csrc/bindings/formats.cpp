@@ -1,15 +1,16 @@
 // The tables of token types and encodings, in the Python module.
 #include "bindings/common.h"
-#include "formats/table.h"
 
 namespace megamoe {
 namespace {
 
 struct TokenFacts {
+  int id, value_bytes;
   int (*position)(int k);
 
   int staged_position(int row, int k) const {
-    return swizzled_chunk(row, position(k) / kChunkBytes) + position(k) % kChunkBytes;
+    const int byte = position(k) * value_bytes;
+    return swizzled_chunk(row, byte / kChunkBytes) + byte % kChunkBytes;
   }
 };
 
@@ -30,7 +31,7 @@ EncodingFacts facts_of(Format) {
 }  // namespace
 
 void bind_formats(py::module_& m) {
-  py::class_<TokenFacts>(m, "TokenFacts").def("staged_position", &TokenFacts::staged_position, "row"_a, "k"_a);
+  py::class_<TokenFacts>(m, "TokenFacts").def_readonly("id", &TokenFacts::id).def("staged_position", &TokenFacts::staged_position, "row"_a, "k"_a);
   py::class_<EncodingFacts>(m, "EncodingFacts")
       .def_readonly("id", &EncodingFacts::id)
       .def_readonly("block_bytes", &EncodingFacts::block_bytes)
@@ -38,7 +39,9 @@ void bind_formats(py::module_& m) {
       .def_readonly("max_exponent_offset", &EncodingFacts::max_exponent_offset);
 
   py::dict token_types, encodings;
-  std::apply([&](auto... each) { ((token_types[each.kName] = TokenFacts{each.position}), ...); }, TokenTypes());
+  for_each_token_type([&]<class Tokens>(Tokens) {
+    token_types[Tokens::kName] = TokenFacts{int(Tokens::kId), sizeof(typename Tokens::Code), Tokens::position};
+  });
   std::apply([&](auto... each) { ((encodings[each.kName] = facts_of(each)), ...); }, WeightFormats());
   m.attr("TOKEN_TYPES") = token_types;
   m.attr("ENCODINGS") = encodings;

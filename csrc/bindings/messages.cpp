@@ -22,16 +22,16 @@ void bind_message_types(py::module_& m) {
       .def_property_readonly("fixed_lines", &MessageFormat::fixed_lines);
 
   py::class_<Batch>(m, "Batch")
-      .def(py::init([](const MessageFormat& format, int rank, TokenRows x, Routing routing, Address places,
+      .def(py::init([](const MessageFormat& format, int rank, bool quantizes, TokenRows x, Routing routing, Address places,
                        const IdentitySource& identity_source) {
              return Batch{.format = format,
-                          .rank = rank,
+                          .rank = rank, .quantizes = quantizes,
                           .x = x,
                           .routing = routing,
                           .places = at<SendCounts>(places),
                           .identity_source = identity_source};
            }),
-           "format"_a, "rank"_a, "x"_a, "routing"_a, "places"_a, "identity_source"_a)
+           "format"_a, "rank"_a, "quantizes"_a, "x"_a, "routing"_a, "places"_a, "identity_source"_a)
       .def("fixed",
            [](const Batch& batch) {
              // A larger batch will go in chunks, so these messages only announce it.
@@ -80,14 +80,14 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
       .def(
           "read_lines",
           [](const Backend& backend, const Rank& local, const MessageFormat& format, Address lines, int num_tokens,
-             bool is_fixed) {
+             bool is_fixed, bool is_quantized) {
             backend.read_lines({.format = format,
                                 .in = format.lines(at<std::byte>(lines)),
                                 .num_tokens = num_tokens,
-                                .is_fixed = is_fixed,
+                                .is_fixed = is_fixed, .is_quantized = is_quantized,
                                 .local = local});
           },
-          without_gil, "local"_a, "format"_a, "lines"_a, "num_tokens"_a, "is_fixed"_a)
+          without_gil, "local"_a, "format"_a, "lines"_a, "num_tokens"_a, "is_fixed"_a, "is_quantized"_a)
       .def(
           "reply",
           [](const Backend& backend, const Rank& local, const MessageFormat& format, Address lines, int num_lines,
@@ -102,16 +102,16 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
           without_gil, "local"_a, "format"_a, "lines"_a, "num_lines"_a, "results"_a, "out"_a)
       .def(
           "sum_replies",
-          [](const Backend& backend, const Rank& local, const Payload& payload, Address replies, Address shared_rows,
+          [](const Backend& backend, const Rank& local, const Payload& payload, Address replies, Address shared_rows, Address shared_gates,
              Address y, Address received) {
             backend.sum_replies({.payload = payload,
                                  .replies = at<Bf16>(replies),
-                                 .shared_rows = at<Bf16>(shared_rows),
+                                 .shared = {at<Bf16>(shared_rows), at<float>(shared_gates)},
                                  .y = at<Bf16>(y),
                                  .local = local,
                                  .received = payload.batch.format.lines(at<std::byte>(received))});
           },
-          without_gil, "local"_a, "payload"_a, "replies"_a, "shared_rows"_a, "y"_a, "received"_a)
+          without_gil, "local"_a, "payload"_a, "replies"_a, "shared_rows"_a, "shared_gates"_a, "y"_a, "received"_a)
       .def(
           "count", [](const Backend& backend, Address count) { backend.count({at<uint32_t>(count)}); }, without_gil,
           "count"_a)

@@ -17,6 +17,7 @@ void bind_constants(py::module_& m) {
   m.attr("MAX_TILE_ROWS") = kMaxTileRows;
   m.attr("GROUP_K") = kGroupK;
   m.attr("BLOCK_K") = kBlockK;
+  m.attr("LINE_BYTES") = kLineBytes;
   m.attr("FEATURE_STEP") = kFeatureStep;
   m.attr("BLOCK_ROWS") = kBlockRows;
   m.attr("ROW_ALIGNMENT") = kRowAlignment;

@@ -21,19 +21,19 @@ void bind_operands(py::module_& m) {
            "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
   py::class_<PackedWeights>(m, "PackedWeights")
       .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated, uint8_t encoding,
-                       Address bias, bool bias_is_bf16) {
+                       int num_groups, int record_bytes, Address bias, bool bias_is_bf16) {
              return PackedWeights{.blocks = at<uint8_t>(blocks),
                                   .row_scales = at<float>(row_scales),
                                   .num_rows = num_rows,
                                   .k = k,
                                   .gated = gated,
                                   .encoding = Encoding(encoding),
-                                  .bias = {at(bias), bias_is_bf16}};
+                                  .bias = {at(bias), bias_is_bf16}, .groups = WeightGroups::of(k, num_groups, record_bytes)};
            }),
-           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "encoding"_a, "bias"_a, "bias_is_bf16"_a);
+           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "encoding"_a, "num_groups"_a, "record_bytes"_a, "bias"_a, "bias_is_bf16"_a);
   py::class_<StagedRows>(m, "StagedRows")
       .def(py::init([](Address codes, Address scales, int capacity) {
-             return StagedRows{at<Fp8>(codes), at<float>(scales), capacity};
+             return StagedRows{at<uint8_t>(codes), at<float>(scales), capacity};
            }),
            "codes"_a, "scales"_a, "capacity"_a);
   py::class_<Grouping>(m, "Grouping")
@@ -47,10 +47,13 @@ void bind_operands(py::module_& m) {
   py::enum_<ActivationKind>(m, "ActivationKind")
       .value("SWIGLU", ActivationKind::kSwiglu)
       .value("SWIGLUSTEP", ActivationKind::kSwigluStep)
-      .value("SITU", ActivationKind::kSitu);
+      .value("SITU", ActivationKind::kSitu)
+.value("GEGLU", ActivationKind::kGeglu)
+.value("RELU2", ActivationKind::kRelu2);
   py::class_<Activation>(m, "Activation")
       .def(py::init<float, bool, ActivationKind, float, float>(), "clamp"_a, "fast_math"_a, "kind"_a, "alpha"_a,
-           "beta"_a);
+           "beta"_a)
+      .def_property_readonly("is_gated", &Activation::is_gated);
 }
 
 }  // namespace megamoe

@@ -1,17 +1,15 @@
 // There are few builds, since each is compiled for three architectures.
 #include "arch/portable/main_loop.cuh"
-#include "kernels/fused/kernel.cuh"
-#include "kernels/gemm.cuh"
+#include "builds/table.h"
 
 namespace megamoe::kernels {
 
 const KernelSet& portable_kernels() {
-  using Usual = gemm::Build<portable::MainLoop, kAllFeatures & ~kTimeline>;
-  using General = gemm::Build<portable::MainLoop, kAllFeatures>;
-  static const KernelSet kernels{{fused_kernel<Usual>(), fused_kernel<General>()},
-                                 {gemm_kernel<Usual>()},
-                                 portable::MainLoop::kLeastSharedBytes,
-                                 gemm::kMostSharedBytes};
+  static const KernelSet kernels = [] {
+    KernelSet set{.least_shared_bytes = portable::MainLoop::kLeastSharedBytes, .most_shared_bytes = gemm::kMostSharedBytes};
+    for (AddBuilds* add : {add_portable_fp8, add_portable_any_fp8, add_portable_any_bf16}) add(set);
+    return set;
+  }();
   return kernels;
 }
 

@@ -1,3 +1,6 @@
 #include "builds/wgmma.cuh"
 
-template megamoe::kernels::FusedKernel megamoe::kernels::fused_kernel<megamoe::kernels::BlockFp8Build>();
+void megamoe::kernels::add_wgmma_block_fp8(KernelSet& set) {
+  set.fused.push_back(fused_kernel<WgmmaBuild<kBlockFp8>>());
+  set.gemm.push_back(gemm_kernel<WgmmaBuild<kBlockFp8>>());
+}

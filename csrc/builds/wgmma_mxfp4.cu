@@ -1,3 +1,6 @@
 #include "builds/wgmma.cuh"
 
-template megamoe::kernels::FusedKernel megamoe::kernels::fused_kernel<megamoe::kernels::Mxfp4Build>();
+void megamoe::kernels::add_wgmma_mxfp4(KernelSet& set) {
+  set.fused.push_back(fused_kernel<WgmmaBuild<kMxfp4>>());
+  set.gemm.push_back(gemm_kernel<WgmmaBuild<kMxfp4>>());
+}

@@ -69,7 +69,12 @@ struct WriteLinesCall {
           is_needed ? Choice{batch.expert_on(peer, token, choice), batch.routing.weights[token * topk + choice]}
                     : Choice{-1, 0};
     if (!is_needed) return;
-    const float scale = rows.stage(batch.x, token, out.codes(line));
+    float scale = 1;
+    if (batch.quantizes) {
+      scale = rows.stage(batch.x, token, out.codes(line));
+    } else {
+      rows.copy(static_cast<const Bf16*>(batch.x.values) + size_t(token) * out.hidden, out.hidden, reinterpret_cast<Bf16*>(out.codes(line)));
+    }
     if (team.lane() == 0) *out.line_header(line) = {scale, Home::of(batch.rank, place.results)};
   }
 };
@@ -79,13 +84,13 @@ struct ReadLinesCall {
   MessageFormat format;
   Lines in;
   int num_tokens;
-  bool is_fixed;
+  bool is_fixed, is_quantized;
   Rank local;
 
   MEGAMOE_INLINE int num_jobs() const { return num_tokens; }
 
   template <class Team, class Rows>
-  MEGAMOE_INLINE void run(const Team& team, Rows, int token) const {
+  MEGAMOE_INLINE void run(const Team& team, Rows rows, int token) const {
     const BufferLayout& layout = local.layout;
     const int line = is_fixed ? format.fixed_line(token / format.decode_tokens, token % format.decode_tokens) : token;
     for (int choice = team.lane(); choice < in.topk; choice += Team::kSize) {
@@ -94,6 +99,8 @@ struct ReadLinesCall {
       local.own(layout.topk_weights)[token * in.topk + choice] = weight;
     }
     if (in.num_used(line, in.topk) == 0) return;
+    if (!is_quantized)
+      return rows.copy(reinterpret_cast<const Bf16*>(in.codes(line)), in.hidden, reinterpret_cast<Bf16*>(local.own(layout.x)) + size_t(token) * in.hidden);
 
     const int largest = unpermute(team, in.codes(line), local.own(layout.x) + size_t(token) * in.hidden);
     const float scale = scale_to_stage_again(in.line_header(line)->scale, largest);
@@ -146,11 +153,11 @@ struct ReplyCall {
   }
 };
 
-// Adds up the replies to a payload as a combine does. `y` and `shared_rows`, which may be null, are the whole batch's.
+// Adds up the replies to a payload as a combine does. `y` and `shared` are the whole batch's.
 struct SumRepliesCall {
   Payload payload;
   const Bf16* replies;
-  const Bf16* shared_rows;
+  SharedRows shared;
   Bf16* y;
   Rank local;      // A call that failed there leaves NaN.
   Lines received;  // the fixed messages; null for a chunk, as the host has compared their identities

@@ -18,7 +18,8 @@ struct Header {
 };
 
 // A line is the token's staged codes, as an outbox has them, then a LineHeader and a Choice for each slot.
-// If no choice is used, the rest is never written or read.
+// If no choice is used, the rest is never written or read. It has room for the buffer's widest token type whatever the
+// call's, so that even ranks that are out of step send what their peers expect.
 struct LineHeader {
   float scale;
   Home reply;  // the sender, and the row of its reply that takes the token's first result
@@ -31,14 +32,15 @@ struct Choice {
 
 struct Lines {
   std::byte* first;
-  int hidden, topk;
+  int hidden, topk, value_bytes;
 
+  MEGAMOE_INLINE int code_bytes() const { return padded_k(hidden) * value_bytes; }
   MEGAMOE_INLINE int line_bytes() const {
-    return round_up<int>(padded_k(hidden) + sizeof(LineHeader) + topk * sizeof(Choice), kChunkBytes);
+    return round_up<int>(code_bytes() + sizeof(LineHeader) + topk * sizeof(Choice), kChunkBytes);
   }
-  MEGAMOE_INLINE Fp8* codes(int line) const { return reinterpret_cast<Fp8*>(first) + size_t(line) * line_bytes(); }
+  MEGAMOE_INLINE uint8_t* codes(int line) const { return reinterpret_cast<uint8_t*>(first) + size_t(line) * line_bytes(); }
   MEGAMOE_INLINE LineHeader* line_header(int line) const {
-    return reinterpret_cast<LineHeader*>(codes(line) + padded_k(hidden));
+    return reinterpret_cast<LineHeader*>(codes(line) + code_bytes());
   }
   MEGAMOE_INLINE Choice* choices(int line) const { return reinterpret_cast<Choice*>(line_header(line) + 1); }
 
@@ -55,7 +57,7 @@ struct MessageFormat {
   Shape shape;
   int decode_tokens, chunk_tokens;
 
-  MEGAMOE_INLINE Lines lines(std::byte* first) const { return {first, shape.hidden, shape.topk}; }
+  MEGAMOE_INLINE Lines lines(std::byte* first) const { return {first, shape.hidden, shape.topk, shape.value_bytes}; }
   MEGAMOE_INLINE int max_chunks() const { return ceil_div(shape.max_tokens, chunk_tokens); }
   MEGAMOE_INLINE bool has_chunks() const { return shape.max_tokens > decode_tokens; }
   MEGAMOE_INLINE int header_bytes() const {
@@ -88,6 +90,7 @@ struct Splits {
 struct Batch {
   MessageFormat format;
   int rank;
+  bool quantizes;  // whether the call's token type has scales
   TokenRows x;
   Routing routing;
   SendCounts* places;  // [peer][token]: what that peer gets of the chunk's earlier tokens

@@ -1,13 +1,14 @@
-// The gated activations, each a function of a gate and an up value. docs/arithmetic.md gives their order of operations.
+// The activations, each a function of a gate and an up value. docs/arithmetic.md gives their order of operations.
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "core/portable.h"
 
 namespace megamoe {
 
-enum class ActivationKind : int { kSwiglu, kSwigluStep, kSitu };
+enum class ActivationKind : int { kSwiglu, kSwigluStep, kSitu, kGeglu, kRelu2 };
 
 struct Activation {
   float clamp;  // infinity for none
@@ -18,6 +19,7 @@ struct Activation {
   float inverse_alpha = 1 / (alpha == 0 ? 1 : alpha), inverse_beta = 1 / (beta == 0 ? 1 : beta);
 
   MEGAMOE_INLINE bool is_plain() const { return kind == ActivationKind::kSwiglu && alpha == 1 && beta == 0; }
+  MEGAMOE_INLINE bool is_gated() const { return kind != ActivationKind::kRelu2; }
 };
 
 // A `Math` has these four functions. Plain fminf would turn a NaN into the limit.
@@ -69,6 +71,23 @@ struct Situ {
   }
 };
 
+// GELU's tanh form, as a sigmoid, which keeps the small values of a negative gate accurate.
+template <class Math>
+struct Geglu {
+  MEGAMOE_INLINE float operator()(float gate, float up) const {
+    constexpr float kLinear = 1.5957691216f, kCubic = 0.044715f * kLinear;
+    return gate * Math::sigmoid(gate * fmaf(gate * gate, kCubic, kLinear)) * up;
+  }
+};
+
+// It is given its one value twice.
+struct Relu2 {
+  MEGAMOE_INLINE float operator()(float value, float) const { return value < 0 ? 0 : value * value; }
+};
+
+template <class Function>
+constexpr bool kIsGated = !std::is_same_v<Function, Relu2>;
+
 // Calls run(function).
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
@@ -78,6 +97,8 @@ MEGAMOE_INLINE void with_function(const Activation& a, Run run) {
   if (__builtin_expect(a.is_plain(), true)) return run(PlainSwiglu<Math>{a.clamp});
   if (a.kind == ActivationKind::kSitu) return run(Situ<Math>{a.alpha, a.beta, a.inverse_alpha, a.inverse_beta});
   if (a.kind == ActivationKind::kSwigluStep) return run(SteppedSwiglu<Math>{a.clamp});
+  if (a.kind == ActivationKind::kGeglu) return run(Geglu<Math>());
+  if (a.kind == ActivationKind::kRelu2) return run(Relu2());
   run(ShiftedSwiglu<Math>{a.clamp, a.alpha, a.beta});
 }
 

@@ -45,6 +45,12 @@ struct alignas(32) TileProgress {
   uint32_t counts[int(Progress::kCount)];
 };
 
+// What peers would write, for a call that has one rank and one expert.
+struct SoloFlags {
+  uint64_t route_offsets[2 * (2 + Identity::kWords)];
+  Counter ready, done, aborted_rank;
+};
+
 enum class Space { kSymmetric, kScratch };
 
 template <class T, Space>
@@ -80,27 +86,28 @@ struct BufferLayout {
   Symmetric<uint32_t> done_flags;    // [peer], written by peers
   Symmetric<uint32_t> aborted_rank;  // 1 + a rank that gave up a wait, written by peers
   Symmetric<uint64_t> nonces;        // [peer], written by peers at set-up
+  Symmetric<SoloFlags> solo_flags;   // see Rank::alone()
   Symmetric<float> outbox_scales;    // read by peers
   Symmetric<Route> routes;           // read by peers
-  Symmetric<Fp8> outbox;             // [token][padded H], K permuted, read by peers
+  Symmetric<uint8_t> outbox;         // [token][H], staged, read by peers
   Symmetric<Bf16> results;           // [slot][H], written by peers
   // Filled by the caller of fp8_fp4_mega_moe.
-  Symmetric<Fp8> x;
+  Symmetric<uint8_t> x;
   Symmetric<uint32_t> x_sf;
   Symmetric<int64_t> topk_idx;
   Symmetric<float> topk_weights;
 
-  Scratch<Control> control;
+  Scratch<Control> control, solo_control;
   Scratch<TileProgress> progress;
   // The ring, a row for each row in flight.
   Scratch<float> token_scales;
   Scratch<float> routing_weights;
   Scratch<Home> homes;
   Scratch<float> activation_scales;
-  Scratch<Fp8> tokens;
-  Scratch<Fp8> activations;               // [row][widest padded I], as GEMM 1's epilogue leaves them
+  Scratch<uint8_t> tokens;
+  Scratch<Fp8> activations;               // [row][widest padded I], as GEMM 1 leaves those with scales
   Scratch<uint8_t> activation_exponents;  // [row][widest padded I / 32]
-  Scratch<Fp8> staged_activations;
+  Scratch<uint8_t> staged_activations;
 
   int ring_rows;
   size_t symmetric_bytes;
@@ -126,24 +133,26 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
           .done_flags = symmetric.take<uint32_t>(s.num_ranks),
           .aborted_rank = symmetric.take<uint32_t>(1),
           .nonces = symmetric.take<uint64_t>(s.num_ranks),
+          .solo_flags = symmetric.take<SoloFlags>(1),
           .outbox_scales = symmetric.take<float>(s.max_tokens),
           .routes = symmetric.take<Route>(s.max_slots()),
-          .outbox = symmetric.take<Fp8>(s.max_tokens, hidden),
+          .outbox = symmetric.take<uint8_t>(s.max_tokens, hidden * s.value_bytes),
           .results = symmetric.take<Bf16>(s.max_slots(), s.hidden),
-          .x = symmetric.take<Fp8>(s.max_tokens, s.hidden),
+          .x = symmetric.take<uint8_t>(s.max_tokens, s.hidden * s.value_bytes),
           .x_sf = symmetric.take<uint32_t>(s.max_tokens, k_blocks_in(s.hidden)),
           .topk_idx = symmetric.take<int64_t>(s.max_slots()),
           .topk_weights = symmetric.take<float>(s.max_slots()),
           .control = scratch.take<Control>(1),
+          .solo_control = scratch.take<Control>(1),
           .progress = scratch.take<TileProgress>(s.max_rows_with_shared() / kLeastTileRows + s.local_experts + 1),
           .token_scales = scratch.take<float>(rows),
           .routing_weights = scratch.take<float>(rows),
           .homes = scratch.take<Home>(rows),
           .activation_scales = scratch.take<float>(rows),
-          .tokens = scratch.take<Fp8>(rows, hidden),
+          .tokens = scratch.take<uint8_t>(rows, hidden * s.value_bytes),
           .activations = scratch.take<Fp8>(rows, intermediate),
           .activation_exponents = scratch.take<uint8_t>(rows, intermediate / kGroupK),
-          .staged_activations = scratch.take<Fp8>(rows, intermediate),
+          .staged_activations = scratch.take<uint8_t>(rows, intermediate * s.value_bytes),
           .ring_rows = ring_rows,
           .symmetric_bytes = symmetric.size(),
           .scratch_bytes = scratch.size()};

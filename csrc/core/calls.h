@@ -83,9 +83,17 @@ struct Inputs {
   Routing routing;
   InputJobs jobs;
 
-  static Inputs of(const Rank& rank, const TokenRows& x, const Routing& routing) {
-    return {x, routing, InputJobs::of(rank.shape, routing.num_tokens, rank.num_workers)};
+  static Inputs of(const Rank& rank, const TokenRows& x, const Routing& routing, bool quantizes) {
+    return {x, routing, InputJobs::of(rank.shape, routing.num_tokens, rank.num_workers, quantizes)};
   }
+};
+
+// The shared expert's results, which a token's sum takes last.
+struct SharedRows {
+  const Bf16* rows = nullptr;    // [token][H], or null. They may be the output itself.
+  const float* gates = nullptr;  // [token], or null for ones
+
+  MEGAMOE_INLINE float gate(int token) const { return gates ? gates[token] : 1; }
 };
 
 struct FusedCall {
@@ -97,7 +105,9 @@ struct FusedCall {
   int* statistics;  // may be null
   Timeline timeline;
   PackedWeights shared_up = {}, shared_down = {};  // one expert, or no blocks
+  SharedRows shared = {};  // y if this call runs that expert, or else what an earlier one left
   IdentitySource identity_source = {};
+  TensorMap maps[2][2] = {};  // [is shared][layer]
 
   MEGAMOE_INLINE const PackedWeights& weights(Layer layer, bool is_shared) const {
     if (is_shared) return layer == Layer::kUp ? shared_up : shared_down;
@@ -121,6 +131,7 @@ struct FusedCall {
 };
 
 struct DispatchCall {
+  TokenId tokens;
   Inputs inputs;
   Inbox inbox;
   int* rows_per_expert;
@@ -135,6 +146,7 @@ struct DispatchCall {
 };
 
 struct StageCall {
+  TokenId tokens;
   TokenRows x;
   int num_rows;
   StagedRows out;
@@ -147,15 +159,20 @@ struct GemmCall {
   Bf16* out;
   int num_workers;
   const float* bias_factors = nullptr;  // for each row of `tokens`, padding included; null for ones
+  TensorMap map = {};
 };
 
 struct SwigluCall {
-  const Bf16* gate_up;
+  TokenId tokens;
+  const Bf16* gate_up;  // or the one projection that an ungated activation has
   const float* routing_weights;
   int intermediate;
   Grouping grouping;
   Activation activation;
   StagedRows out;
+
+  MEGAMOE_INLINE int up_at() const { return activation.is_gated() ? intermediate : 0; }
+  MEGAMOE_INLINE const Bf16* gates(int row) const { return gate_up + size_t(row) * (up_at() + intermediate); }
 };
 
 struct CombineCall {
@@ -164,7 +181,7 @@ struct CombineCall {
   Grouping grouping;
   Routing routing;
   Bf16* y;
-  const Bf16* shared_rows = nullptr;  // [token][H], added last
+  SharedRows shared = {};
 };
 
 struct IdMapping {

@@ -9,7 +9,7 @@ using Features = uint32_t;
 
 constexpr Features kAllEncodings = 0xFFFF;  // a bit each
 constexpr Features kBiases = 1 << 16, kSharedExpert = 1 << 17, kTimeline = 1 << 18;
-constexpr Features kAllFeatures = kAllEncodings | kBiases | kSharedExpert | kTimeline;
+constexpr Features kAllOptions = kBiases | kSharedExpert | kTimeline;
 
 MEGAMOE_INLINE constexpr Features feature_of(Encoding encoding) { return 1u << int(encoding); }
 
@@ -18,8 +18,8 @@ inline Features features_of(const PackedWeights& weights) {
 }
 
 inline Features features_of(const FusedCall& call) {
-  const Features shared = kSharedExpert | features_of(call.shared_up) | features_of(call.shared_down);
-  return features_of(call.up) | features_of(call.down) | (call.has_shared() ? shared : 0) |
+  const Features shared = call.has_shared() ? features_of(call.shared_up) | features_of(call.shared_down) : 0;
+  return features_of(call.up) | features_of(call.down) | shared | (call.shared.rows ? kSharedExpert : 0) |
          (call.timeline.marks ? kTimeline : 0);
 }
 

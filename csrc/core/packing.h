@@ -5,9 +5,16 @@
 
 namespace megamoe {
 
+// A row's place in the packed weights, and among the rows that the call brings.
+struct PackedRow {
+  int expert, row, source_row;
+};
+
 struct PackCall {
   const uint8_t* codes;  // [experts][num_rows][...], as the encoding's file describes them
   const void* scales;
+  const uint8_t* zero_points;  // in the scales' shape, or null
+  const float* factors;        // [experts][num_rows], or null
   int num_experts;
   // All of an expert's rows, or its gates or ups alone. The bytes of the other rows are left as they are.
   int first_row, num_rows;
@@ -15,11 +22,9 @@ struct PackCall {
 
   // A unit of work is two rows eight apart. One thread multiplies both, so an encoding may let them share bytes.
   MEGAMOE_INLINE int64_t num_row_pairs() const { return int64_t(num_experts) * packed.num_rows / 2; }
-};
 
-// A row's place in the packed weights, and among the rows that the call brings.
-struct PackedRow {
-  int expert, row, source_row;
+  MEGAMOE_INLINE size_t index_of(PackedRow at) const { return size_t(at.expert) * num_rows + at.source_row; }
+  MEGAMOE_INLINE float factor(PackedRow at) const { return factors ? factors[index_of(at)] : 1; }
 };
 
 }  // namespace megamoe

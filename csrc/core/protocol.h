@@ -158,12 +158,15 @@ class Protocol {
     });
   }
 
-  // Pairs with the pulls, for GEMM 1, or the restaging, for GEMM 2, of the tile's rows.
-  template <class Meanwhile>
-  MEGAMOE_INLINE void await_operand(Layer layer, int tile, int num_rows, Meanwhile meanwhile) const {
+  // Pairs with the pulls, for GEMM 1, or the restaging, for GEMM 2, of the tile's rows. Activations with no scales
+  // are not restaged, so there it pairs with finish_gemm() of the tile's `up_blocks`.
+  template <class Tokens, class Meanwhile>
+  MEGAMOE_INLINE void await_operand(Layer layer, int tile, int num_rows, int up_blocks, Meanwhile meanwhile) const {
+    constexpr Progress kStaged = Tokens::kHasScales ? Progress::kRestaged : Progress::kActivated;
+    constexpr WaitSite kSite = Tokens::kHasScales ? WaitSite::kRowsRestaged : WaitSite::kRowsActivated;
     const bool up = layer == Layer::kUp;
-    await(tile, up ? Progress::kPulled : Progress::kRestaged, num_rows,
-          up ? WaitSite::kRowsPulled : WaitSite::kRowsRestaged, meanwhile);
+    await(tile, up ? Progress::kPulled : kStaged, up || Tokens::kHasScales ? num_rows : up_blocks,
+          up ? WaitSite::kRowsPulled : kSite, meanwhile);
   }
 
   // Pairs with finish_gemm() of the tile's GEMM 1 items.

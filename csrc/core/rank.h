@@ -22,7 +22,7 @@ struct Rank {
   uint64_t timeout_ns;
   Status* status;
   // The outbox. A benchmark points this at a copy in host memory, to stand in for a slow link.
-  BufferLayout::Symmetric<Fp8> pulled;
+  BufferLayout::Symmetric<uint8_t> pulled;
   std::byte* scratch;
   std::byte* symmetric[kMaxRanks];
 
@@ -44,11 +44,13 @@ struct Rank {
     own(layout.routes)[lesser(position, shape.max_slots() - 1)] = route;
   }
 
-  MEGAMOE_INLINE Fp8* outbox_row(int token) const {
-    return own(layout.outbox) + size_t(token) * padded_k(shape.hidden);
+  template <class Tokens>
+  MEGAMOE_INLINE uint8_t* outbox_row(int token) const {
+    return own(layout.outbox) + size_t(token) * staged_bytes<Tokens>(shape.hidden);
   }
-  MEGAMOE_INLINE const Fp8* pulled_row(int peer, int token) const {
-    return on(peer, pulled) + size_t(token) * padded_k(shape.hidden);
+  template <class Tokens>
+  MEGAMOE_INLINE const uint8_t* pulled_row(int peer, int token) const {
+    return on(peer, pulled) + size_t(token) * staged_bytes<Tokens>(shape.hidden);
   }
   // After a failed wait a home may be anything.
   MEGAMOE_INLINE Bf16* result_row(Home home) const {
@@ -68,6 +70,24 @@ struct Rank {
   }
   MEGAMOE_INLINE StagedRows ring_staged_activations(int capacity) const {
     return {own(layout.staged_activations), own(layout.activation_scales), capacity};
+  }
+
+  // For a call of one expert on this rank's own tokens, in which no peer takes part. It has flags and counters of its
+  // own. The rest is free to borrow: between calls, no peer touches it until this rank raises `ready`.
+  Rank alone(int intermediate) const {
+    Rank solo = *this;
+    solo.shape.num_ranks = solo.shape.num_experts = solo.shape.local_experts = solo.shape.topk = 1;
+    solo.shape.intermediate = intermediate;
+    solo.index = 0;
+    solo.symmetric[0] = symmetric[index];
+    solo.pulled = layout.outbox;
+    const size_t flags = layout.solo_flags.offset;
+    solo.layout.route_offsets = {flags + offsetof(SoloFlags, route_offsets)};
+    solo.layout.ready_flags = {flags + offsetof(SoloFlags, ready)};
+    solo.layout.done_flags = {flags + offsetof(SoloFlags, done)};
+    solo.layout.aborted_rank = {flags + offsetof(SoloFlags, aborted_rank)};
+    solo.layout.control = layout.solo_control;
+    return solo;
   }
 };
 

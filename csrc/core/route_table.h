@@ -33,12 +33,13 @@ struct RouteTable {
   }
 
   struct Token {
-    const Fp8* codes;
+    const uint8_t* codes;
     float scale;
   };
 
   // Finds an expert's row number `index`, and copies its home and routing weight into the inbox.
   // Each rank starts with its own tokens, so that the ranks do not all pull from one peer at once.
+  template <class Tokens>
   MEGAMOE_INLINE Token admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
                              bool writes) const {
     int source = rank.index;
@@ -47,7 +48,7 @@ struct RouteTable {
         inbox.routing_weights[inbox_row] = 1;
         inbox.homes[inbox_row] = Home::of(source, index);
       }
-      return {rank.outbox_row(index), rank.own(rank.layout.outbox_scales)[index]};
+      return {rank.outbox_row<Tokens>(index), Tokens::kHasScales ? rank.own(rank.layout.outbox_scales)[index] : 1};
     }
     while (index >= count(source, expert)) {
       index -= count(source, expert);
@@ -61,7 +62,7 @@ struct RouteTable {
       inbox.routing_weights[inbox_row] = route.weight;
       inbox.homes[inbox_row] = Home::of(source, route.slot);
     }
-    return {rank.pulled_row(source, token), rank.on(source, rank.layout.outbox_scales)[token]};
+    return {rank.pulled_row<Tokens>(source, token), Tokens::kHasScales ? rank.on(source, rank.layout.outbox_scales)[token] : 1};
   }
 };
 

@@ -99,11 +99,11 @@ struct InputJobs {
   int tokens_per_job;
   int count;
   int warps_per_token;
-  bool rows_are_long;  // too long for the registers of that many warps
+  bool rows_are_long;  // too long to be quantized in the registers of that many warps
 
   static constexpr int kValuesPerWarp = 1024;
 
-  static InputJobs of(const Shape& shape, int num_tokens, int num_workers) {
+  static InputJobs of(const Shape& shape, int num_tokens, int num_workers, bool quantizes) {
     constexpr int kSlotsPerRouter = 1024, kMostRouters = 12;
     const int routers =
         clamped(ceil_div(num_tokens * shape.topk, kSlotsPerRouter), 1, clamped(num_workers / 2, 1, kMostRouters));
@@ -118,7 +118,7 @@ struct InputJobs {
             .tokens_per_job = tokens_per_job,
             .count = routers + ceil_div(num_tokens, tokens_per_job),
             .warps_per_token = warps,
-            .rows_are_long = warps * kValuesPerWarp < shape.hidden};
+            .rows_are_long = quantizes && warps * kValuesPerWarp < shape.hidden};
   }
 
   struct Tokens {
@@ -167,7 +167,7 @@ struct Schedule {
   int head_rows;  // those that the first wave of items needs, which every idle warp helps to pull
 
   MEGAMOE_INLINE static Schedule of(const Shape& shape, const TileTable& table, int ring_rows, int num_workers,
-                                    int shared_intermediate, Pairing pairing = {}) {
+                                    int up_rows, int shared_up_rows, Pairing pairing = {}) {
     const int num_tiles = table.num_tiles(), ring_tiles = ring_rows / kMaxTileRows;
     const bool wraps = table.num_rows() > ring_rows;
     const int band_tiles = clamped(wraps ? ring_tiles / 6 : num_tiles, 1, kMaxBandTiles);
@@ -176,11 +176,11 @@ struct Schedule {
     s.num_tiles = num_tiles;
     s.num_rows = table.num_rows();
     s.ring_rows = ring_rows;
-    s.up = GemmOrder::of(table, 2 * shape.intermediate / kBlockRows, band_tiles, num_workers, pairing);
+    s.up = GemmOrder::of(table, ceil_div<uint32_t>(up_rows, kBlockRows), band_tiles, num_workers, pairing);
     s.down = GemmOrder::of(table, ceil_div<uint32_t>(shape.hidden, kBlockRows), band_tiles, num_workers, pairing);
     s.num_items = num_tiles * (s.up.items_per_tile + s.down.items_per_tile);
     if (table.first_routed) {
-      s.shared_up = GemmOrder::of(table, 2 * shared_intermediate / kBlockRows, band_tiles, num_workers, pairing);
+      s.shared_up = GemmOrder::of(table, ceil_div<uint32_t>(shared_up_rows, kBlockRows), band_tiles, num_workers, pairing);
       s.num_items += table.num_shared_tiles() * (s.shared_up.items_per_tile - s.up.items_per_tile);
     }
 

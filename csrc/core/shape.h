@@ -13,7 +13,7 @@ constexpr int kSlotBits = 24;  // Keeps the rows of kMaxRanks ranks within an in
 constexpr int kMaxSlots = 1 << kSlotBits;
 
 constexpr int kGroupK = 32;          // values that share a microscaling exponent
-constexpr int kBlockK = 128;         // values of K in one step of a GEMM
+constexpr int kBlockK = 128;         // values of K in a K block of 8-bit tokens
 constexpr int kRowAlignment = 8;     // An expert's rows start at a multiple of this.
 constexpr int kMaxTileRows = 256;    // the widest wgmma
 constexpr int kLeastTileRows = 128;  // No main loop cuts its tiles shorter.
@@ -36,6 +36,7 @@ struct Shape {
   int hidden;
   int intermediate;
   int widest_intermediate = intermediate;  // of a routed or a shared expert
+  int value_bytes = 1;                     // of the widest token type that the buffer has room for
 
   MEGAMOE_INLINE int max_slots() const { return max_tokens * topk; }
 

@@ -1,4 +1,4 @@
-// BF16 and E4M3 in software, rounding as the GPU's instructions do: to nearest, ties to even.
+// E4M3 in software, rounding as the GPU's instruction does: to nearest, ties to even.
 #pragma once
 
 #include <cmath>
@@ -6,12 +6,6 @@
 #include "formats/fp8_tokens.h"
 
 namespace megamoe::cpu {
-
-inline Bf16 to_bf16(float value) {
-  if (std::isnan(value)) return kBf16Nan;
-  const auto bits = bits_as<uint32_t>(value);
-  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
 
 // Saturates at 448.
 inline Fp8 to_fp8(float value) {

@@ -8,24 +8,25 @@ namespace {
 
 constexpr int kMovers = 2;
 
+template <class Tokens>
 class FusedWorker : Worker {
  public:
   FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank, CallKind::kFused), call_(call) {}
 
   void run(int worker, std::span<SpareThread> movers) {
     if (worker == 0) protocol.send_identity(SoloTeam(), call_.identity_source);
-    publish_inputs(call_.inputs);
+    publish_inputs<Tokens>(call_.inputs);
     receive_routing(call_.shared_rows());
     schedule_ =
-        Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.shared_down.k);
+        Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.up.num_rows, call_.shared_up.num_rows);
     if (worker == 0) protocol.finish_check(schedule_);
     const int head_rows = schedule_.head_rows;
     const auto play = [&](int role) {
-      if (role == 1) return pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows);
+      if (role == 1 || (role == 2 && !Tokens::kHasScales)) return pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows);
       if (role == 2) return restage_activations();
       pull_rows(Queue::kHeadPulls, 0, head_rows);
       run_gemms();
-      sum(call_.inputs.routing, call_.has_shared() ? call_.y : nullptr, call_.y, worker);
+      sum(call_.inputs.routing, call_.shared, call_.y, worker);
     };
     run_on(movers, failing_rank_on_error(rank, play));
     if (protocol.leave(SoloTeam(), schedule_.num_tiles) && protocol.has_failed()) call_.mark_failed(SoloTeam());
@@ -54,7 +55,7 @@ class FusedWorker : Worker {
   void pull_rows(Queue queue, int first_row, int end_row) {
     for_each_row_job(queue, first_row, end_row, Progress::kPulled, [&](const RowJob& job) {
       protocol.await_ring_row(schedule_, tables().tiles(), job.first_row);
-      pull(job, inbox(), schedule_.ring_row(job));
+      pull<Tokens>(job, inbox(), schedule_.ring_row(job));
     });
   }
 
@@ -73,7 +74,8 @@ class FusedWorker : Worker {
       if (ticket == 0 && call_.statistics) tables().tiles().add_counts_to(SoloTeam(), call_.statistics);
       if (schedule_.num_items == 0) return;
       const auto [layer, item] = schedule_.item(tables().tiles(), ticket);
-      protocol.await_operand(layer, item.tile.index, item.tile.num_rows, [] {});
+      const int up_blocks = schedule_.up_of(is_shared(item.tile)).row_blocks;
+      protocol.await_operand<Tokens>(layer, item.tile.index, item.tile.num_rows, up_blocks, [] {});
       if (layer == Layer::kUp) {
         multiply_up(item);
       } else {
@@ -87,12 +89,20 @@ class FusedWorker : Worker {
     const int first_row = schedule_.ring_row(item.tile);
     multiply(weights(Layer::kUp, item.tile), inbox().tokens, nullptr, first_row, expert_in_weights(item.tile), item,
              [&](int token, int weight_row, const Bf16* outputs) {
-               const Group group =
-                   activate(outputs, outputs + kGroupK, inbox().routing_weights[first_row + token], call_.activation);
-               const size_t at = rank.activation_group(first_row + token, weight_row / kSlabRows);
-               memcpy(rank.own(rank.layout.activations) + at * kGroupK, group.codes, kGroupK);
-               rank.own(rank.layout.activation_exponents)[at] = scale_to_exponent(group.scale);
+               const bool is_gated = call_.activation.is_gated();
+               const int row = first_row + token, num_groups = is_gated ? 1 : 2;
+               for (int i = 0; i < num_groups; ++i, outputs += kGroupK)
+                 store(activate(outputs, outputs + is_gated * kGroupK, inbox().routing_weights[row], call_.activation), row,
+                       weight_row / kSlabRows * num_groups + i);
              });
+  }
+
+  void store(const GroupValues& activations, int row, int group) {
+    if (!Tokens::kHasScales) return store_group(activations, staged_activations(), row, group);
+    const Group quantized = quantize(activations);
+    const size_t at = rank.activation_group(row, group);
+    memcpy(rank.own(rank.layout.activations) + at * kGroupK, quantized.codes, kGroupK);
+    rank.own(rank.layout.activation_exponents)[at] = scale_to_exponent(quantized.scale);
   }
 
   void multiply_down(const GemmItem& item) {
@@ -113,7 +123,9 @@ class FusedWorker : Worker {
 
 void CpuBackend::fused(const Rank& rank, const FusedCall& call) const {
   std::vector<SpareThread> movers(kMovers * rank.num_workers);
-  run_workers(rank, [&](int worker) { FusedWorker(rank, call).run(worker, {&movers[kMovers * worker], kMovers}); });
+  with_tokens(tokens_for(call.up.encoding), [&]<class Tokens>(Tokens) {
+    run_workers(rank, [&](int worker) { FusedWorker<Tokens>(rank, call).run(worker, {&movers[kMovers * worker], kMovers}); });
+  });
 }
 
 }  // namespace megamoe::cpu

@@ -33,7 +33,7 @@ void CpuBackend::sum_replies(const SumRepliesCall& call) const {
   const Shape& shape = payload.batch.format.shape;
   const bool is_healthy = call.is_healthy<HostMemory>(SoloTeam());
   for (int token = payload.first_token; token < payload.first_token + payload.num_tokens; ++token)
-    sum_token(shape, token, is_healthy, call.shared_rows, call.y, [&](int choice) {
+    sum_token(shape, token, is_healthy, call.shared, call.y, [&](int choice) {
       const int row = payload.result_row(token, choice);
       return row < 0 ? nullptr : call.replies + size_t(row) * shape.hidden;
     });

@@ -14,7 +14,7 @@ namespace megamoe::cpu {
 // The decoders keep K in the tokens' order.
 template <class Tokens>
 void decode_token(const StagedRows& tokens, int row, int k_blocks, float* values) {
-  for (int chunk = 0; chunk < k_blocks * int(Tokens::kKBlockBytes) / kChunkBytes; ++chunk) {
+  for (int chunk = 0; chunk < k_blocks * kChunksPerBlock; ++chunk) {
     typename Tokens::Code codes[kChunkBytes / sizeof(typename Tokens::Code)];
     memcpy(codes, tokens.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), kChunkBytes);
     values = std::ranges::transform(codes, values, Tokens::decode).out;
@@ -34,26 +34,24 @@ inline float dot(const float* a, const float* b, int k) {
 // 64 rows of an expert, over all of K.
 template <class Format>
 class DecodedSlab {
+  static constexpr int kValues = kValuesPerLine<typename Format::Tokens>;
+
  public:
   DecodedSlab(const PackedWeights& weights, int expert, int first_row)
-      : k_blocks_(weights.k_blocks()),
-        values_(size_t(kSlabRows) * k_blocks_ * kBlockK),
+      : k_blocks_(lines_in<typename Format::Tokens>(weights.k)),
+        values_(size_t(kSlabRows) * k_blocks_ * kValues),
         scales_(kSlabRows * k_blocks_) {
-    typename Format::Tokens::Code codes[kBlockK];
-    for (int r = 0; r < kSlabRows; ++r)
-      for (int b = 0; b < k_blocks_; ++b) {
-        const uint8_t* block = weights.block<Format>(expert, first_row / kBlockRows, b);
-        scales_[r * k_blocks_ + b] = Format::decode(block, first_row % kBlockRows + r, codes);
-        std::ranges::transform(codes, &values_[(r * k_blocks_ + b) * kBlockK], Format::Tokens::decode);
-      }
+    for (int r = 0, at = 0; r < kSlabRows; ++r)
+      for (int b = 0; b < k_blocks_; ++b, ++at)
+        scales_[at] = Format::decode({weights, expert, first_row + r, b}, &values_[at * kValues]);
   }
 
   float times(int r, const float* token) const {
-    const float* row = &values_[r * k_blocks_ * kBlockK];
-    if (!Format::kScalesEachKBlock) return dot(row, token, k_blocks_ * kBlockK);
+    const float* row = &values_[r * k_blocks_ * kValues];
+    if (Format::kScaling != Scaling::kEachBlock) return dot(row, token, k_blocks_ * kValues);
     float sum = 0;
     for (int b = 0; b < k_blocks_; ++b)
-      sum = add_k_block(sum, dot(row + b * kBlockK, token + b * kBlockK, kBlockK), scales_[r * k_blocks_ + b]);
+      sum = add_k_block(sum, dot(row + b * kValues, token + b * kValues, kValues), scales_[r * k_blocks_ + b]);
     return sum;
   }
 
@@ -65,18 +63,19 @@ class DecodedSlab {
 template <class Format, class Epilogue>
 void multiply_in(const PackedWeights& weights, const StagedRows& tokens, const float* bias_factors, int first_row,
                  int expert, const GemmItem& item, Epilogue epilogue) {
-  const int k = padded_k(weights.k), first = item.first_block * kBlockRows;
+  using Tokens = typename Format::Tokens;
+  const int k_blocks = lines_in<Tokens>(weights.k), first = item.first_block * kBlockRows;
   const int end = lesser(first + item.num_blocks * kBlockRows, weights.num_rows);
-  std::vector<float> token(k);
+  std::vector<float> token(k_blocks * kValuesPerLine<Tokens>);
   for (int slab_row = first; slab_row < end; slab_row += kSlabRows) {
     const DecodedSlab<Format> slab(weights, expert, slab_row);
     for (int t = 0; t < item.tile.num_rows; ++t) {
-      decode_token<typename Format::Tokens>(tokens, first_row + t, weights.k_blocks(), token.data());
+      decode_token<Tokens>(tokens, first_row + t, k_blocks, token.data());
       Bf16 outputs[kSlabRows];
       const float factor = weights.bias.values && bias_factors ? bias_factors[first_row + t] : 1;
       for (int r = 0; r < kSlabRows; ++r) {
-        const float output = apply_scales(slab.times(r, token.data()), *weights.row_scale(expert, slab_row + r),
-                                          tokens.scales[first_row + t]);
+        const float row_scale = Format::kSource == BlockSource::kInPlace ? 1 : *weights.row_scale(expert, slab_row + r);
+        const float output = apply_scales(slab.times(r, token.data()), row_scale, Tokens::kHasScales ? tokens.scales[first_row + t] : 1);
         const float bias = weights.bias.at(size_t(expert) * weights.num_rows + weights.original_row(slab_row + r));
         outputs[r] = to_bf16(add_bias(output, bias, factor));
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "core/calls.h"
@@ -26,12 +27,27 @@ Group quantize(ValueAt value_at) {
   return group;
 }
 
-inline Group activate(const Bf16* gate, const Bf16* up, float routing_weight, Activation activation) {
-  Group group;
+using GroupValues = std::array<float, kGroupK>;
+
+inline GroupValues activate(const Bf16* gate, const Bf16* up, float routing_weight, Activation activation) {
+  GroupValues values;
   with_function<ExactMath>(activation, [&](auto function) {
-    group = quantize([&](int i) { return function(bf16_to_float(gate[i]), bf16_to_float(up[i])) * routing_weight; });
+    for (int i = 0; i < kGroupK; ++i) values[i] = function(bf16_to_float(gate[i]), bf16_to_float(up[i])) * routing_weight;
   });
-  return group;
+  return values;
+}
+
+inline Group quantize(const GroupValues& values) {
+  return quantize([&](int i) { return values[i]; });
+}
+
+// Rounds one group of a row to BF16.
+inline void store_group(const GroupValues& values, const StagedRows& rows, int row, int group) {
+  Bf16 rounded[kGroupK];
+  std::ranges::transform(values, rounded, to_bf16);
+  constexpr int kChunks = sizeof(rounded) / kChunkBytes;
+  for (int i = 0, chunk = group * kChunks; i < kChunks; ++i, ++chunk)
+    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), rounded + i * kGroupK / kChunks, kChunkBytes);
 }
 
 // Its first k values.
@@ -67,27 +83,36 @@ inline float restage(const GroupedRow& row, Fp8* permuted) {
   return scale.value();
 }
 
-inline void store_staged(const Fp8* permuted, int k, const StagedRows& rows, int row) {
-  for (int chunk = 0; chunk < padded_k(k) / kChunkBytes; ++chunk)
-    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), permuted + chunk * kChunkBytes,
-           kChunkBytes);
+// Writes a token as an outbox has it, and returns its scale.
+template <class Tokens>
+float stage_as(const TokenRows& rows, int index, uint8_t* to) {
+  if constexpr (Tokens::kHasScales) return restage(read_row(rows, index, rows.k), to);
+  memcpy(to, static_cast<const std::byte*>(rows.values) + size_t(index) * rows.row_bytes(), rows.row_bytes());
+  return 1;
+}
+
+template <class Tokens>
+void store_staged(const uint8_t* codes, float scale, int k, const StagedRows& rows, int row) {
+  for (int chunk = 0; chunk < lines_in<Tokens>(k) * kChunksPerBlock; ++chunk)
+    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), codes + chunk * kChunkBytes, kChunkBytes);
+  if (Tokens::kHasScales) rows.scales[row] = scale;
 }
 
 inline void stage(const GroupedRow& groups, const StagedRows& rows, int row) {
   std::vector<Fp8> permuted(padded_k(groups.size() * kGroupK));
-  rows.scales[row] = restage(groups, permuted.data());
-  store_staged(permuted.data(), permuted.size(), rows, row);
+  const float scale = restage(groups, permuted.data());
+  store_staged<Fp8Tokens>(permuted.data(), scale, permuted.size(), rows, row);
 }
 
 // Adds result_of(choice), which is null for an unused slot, and then the shared expert's row, if there are any.
 template <class ResultOf>
-void sum_token(const Shape& shape, int token, bool is_healthy, const Bf16* shared_rows, Bf16* y, ResultOf result_of) {
+void sum_token(const Shape& shape, int token, bool is_healthy, SharedRows shared, Bf16* y, ResultOf result_of) {
   std::vector<float> sums(shape.hidden, is_healthy ? 0 : NAN);
-  auto add = [&](const Bf16* row) {
-    for (int h = 0; row && is_healthy && h < shape.hidden; ++h) sums[h] += bf16_to_float(row[h]);
+  auto add = [&](const Bf16* row, float gate) {
+    for (int h = 0; row && is_healthy && h < shape.hidden; ++h) sums[h] = add_result(sums[h], bf16_to_float(row[h]), gate);
   };
-  for (int choice = 0; choice < shape.topk; ++choice) add(result_of(choice));
-  if (shared_rows) add(shared_rows + size_t(token) * shape.hidden);
+  for (int choice = 0; choice < shape.topk; ++choice) add(result_of(choice), 1);
+  if (shared.rows) add(shared.rows + size_t(token) * shape.hidden, shared.gate(token));
   std::ranges::transform(sums, y + size_t(token) * shape.hidden, to_bf16);
 }
 

@@ -42,26 +42,37 @@ void CpuBackend::handshake(const Rank& rank, const HandshakeCall& call) const {
     call.echoes[peer] = megamoe::handshake<HostMemory>(rank, peer, call.nonce);
 }
 
-void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
+template <class Tokens>
+static void dispatch_as(const Rank& rank, const DispatchCall& call) {
   run_workers(rank, [&](int index) {
     Worker worker(rank, CallKind::kDispatch);
     if (index == 0) worker.protocol.send_identity(SoloTeam(), call.identity_source);
-    worker.publish_inputs(call.inputs);
+    worker.publish_inputs<Tokens>(call.inputs);
     worker.receive_routing();
     const TileTable table = worker.tables().tiles();
     auto report_counts = [&] {
       std::copy_n(table.counts(), table.num_experts, call.rows_per_expert);
       if (call.statistics) table.add_counts_to(SoloTeam(), call.statistics);
     };
-    transfer_rows(worker, report_counts, [&](const RowJob& job) { worker.pull(job, call.inbox, job.first_row); });
+    transfer_rows(worker, report_counts, [&](const RowJob& job) { worker.pull<Tokens>(job, call.inbox, job.first_row); });
     worker.protocol.await_peers_done(SoloTeam());
     if (worker.protocol.leave(SoloTeam(), 0) && worker.protocol.has_failed())
       call.mark_failed(SoloTeam(), table.num_experts);
   });
 }
 
+void CpuBackend::dispatch(const Rank& rank, const DispatchCall& call) const {
+  with_tokens(call.tokens, [&]<class Tokens>(Tokens) { dispatch_as<Tokens>(rank, call); });
+}
+
 void CpuBackend::stage(const StageCall& call) const {
-  for (int row = 0; row < call.num_rows; ++row) cpu::stage(read_row(call.x, row, call.x.k), call.out, row);
+  with_tokens(call.tokens, [&]<class Tokens>(Tokens) {
+    std::vector<uint8_t> codes(staged_bytes<Tokens>(call.x.k));
+    for (int row = 0; row < call.num_rows; ++row) {
+      const float scale = stage_as<Tokens>(call.x, row, codes.data());
+      store_staged<Tokens>(codes.data(), scale, call.x.k, call.out, row);
+    }
+  });
 }
 
 void CpuBackend::gemm(const GemmCall& call) const {
@@ -83,14 +94,19 @@ void CpuBackend::gemm(const GemmCall& call) const {
 }
 
 void CpuBackend::swiglu(const SwigluCall& call) const {
+  const bool quantizes = has_scales(call.tokens);
   GroupedRow groups(call.intermediate / kGroupK);
   for (int row = 0, end = call.grouping.padded_rows(SoloTeam()); row < end; ++row) {
-    const Bf16* gate = call.gate_up + size_t(row) * 2 * call.intermediate;
-    for (Group& group : groups) {
-      group = activate(gate, gate + call.intermediate, call.routing_weights[row], call.activation);
-      gate += kGroupK;
+    for (int group = 0; group < int(groups.size()); ++group) {
+      const Bf16* gate = call.gates(row) + group * kGroupK;
+      const GroupValues values = activate(gate, gate + call.up_at(), call.routing_weights[row], call.activation);
+      if (quantizes) {
+        groups[group] = quantize(values);
+      } else {
+        store_group(values, call.out, row, group);
+      }
     }
-    cpu::stage(groups, call.out, row);
+    if (quantizes) cpu::stage(groups, call.out, row);
   }
 }
 
@@ -110,7 +126,7 @@ void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
         if (rank.exists(call.homes[row]))
           std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.result_row(call.homes[row]));
     });
-    worker.sum(call.routing, call.shared_rows, call.y, index);
+    worker.sum(call.routing, call.shared, call.y, index);
     worker.protocol.leave(SoloTeam(), 0);
   });
 }

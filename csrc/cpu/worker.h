@@ -46,6 +46,7 @@ class Worker {
     for (uint32_t ticket; (ticket = protocol.draw(queue)) < num_jobs;) run(int(ticket));
   }
 
+  template <class Tokens>
   void publish_inputs(const Inputs& inputs) {
     const InputJobs& jobs = inputs.jobs;
     drain(Queue::kInputs, jobs.count, [&](int job) {
@@ -55,7 +56,7 @@ class Worker {
       } else {
         for (int token = begin; token < end; ++token)
           rank.own(rank.layout.outbox_scales)[token] =
-              restage(read_row(inputs.x, token, inputs.x.k), rank.outbox_row(token));
+              stage_as<Tokens>(inputs.x, token, rank.outbox_row<Tokens>(token));
       }
       protocol.finish_inputs(1, jobs.count);
     });
@@ -67,23 +68,23 @@ class Worker {
     tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles(), kMaxTileRows, shared_rows);
   }
 
+  template <class Tokens>
   void pull(const RowJob& job, const Inbox& inbox, int inbox_row) {
     const bool is_shared = tables().tiles().is_shared(job.tile.expert);
     if (!protocol.await_peers_ready(SoloTeam(), is_shared)) return;
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
-      const auto [codes, scale] = tables().routes().admit(rank, expert, first + i, inbox, inbox_row + i, true);
-      store_staged(codes, rank.shape.hidden, inbox.tokens, inbox_row + i);
-      inbox.tokens.scales[inbox_row + i] = scale;
+      const auto [codes, scale] = tables().routes().template admit<Tokens>(rank, expert, first + i, inbox, inbox_row + i, true);
+      store_staged<Tokens>(codes, scale, rank.shape.hidden, inbox.tokens, inbox_row + i);
     }
   }
 
-  // A failed call leaves NaN. `shared_rows` may be null, or y.
-  void sum(const Routing& routing, const Bf16* shared_rows, Bf16* y, int worker) const {
+  // A failed call leaves NaN.
+  void sum(const Routing& routing, SharedRows shared, Bf16* y, int worker) const {
     const Shape& shape = rank.shape;
     const bool complete = protocol.await_peers_done(SoloTeam());
     for (int token = worker; token < routing.num_tokens; token += rank.num_workers)
-      sum_token(shape, token, complete, shared_rows, y, [&](int choice) {
+      sum_token(shape, token, complete, shared, y, [&](int choice) {
         const int slot = token * shape.topk + choice;
         return is_used(routing.id(slot), shape) ? rank.result_row(Home::of(rank.index, slot)) : nullptr;
       });

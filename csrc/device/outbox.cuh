@@ -68,7 +68,7 @@ MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, InputJobs:
     for (int i = 0; i < kPieces; ++i) largest = fmaxf(largest, largest_magnitude(pieces[i] = rows.decode(raw[i])));
     const auto scale = Fp8Scale::covering(lanes.largest(largest));
     auto to =
-        RowTarget::contiguous(rank.outbox_row(token)).cursor(lanes.line(), permuted_chunk(lanes.chunk()), lanes.lines);
+        RowTarget::contiguous(rank.outbox_row<Fp8Tokens>(token)).cursor(lanes.line(), permuted_chunk(lanes.chunk()), lanes.lines);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       rescale(pieces[i], scale);
@@ -85,8 +85,27 @@ MEGAMOE_DEVICE void fill_outbox_with_long_rows(const Rank& rank, const TokenRows
 #pragma unroll 1
   for (int token = tokens.begin + warp_index(); token < tokens.end; token += kWarps) {
     if (WholeWarp::leads_row() && token + kWarps < tokens.end) prefetch_tokens(x, token + kWarps, 1);
-    const float scale = stage_token<4>(x, token, WholeWarp(), RowTarget::contiguous(rank.outbox_row(token)));
+    const float scale = stage_token<4>(x, token, WholeWarp(), RowTarget::contiguous(rank.outbox_row<Fp8Tokens>(token)));
     if (WholeWarp::leads_row()) rank.own(rank.layout.outbox_scales)[token] = scale;
+  }
+}
+
+// For a token type with no scales, whose rows lie end to end in the outbox as they do in x.
+template <class Tokens, int kWarps>
+MEGAMOE_DEVICE void copy_to_outbox(const Rank& rank, const TokenRows& x, InputJobs::Tokens tokens) {
+  constexpr int kBatch = 8, kThreads = ThreadGroup<kWarps>::kThreads;
+  const int row_chunks = lines_in<Tokens>(x.k) * kChunksPerBlock;
+  const uint4* from = static_cast<const uint4*>(x.values) + size_t(tokens.begin) * row_chunks + threadIdx.x;
+  uint4* to = reinterpret_cast<uint4*>(rank.outbox_row<Tokens>(tokens.begin)) + threadIdx.x;
+#pragma unroll 1
+  for (int64_t left = int64_t(tokens.end - tokens.begin) * row_chunks; left > 0; left -= kBatch * kThreads) {
+    const int own = lesser<int64_t>(left, kBatch * kThreads) - threadIdx.x;
+    uint4 chunks[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, from += kThreads)
+      if (i * kThreads < own) chunks[i] = __ldcg(from);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, to += kThreads) ptx::store_global_if(i * kThreads < own, to, chunks[i]);
   }
 }
 

@@ -17,9 +17,19 @@ struct Piece {
   float scale;
 };
 
+struct FloatPiece {
+  float values[kPieceValues];
+
+  MEGAMOE_DEVICE float operator[](int i) const { return values[i]; }
+};
+
 struct Bf16Piece {
   uint4 halves[2];
 
+  MEGAMOE_DEVICE static Bf16Piece of(const FloatPiece& values) {
+    const auto pair = [&](int i) { return ptx::to_bf16_pair(values[2 * i], values[2 * i + 1]); };
+    return {{{pair(0), pair(1), pair(2), pair(3)}, {pair(4), pair(5), pair(6), pair(7)}}};
+  }
   MEGAMOE_DEVICE static Bf16Piece load(const Bf16* values) {
     const auto* vectors = reinterpret_cast<const uint4*>(values);
     return {{vectors[0], vectors[1]}};
@@ -66,11 +76,11 @@ MEGAMOE_DEVICE void with_activation(const Activation& activation, Run run) {
 }
 
 template <class Function>
-MEGAMOE_DEVICE Piece activate(Function function, const Bf16Piece& gate, const Bf16Piece& up, float routing_weight) {
-  float values[kPieceValues];
+MEGAMOE_DEVICE FloatPiece activate(Function function, const Bf16Piece& gate, const Bf16Piece& up, float routing_weight) {
+  FloatPiece piece;
 #pragma unroll
-  for (int i = 0; i < kPieceValues; ++i) values[i] = function(gate[i], up[i]) * routing_weight;
-  return quantize(values);
+  for (int i = 0; i < kPieceValues; ++i) piece.values[i] = function(gate[i], up[i]) * routing_weight;
+  return piece;
 }
 
 }  // namespace megamoe

@@ -83,7 +83,7 @@ struct GatedSource {
     return {gate.from(piece), up.from(piece), routing_weight, function};
   }
   MEGAMOE_DEVICE Raw load(int k_blocks) const { return {gate.load(k_blocks), up.load(k_blocks), routing_weight}; }
-  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return activate(function, raw.gate, raw.up, raw.routing_weight); }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return quantize(activate(function, raw.gate, raw.up, raw.routing_weight)); }
 };
 
 // The lines in which a row of k values has this piece. The second half of the last one may be padding.
@@ -173,18 +173,18 @@ MEGAMOE_DEVICE int permuted_chunk(int piece) { return piece % 2 * 4 + piece / 2;
 
 // Where a row's lines of 128 bytes go.
 struct RowTarget {
-  Fp8* first_line;
+  uint8_t* first_line;
   size_t pitch;
   int swizzle;  // the row's number, if it is swizzled
 
   MEGAMOE_DEVICE static RowTarget staged(const StagedRows& rows, int row) {
     return {rows.line(0, row), size_t(rows.line(1, 0) - rows.line(0, 0)), row};
   }
-  MEGAMOE_DEVICE static RowTarget contiguous(void* row) { return {static_cast<Fp8*>(row), kBlockK, 0}; }
+  MEGAMOE_DEVICE static RowTarget contiguous(void* row) { return {static_cast<uint8_t*>(row), kLineBytes, 0}; }
 
   // One lane's place in every `lines`-th line.
   struct Cursor {
-    Fp8* at;
+    uint8_t* at;
     size_t stride;
 
     MEGAMOE_DEVICE void put(uint4 bytes, bool wanted) {

@@ -14,12 +14,12 @@ constexpr int kChunkValues = kChunkBytes / sizeof(Bf16);
 struct ChunkSum {
   float2 pairs[4] = {};
 
-  MEGAMOE_DEVICE void add(uint4 chunk) {
+  MEGAMOE_DEVICE void add(uint4 chunk, float gate = 1) {
     const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 pair = ptx::from_bf16_pair(words[i]);
-      pairs[i] = {pairs[i].x + pair.x, pairs[i].y + pair.y};
+      pairs[i] = {add_result(pairs[i].x, pair.x, gate), add_result(pairs[i].y, pair.y, gate)};
     }
   }
   MEGAMOE_DEVICE uint4 rounded(bool is_healthy) const {
@@ -28,12 +28,12 @@ struct ChunkSum {
   }
 };
 
-// Waits for every rank's results, then sums in slot order, and adds `shared_rows`, which may be null or y.
+// Waits for every rank's results, then sums in slot order, and adds any shared rows.
 // A failed call leaves NaN.
 // Nothing waits for a sum, so a fixed share for each warp is safe even when blocks start late.
 template <int kChunks, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing,
-                                const Bf16* shared_rows, Bf16* y, int warp, int num_warps, Recorder record = {}) {
+                                SharedRows shared_rows, Bf16* y, int warp, int num_warps, Recorder record = {}) {
   constexpr int kSlotBatch = 8;
   const Shape& shape = rank.shape;
   const int lane = WarpTeam().lane(), row_chunks = shape.hidden / kChunkValues;
@@ -58,11 +58,12 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 
     ChunkSum sums[kChunks];
     uint4 shared[kChunks] = {};
+    const float gate = pass > 0 ? shared_rows.gate(token) : 1;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
-      if (shared_rows && in_row(c))
+      if (shared_rows.rows && in_row(c))
         shared[c] = ptx::load_global(
-            reinterpret_cast<const uint4*>(shared_rows + size_t(token) * shape.hidden) + first_chunk + c * kWarpThreads,
+            reinterpret_cast<const uint4*>(shared_rows.rows + size_t(token) * shape.hidden) + first_chunk + c * kWarpThreads,
             policy);
 #pragma unroll 1
     for (int first = 0; first < shape.topk; first += kSlotBatch) {
@@ -80,7 +81,7 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
     }
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
-      if (shared_rows) sums[c].add(shared[c]);
+      if (shared_rows.rows) sums[c].add(shared[c], gate);
 
     auto* out = reinterpret_cast<uint4*>(y + size_t(token) * shape.hidden) + first_chunk;
 #pragma unroll

@@ -21,6 +21,14 @@ MEGAMOE_DEVICE void copy_row(const void* from, int num_lines, Lanes lanes, const
   }
 }
 
+// Stages row `index` of `rows` with a whole warp, and returns its scale.
+template <class Tokens>
+MEGAMOE_DEVICE float stage_as(const TokenRows& rows, int index, const RowTarget& target) {
+  if constexpr (Tokens::kHasScales) return stage_token<8>(rows, index, WholeWarp(), target);
+  copy_row<8>(Bf16Source::of(rows, index).values, lines_in<Tokens>(rows.k), WholeWarp(), target);
+  return 1;
+}
+
 // Up to a warp's worth of a job's rows.
 struct RowTurn {
   int expert;
@@ -40,16 +48,16 @@ struct RowTurn {
 };
 
 // Pulls rows from their home ranks into the inbox.
-template <int kBatch, class Lanes>
+template <class Tokens, int kBatch, class Lanes>
 MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes,
                               const Inbox& inbox) {
   if (lanes.row() < turn.num_rows) {
     const int row = turn.row + lanes.row();
     const auto [codes, scale] =
-        routes.admit(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
-    copy_row<kBatch>(codes, k_blocks_in(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
+        routes.admit<Tokens>(rank, turn.expert, turn.index + lanes.row(), inbox, row, lanes.leads_row());
+    copy_row<kBatch>(codes, lines_in<Tokens>(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
     // Stored last, so that its load travels with the row's.
-    if (lanes.leads_row()) inbox.tokens.scales[row] = scale;
+    if (Tokens::kHasScales && lanes.leads_row()) inbox.tokens.scales[row] = scale;
   }
 }
 

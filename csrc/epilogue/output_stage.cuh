@@ -10,7 +10,7 @@ namespace megamoe::epilogue {
 
 // A task's last stage brings its scales and biases, and gives the epilogue room to transpose the sums.
 struct OutputStage {
-  static constexpr int kLineBytes = kSlabRows * sizeof(Bf16);  // one token's outputs from one slab
+  static_assert(kLineBytes == kSlabRows * sizeof(Bf16), "a token's outputs from one slab are a line");
   int width, num_blocks;
 
   MEGAMOE_INLINE constexpr uint32_t slab_at(int slab) const { return slab * width * kLineBytes; }
@@ -26,7 +26,7 @@ struct OutputStage {
 // A line of 64 outputs for each token. With no tokens, an epilogue runs through its code once and stores nothing.
 struct OutputSlab {
   static constexpr int kChunkValues = kChunkBytes / sizeof(Bf16);
-  static constexpr int kLineChunks = OutputStage::kLineBytes / kChunkBytes;
+  static constexpr int kLineChunks = kChunksPerBlock;
 
   uint32_t lines;
   uint32_t tags;
@@ -35,7 +35,7 @@ struct OutputSlab {
   int thread;
 
   MEGAMOE_DEVICE static uint32_t chunk_at(int token, int chunk) {
-    return token * OutputStage::kLineBytes + swizzled_chunk(token, chunk);
+    return token * kLineBytes + swizzled_chunk(token, chunk);
   }
   MEGAMOE_DEVICE uint4 chunk(int token, int index) const {
     return ptx::load_shared<uint4>(lines + chunk_at(token, index));

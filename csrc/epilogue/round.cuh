@@ -26,7 +26,7 @@ struct BiasForm {
   }
 };
 
-template <bool kWithBiases, int kWidth, class Accumulator>
+template <bool kWithTokenScales, bool kWithBiases, int kWidth, class Accumulator>
 MEGAMOE_DEVICE void write_slab(const Accumulator& accumulator, BiasForm form, uint32_t base, OutputStage stage,
                                int slab, int thread) {
   const int warp = thread / kWarpThreads, lane = thread % kWarpThreads, row = slab * kSlabRows + warp * 16 + lane / 4;
@@ -40,9 +40,9 @@ MEGAMOE_DEVICE void write_slab(const Accumulator& accumulator, BiasForm form, ui
   const uint32_t factors = token_scales + (stage.bias_factors_at() - stage.token_scales_at());
 
   // Scales are read one step ahead: the compiler will not move a load past the store.
-  float2 next_scale, next_factor{};
+  float2 next_scale{1, 1}, next_factor{};
   auto read_ahead = [&](int j) {
-    next_scale = ptx::load_shared<float2>(token_scales + j * 8 * 4);
+    if constexpr (kWithTokenScales) next_scale = ptx::load_shared<float2>(token_scales + j * 8 * 4);
     if constexpr (kWithBiases) next_factor = ptx::load_shared<float2>(factors + j * 8 * 4);
   };
   read_ahead(0);
@@ -58,7 +58,7 @@ MEGAMOE_DEVICE void write_slab(const Accumulator& accumulator, BiasForm form, ui
         output = {add_bias(output.x, bias[half], factor.x), add_bias(output.y, bias[half], factor.y)};
       return ptx::to_bf16_pair(output.x, output.y);
     };
-    ptx::store_transposed(to + j * 8 * OutputStage::kLineBytes, rounded(0), rounded(1));
+    ptx::store_transposed(to + j * 8 * kLineBytes, rounded(0), rounded(1));
   }
 }
 

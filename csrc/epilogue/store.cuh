@@ -24,7 +24,7 @@ MEGAMOE_DEVICE void store_rows(const OutputSlab& slab, const PackedWeights& weig
 #pragma unroll
     for (int i = 0; i < kLineChunks; ++i)
       if (i * kStride < num_stored - first)
-        values[i] = ptx::load_shared<uint4>(from + i * kStride * OutputStage::kLineBytes);
+        values[i] = ptx::load_shared<uint4>(from + i * kStride * kLineBytes);
 #pragma unroll
     for (int i = 0; i < kLineChunks; ++i) {
       auto* row = reinterpret_cast<Bf16*>(__shfl_sync(kWholeWarp, own_row, i, kLineChunks));

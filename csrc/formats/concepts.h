@@ -11,36 +11,57 @@ namespace megamoe {
 // The type in which tokens travel between ranks and enter the tensor cores.
 template <class T>
 concept TokenType = requires(typename T::Code code, int k) {
-  { T::kName } -> std::convertible_to<const char*>;      // as Python's table has it
-  { T::kKBlockBytes } -> std::convertible_to<uint32_t>;  // of one token
-  { T::position(k) } -> std::same_as<int>;               // where value k of a K block is stored
+  { T::kId } -> std::convertible_to<TokenId>;
+  { T::kName } -> std::convertible_to<const char*>;  // as Python's table has it
+  // Whether a row is quantized under a scale. If not, BF16 rows are staged by copying them.
+  { T::kHasScales } -> std::convertible_to<bool>;
+  { T::position(k) } -> std::same_as<int>;  // where value k of a K block is stored
   { T::decode(code) } -> std::same_as<float>;
 };
 
-// In device code an encoding also has a `Fragment`, which is a thread's share of one slab of one K block:
-//   load(block, slab, thread)         from shared memory
-//   expand(step, a)                   gives the A operand of one of kSteps
-//   load_scale(block, slab, thread)   only with kScalesEachKBlock
-template <class F>
-concept WeightFormat = TokenType<typename F::Tokens> &&
-                       requires(const uint8_t* block, int row, typename F::Tokens::Code* codes, PackCall call) {
-                         { F::kId } -> std::convertible_to<Encoding>;
-                         { F::kName } -> std::convertible_to<const char*>;  // as Python's table has it
-                         { F::kBlockBytes } -> std::convertible_to<uint32_t>;
-                         // Whether each K block's products are scaled as they join the sum. If not, the row's scale is
-                         // the only one.
-                         { F::kScalesEachKBlock } -> std::convertible_to<bool>;
-                         // Whether a block starts with its rows as the tensor cores read them from shared memory.
-                         { F::kHasOperandLayout } -> std::convertible_to<bool>;
-                         // Whether narrow tiles gain from taking two blocks at once: see Pairing.
-                         { F::kPairsBlocks } -> std::convertible_to<bool>;
-                         // Called for the upper row of a pair first.
-                         F::pack_row(SoloTeam(), call, PackedRow());
-                         // Writes a row of one block in the tokens' type and order, exactly, and returns the K block's
-                         // scale.
-                         { F::decode(block, row, codes) } -> std::same_as<float>;
-                       };
+// Which scales a sum needs, beside the one of its row.
+enum class Scaling {
+  kNone,
+  kEachBlock,  // A K block's products are scaled as they join the sum.
+  kEachPass,   // The same, after a pass over the K block for each different scale among a row's groups.
+};
 
-constexpr int kSteps = 4, kStepK = kBlockK / kSteps;  // instructions of the tensor cores in a K block
+// A row of one K block of packed weights.
+struct BlockRow {
+  const PackedWeights& weights;
+  int expert, row, k_block;
+
+  template <class Format>
+  const uint8_t* block() const {
+    return weights.block<Format>(expert, row / kBlockRows, k_block);
+  }
+  int row_in_block() const { return row % kBlockRows; }
+};
+
+// What most encodings answer.
+struct FormatDefaults {
+  static constexpr BlockSource kSource = BlockSource::kPacked;
+  static constexpr Scaling kScaling = Scaling::kNone;
+  // Whether narrow tiles gain from taking two blocks at once: see Pairing. Large blocks are bound by HBM either way.
+  static constexpr bool kPairsBlocks = false;
+};
+
+// In device code an encoding also has a `Fragment`, which is a thread's share of one slab of one K block:
+//   load(block, slab, thread)         from shared memory. With groups, it also takes a window and a level.
+//   expand(step, a)                   gives the A operand of one of kSteps
+//   load_scale(block, slab, thread)   with Scaling::kEachBlock, whose block must be an OperandBlock
+//   next_pass(), has_passes_left()    with Scaling::kEachPass
+// Unless it is read in place, it has pack_row(team, call, row), which is called for the upper row of a pair first.
+template <class F>
+concept WeightFormat =
+    TokenType<typename F::Tokens> && std::derived_from<F, FormatDefaults> && requires(BlockRow at, float* values) {
+      { F::kId } -> std::convertible_to<Encoding>;
+      { F::kName } -> std::convertible_to<const char*>;  // as Python's table has it
+      { F::kBlockBytes } -> std::convertible_to<uint32_t>;
+      // Writes what the tensor cores would be given, in the tokens' order, and returns the K block's scale.
+      { F::decode(at, values) } -> std::same_as<float>;
+    };
+
+constexpr int kSteps = 4, kStepBytes = kLineBytes / kSteps;  // instructions of the tensor cores in a K block
 
 }  // namespace megamoe

@@ -20,8 +20,9 @@ inline const std::array<float, 256> kFp8Values = [] {
 
 struct Fp8Tokens {
   using Code = Fp8;
+  static constexpr TokenId kId{0};
   static constexpr const char* kName = "fp8";
-  static constexpr uint32_t kKBlockBytes = kBlockK * sizeof(Code);
+  static constexpr bool kHasScales = true;
 
   // Each chunk takes four values from each of the block's four groups, which makes the 32 weights that one lane feeds
   // to wgmma a single scale group.

@@ -15,7 +15,7 @@
 
 namespace megamoe {
 
-class Mxfp4 {
+class Mxfp4 : public FormatDefaults {
   static constexpr int kGroupBytes = kGroupK / 2, kGroupsPerBlock = kBlockK / kGroupK;
   static constexpr int kSlabHalfBytes = kSlabThreads * kGroupBytes;
   static constexpr int kSlabOffsetsAt = 2 * kSlabHalfBytes;
@@ -59,7 +59,7 @@ class Mxfp4 {
   static constexpr Encoding kId{0};
   static constexpr const char* kName = "mxfp4";
   static constexpr uint32_t kBlockBytes = kSlabsPerBlock * kSlabBytes;
-  static constexpr bool kScalesEachKBlock = false, kHasOperandLayout = false, kPairsBlocks = true;
+  static constexpr bool kPairsBlocks = true;
 
   // FP4 times 2^(offset - 5) is a normal E4M3 value for offsets from 0 to this.
   static constexpr int kMaxExponentOffset = 11;
@@ -68,7 +68,7 @@ class Mxfp4 {
   MEGAMOE_INLINE static void pack_row(const Team& team, const PackCall& call, PackedRow at) {
     const PackedWeights& packed = call.packed;
     const int num_groups = packed.k / kGroupK;
-    const size_t first_group = (size_t(at.expert) * call.num_rows + at.source_row) * num_groups;
+    const size_t first_group = call.index_of(at) * num_groups;
     const auto* groups = reinterpret_cast<const GroupCodes*>(call.codes) + first_group;
     const uint8_t* exponents = static_cast<const uint8_t*>(call.scales) + first_group;
 
@@ -91,16 +91,16 @@ class Mxfp4 {
     }
   }
 
-  static float decode(const uint8_t* block, int row, Fp8* codes) {
-    const uint8_t* slab = block + slab_at(row);
+  static float decode(BlockRow at, float* values) {
+    const uint8_t* slab = at.block<Mxfp4>() + slab_at(at.row);
     for (int group = 0; group < kGroupsPerBlock; ++group) {
-      const auto place = SlabPlace::of(row % kSlabRows, group);
+      const auto place = SlabPlace::of(at.row % kSlabRows, group);
       const auto table = bits_as<uint64_t>(MagnitudeTable::at(place.offset_in(slab[place.offsets_at()])));
       uint32_t words[kGroupK / 8];
       memcpy(words, slab + place.codes_at(), sizeof(words));
       for (int i = 0; i < kGroupK; ++i) {
         const uint32_t word = words[i / 8], magnitude = word >> 4 * (i % 8) & 7, sign = word >> sign_bit(i % 8) & 1;
-        codes[Tokens::position(group * kGroupK + i)] = Fp8(table >> 8 * magnitude) | sign << 7;
+        values[Tokens::position(group * kGroupK + i)] = kFp8Values[Fp8(table >> 8 * magnitude) | sign << 7];
       }
     }
     return 1;

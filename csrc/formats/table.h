@@ -4,17 +4,52 @@
 #include <tuple>
 
 #include "core/features.h"
+#include "formats/bf16.h"
 #include "formats/block_fp8.h"
+#include "formats/int4.h"
+#include "formats/int4_groups.h"
 #include "formats/mxfp4.h"
+#include "formats/mxfp4_bf16.h"
+#include "formats/mxfp8.h"
+#include "formats/nvfp4.h"
+#include "formats/row_fp8.h"
 
 namespace megamoe {
 
-using TokenTypes = std::tuple<Fp8Tokens>;
+using TokenTypes = std::tuple<Fp8Tokens, Bf16Tokens>;
 
 // In the order of their ids, which packed weights carry. Add to the end.
-using WeightFormats = std::tuple<Mxfp4, BlockFp8>;
+using WeightFormats = std::tuple<Mxfp4, BlockFp8, RowFp8, Mxfp8, Mxfp8Tiles, Mxfp4Bf16, PlainBf16, Int4, Int4Groups, Nvfp4>;
 
 constexpr int kNumEncodings = std::tuple_size_v<WeightFormats>;
+
+// Those for which wanted(Format()) is true.
+template <class Wanted>
+constexpr Features encodings_where(Wanted wanted) {
+  return std::apply([&](auto... each) { return ((wanted(each) ? feature_of(each.kId) : 0) | ...); }, WeightFormats());
+}
+
+template <class Tokens>
+constexpr Features kEncodingsFor =
+    encodings_where([]<class Format>(Format) { return std::is_same_v<typename Format::Tokens, Tokens>; });
+
+template <BlockSource kSource>
+constexpr Features kEncodingsFrom = encodings_where([]<class Format>(Format) { return Format::kSource == kSource; });
+
+template <class Run>
+void for_each_token_type(Run run) {
+  std::apply([&](auto... each) { (run(each), ...); }, TokenTypes());
+}
+
+// Returns run(Tokens()).
+template <int kRow = std::tuple_size_v<TokenTypes> - 1, class Run>
+auto with_tokens([[maybe_unused]] TokenId id, Run run) {
+  using Tokens = std::tuple_element_t<kRow, TokenTypes>;
+  static_assert(TokenType<Tokens> && Tokens::kId == TokenId(kRow));
+  if constexpr (kRow > 0)
+    if (id != Tokens::kId) return with_tokens<kRow - 1>(id, run);
+  return run(Tokens());
+}
 
 // Returns run(Format()). It is compiled only for the encodings among kFeatures, which must include this one.
 #ifdef __CUDACC__
@@ -34,6 +69,14 @@ MEGAMOE_INLINE constexpr auto with_format([[maybe_unused]] Encoding encoding, Ru
   }
 }
 
+inline bool has_scales(TokenId id) {
+  return with_tokens(id, []<class Tokens>(Tokens) { return Tokens::kHasScales; });
+}
+
+inline TokenId tokens_for(Encoding encoding) {
+  return with_format(encoding, []<class Format>(Format) { return Format::Tokens::kId; });
+}
+
 template <class Team>
 MEGAMOE_INLINE void pack_row_pair(const Team& team, const PackCall& call, int64_t pair) {
   const PackedWeights& packed = call.packed;
@@ -42,7 +85,8 @@ MEGAMOE_INLINE void pack_row_pair(const Team& team, const PackCall& call, int64_
     const int row = pair_in_expert / 8 * 16 + half * 8 + pair_in_expert % 8;
     const int source_row = packed.original_row(row) - call.first_row;
     if (source_row < 0 || source_row >= call.num_rows) return;
-    with_format(packed.encoding, [&](auto format) { format.pack_row(team, call, {expert, row, source_row}); });
+    with_format<kAllEncodings & ~kEncodingsFrom<BlockSource::kInPlace>>(
+        packed.encoding, [&](auto format) { format.pack_row(team, call, {expert, row, source_row}); });
   }
 }
 

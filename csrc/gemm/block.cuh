@@ -3,6 +3,7 @@
 
 #include "core/schedule.h"
 #include "device/memory_model.cuh"
+#include "formats/concepts.h"
 
 namespace megamoe::gemm {
 
@@ -17,24 +18,54 @@ constexpr int kHelperBarrier = 2;
 constexpr int kPlannerBarrier = 3;
 constexpr int kFirstGroupBarrier = 4;
 
-// The tokens that a tile is padded to.
-MEGAMOE_INLINE constexpr int tile_width(int num_rows) {
-  return num_rows <= 8 ? 8 : round_up<uint32_t>(num_rows, kTileStep);
-}
+// What the loader asks of an encoding, which may be chosen at run time.
+struct BlockTraits {
+  uint32_t weight_bytes;  // of a block
+  uint32_t window_bytes;  // that a stage keeps for each block, for the records of its groups
+  uint32_t most_depth;
+  BlockSource source;
+  bool is_tuned;  // Otherwise tiles have few widths, which compiles in a quarter of the time.
+  bool pairs_blocks;
+
+  template <class Format, bool kIsTuned>
+  MEGAMOE_INLINE static constexpr BlockTraits of() {
+    constexpr int kValues = kValuesPerLine<typename Format::Tokens>, kMostStageK = 512;
+    constexpr uint32_t kWindowBytes = sizeof(GroupWindow) + kValues / kGroupK * WeightGroups::kMostRecordBytes;
+    return {.weight_bytes = Format::kBlockBytes,
+            .window_bytes = Format::kSource == BlockSource::kPackedWithGroups ? kWindowBytes : 0,
+            .most_depth = kMostStageK / kValues,
+            .source = Format::kSource,
+            .is_tuned = kIsTuned,
+            .pairs_blocks = kIsTuned && Format::kPairsBlocks};
+  }
+
+  // The tokens that a tile is padded to.
+  MEGAMOE_INLINE constexpr int tile_width(int num_rows) const {
+    if (is_tuned) return num_rows <= 8 ? 8 : round_up<uint32_t>(num_rows, kTileStep);
+    return num_rows <= 16 ? 16 : num_rows <= 32 ? 32 : round_up<uint32_t>(num_rows, num_rows <= 128 ? 64 : 128);
+  }
+};
+
+// An encoding as one build of a kernel has it.
+template <class Format, bool kIsTuned>
+struct BuiltFormat : Format {
+  MEGAMOE_INLINE static constexpr BlockTraits traits() { return BlockTraits::of<Format, kIsTuned>(); }
+};
 
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 
 // Calls run(Constant<width>), by a binary search over steps of width.
-template <int kHighest, int kLow = 0, int kHigh = kHighest / kTileStep, class Run>
+template <class Format, int kLow, int kHigh, class Run>
 MEGAMOE_DEVICE void with_width(int width, const Run& run) {
-  if constexpr (kLow < kHigh) {
+  constexpr int kLeast = Format::traits().tile_width(kLow * kTileStep);
+  if constexpr (kLeast < Format::traits().tile_width(kHigh * kTileStep)) {
     constexpr int kMiddle = (kLow + kHigh) / 2;
     // Written this way round, the narrowest tile is reached without a jump to cold code.
-    if (width > kMiddle * kTileStep + 8) return with_width<kHighest, kMiddle + 1, kHigh>(width, run);
-    with_width<kHighest, kLow, kMiddle>(width, run);
+    if (width > kMiddle * kTileStep + 8) return with_width<Format, kMiddle + 1, kHigh>(width, run);
+    with_width<Format, kLow, kMiddle>(width, run);
   } else {
-    run(Constant<tile_width(kLow * kTileStep)>());
+    run(Constant<kLeast>());
   }
 }
 
@@ -46,12 +77,23 @@ MEGAMOE_INLINE constexpr bool can_pair(bool pairs_blocks, int width) {
 
 // Calls run(Constant<width>, Constant<slabs of a warpgroup>).
 template <class MainLoop, class Format, class Run>
-MEGAMOE_DEVICE void with_tile_shape(int width, int num_blocks, const Run& run) {
-  with_width<MainLoop::kTileRows>(width, [&](auto known) MEGAMOE_INLINED {
-    if constexpr (can_pair<MainLoop>(Format::kPairsBlocks, known.value))
+MEGAMOE_DEVICE void with_tile_shape(int num_rows, int num_blocks, const Run& run) {
+  const int width = Format::traits().tile_width(num_rows);
+  with_width<Format, 0, MainLoop::kTileRows / kTileStep>(width, [&](auto known) MEGAMOE_INLINED {
+    if constexpr (can_pair<MainLoop>(Format::traits().pairs_blocks, known.value))
       if (num_blocks == 2) return run(known, Constant<2>());
     run(known, Constant<1>());
   });
+}
+
+// `window` and `level` say where the block's groups are, for an encoding that has them.
+template <class Format>
+MEGAMOE_DEVICE auto load_fragment(uint32_t block, int slab, int thread, uint32_t window, int level) {
+  if constexpr (Format::kSource == BlockSource::kPackedWithGroups) {
+    return Format::Fragment::load(block, slab, thread, window, level);
+  } else {
+    return Format::Fragment::load(block, slab, thread);
+  }
 }
 
 struct MathThread {
@@ -70,6 +112,11 @@ struct Accumulator {
   float values[kWidth / 2] = {};
 
   MEGAMOE_DEVICE float2 total(int pair) const { return {values[2 * pair], values[2 * pair + 1]}; }
+
+  MEGAMOE_DEVICE void pin() {
+#pragma unroll
+    for (float& sum : values) ptx::pin(sum);
+  }
 };
 
 }  // namespace megamoe::gemm

@@ -7,7 +7,7 @@
 //   kPairing                  the tiles that may take two weight blocks
 //   take_math_registers(), take_helper_registers()
 //   multiply<Format>(pipeline, cursor, self, task, started, finish)
-//       consumes the task's K stages, calling started() once the first has arrived, and then
+//       for a BuiltFormat: consumes the task's K stages, calling started() once the first has arrived, and then
 //       finish(width, accumulators), with one for each of the warpgroup's slabs
 #pragma once
 
@@ -19,14 +19,23 @@
 
 namespace megamoe::gemm {
 
-template <class Loop, Features kBuiltFor>
+// Its encodings all take the same token type. Those among kTuned get every width of tile.
+template <class Loop, Features kBuiltFor, Features kTuned = kBuiltFor>
 struct Build {
   using MainLoop = Loop;
   using Recorder = std::conditional_t<(kBuiltFor & kTimeline) != 0, TimelineRecorder, NoRecorder>;
   static constexpr Features kFeatures = kBuiltFor;
+  static constexpr Encoding kFirstEncoding = Encoding(std::countr_zero(kFeatures));
+  using Tokens = typename std::tuple_element_t<int(kFirstEncoding), WeightFormats>::Tokens;
+  static_assert((kFeatures & kAllEncodings & ~kEncodingsFor<Tokens>) == 0);
+
+  template <class Format>
+  using Built = BuiltFormat<Format, (kTuned & feature_of(Format::kId)) != 0>;
 
   MEGAMOE_INLINE static constexpr bool has(Features features) { return (kFeatures & features) == features; }
-  static constexpr bool kMixesEncodings = !std::has_single_bit(kFeatures & ((1u << kNumEncodings) - 1));
+  template <BlockSource kSource>
+  static constexpr bool kReads = (kFeatures & kEncodingsFrom<kSource>) != 0;
+  static constexpr bool kMixesEncodings = !std::has_single_bit(kFeatures & kAllEncodings);
   MEGAMOE_INLINE static constexpr Pairing pairing() { return {Loop::kPairing.least_rows, Loop::kPairing.most_rows}; }
 
   // These two are constants, where the build has only one encoding.
@@ -34,11 +43,8 @@ struct Build {
     return kMixesEncodings ? encoding : kFirstEncoding;
   }
   MEGAMOE_INLINE static constexpr BlockTraits traits(Encoding encoding) {
-    return with_format<kFeatures>(encoding, []<class Format>(Format) { return BlockTraits::of<Format>(); });
+    return with_format<kFeatures>(encoding, []<class Format>(Format) { return Built<Format>::traits(); });
   }
-
- private:
-  static constexpr Encoding kFirstEncoding = Encoding(std::countr_zero(kFeatures));
 };
 
 }  // namespace megamoe::gemm

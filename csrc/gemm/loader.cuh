@@ -59,10 +59,9 @@ class Loader {
                            int first_row, int memory_share) {
     const Tile& tile = item.tile;
     const Encoding encoding = Build::known(weights.encoding);
+    const BlockTraits traits = Build::traits(encoding);
     const int blocks_per_task =
-        can_pair<typename Build::MainLoop>(Build::traits(encoding).pairs_blocks, tile_width(tile.num_rows))
-            ? item.num_blocks
-            : 1;
+        can_pair<typename Build::MainLoop>(traits.pairs_blocks, traits.tile_width(tile.num_rows)) ? item.num_blocks : 1;
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
       post({.layer = layer,
@@ -72,7 +71,7 @@ class Loader {
             .num_rows = tile.num_rows,
             .first_block = item.first_block + done,
             .num_blocks = blocks_per_task,
-            .k_blocks = weights.k_blocks(),
+            .k_blocks = lines_in<typename Build::Tokens>(weights.k),
             .weights_read_once = tile.tiles_in_expert == 1,
             .memory_share = uint8_t(memory_share),
             .encoding = encoding,
@@ -141,17 +140,20 @@ class Loader {
   }
 
   MEGAMOE_DEVICE void load_output_stage(const Task& task, const Operands& operands) {
-    const OutputStage stage = task.output_stage();
+    const OutputStage stage = task.output_stage<Build>();
     stages_.template claim<true>(pipeline_, stage.size());
     const uint32_t loaded = barrier(stages_.cursor), base = stages_.cursor.address;
-    if (Build::has(kBiases) && ptx::elect_lane_zero()) load_biases(task, operands, base, loaded);
+    if (Build::has(kBiases) && ptx::elect_lane_zero()) load_biases(task, operands, stage, base, loaded);
     const uint32_t per_token = task.word_bytes(), per_row = task.weight_rows(operands.weights) * 4;
-    const float* row_scales = operands.weights.row_scale(task.expert, task.first_block * kBlockRows);
+    const float* row_scales = Build::traits(task.encoding).source == BlockSource::kInPlace
+                                  ? kNeutralBiases.factors
+                                  : operands.weights.row_scale(task.expert, task.first_block * kBlockRows);
+    constexpr bool kHasScales = Build::Tokens::kHasScales;
     const int row = task.first_row;
     if (ptx::elect_lane_zero()) {
-      ptx::mbarrier_arrive_expecting(loaded, per_row + (operands.tags ? 2 : 1) * per_token);
+      ptx::mbarrier_arrive_expecting(loaded, per_row + (kHasScales + (operands.tags != nullptr)) * per_token);
       ptx::bulk_load(base + stage.row_scales_at(), row_scales, per_row, loaded);
-      ptx::bulk_load(base + stage.token_scales_at(), operands.tokens.scales + row, per_token, loaded);
+      if (kHasScales) ptx::bulk_load(base + stage.token_scales_at(), operands.tokens.scales + row, per_token, loaded);
       if (operands.tags)
         ptx::bulk_load(base + stage.tags_at(), static_cast<const uint32_t*>(operands.tags) + row, per_token, loaded);
     }

@@ -22,11 +22,11 @@ MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor,
     pipeline.loaded().await(cursor.count);
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s)
-      epilogue::write_slab<Build::has(kBiases), width.value>(accumulators[s], form, cursor.address, kStage,
+      epilogue::write_slab<Build::Tokens::kHasScales, Build::has(kBiases), width.value>(accumulators[s], form, cursor.address, kStage,
                                                              self.group * kSlabs + s, self.rematerialized().thread);
   };
   with_format<Build::kFeatures>(task.encoding, [&]<class Format>(Format) MEGAMOE_INLINED {
-    Build::MainLoop::template multiply<Format>(pipeline, cursor, self, task, started, finish);
+    Build::MainLoop::template multiply<typename Build::template Built<Format>>(pipeline, cursor, self, task, started, finish);
   });
   // A bulk copy will overwrite what was just stored.
   ptx::fence_proxy_shared();
@@ -45,7 +45,7 @@ MEGAMOE_DEVICE Task read_task(const Pipeline& pipeline, uint32_t count) {
           .first_block = warp.first(task.first_block),
           .num_blocks = warp.first(task.num_blocks),
           .k_blocks = warp.first(task.k_blocks),
-          .encoding = Build::kMixesEncodings ? Encoding(warp.first(int(task.encoding))) : Encoding{},
+          .encoding = Build::kMixesEncodings ? Encoding(warp.first(int(task.encoding))) : Build::kFirstEncoding,
           .is_shared = Build::has(kSharedExpert) && warp.first(task.is_shared)};
 }
 
@@ -70,7 +70,7 @@ MEGAMOE_DEVICE void run_tasks(const Pipeline& pipeline, const Source& source, Re
     }
     if (count > 0) record(task.layer == Layer::kUp ? Activity::kActivate : Activity::kPush, task.tile);
 
-    const OutputStage stage = task.output_stage();
+    const OutputStage stage = task.output_stage<Build>();
     const int num_tokens = count > 0 ? task.num_rows : 0;  // The first task only prefetches code.
 #pragma unroll 1
     for (int slab = self.group * task.num_blocks; slab < (self.group + 1) * task.num_blocks; ++slab)

@@ -17,7 +17,7 @@ class StageAllocator {
     const Task& prefetch = pipeline.task(0);
     if (prefetch.k_blocks > 0) cursor.step(prefetch.k_stage<Build>().size());
     pipeline.reused_at(cursor.count) = cursor.address + pipeline.ring_end() - pipeline.ring_begin();
-    cursor.step(prefetch.output_stage().size());
+    cursor.step(prefetch.output_stage<Build>().size());
   }
 
   StageCursor cursor;

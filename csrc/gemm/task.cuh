@@ -8,42 +8,33 @@ namespace megamoe::gemm {
 
 using epilogue::OutputStage;
 
-// What the loader asks of an encoding, which may be chosen at run time.
-struct BlockTraits {
-  uint32_t weight_bytes;  // of a block
-  uint32_t token_bytes;   // of one token's K block
-  bool pairs_blocks;
-
-  template <class Format>
-  MEGAMOE_INLINE static constexpr BlockTraits of() {
-    return {Format::kBlockBytes, Format::Tokens::kKBlockBytes, Format::kPairsBlocks};
-  }
-};
-
-// A K stage holds the tile's tokens for `depth` K blocks, then the weights for the same. Narrow tiles
-// get deep stages, because one thread issues every copy and could not keep up with small ones.
+// A K stage holds the tile's tokens for `depth` K blocks, then each row of weight blocks for the same, with any window
+// of its groups. Narrow tiles get deep stages, because one thread issues every copy and could not keep up with small
+// ones.
 struct KStage {
   static constexpr uint32_t kMostBytes = 49 * 1024;
   int width, num_blocks;
   BlockTraits traits;
   uint32_t most_bytes = kMostBytes;  // unless one K block takes more
 
-  MEGAMOE_INLINE constexpr uint32_t block_bytes() const { return traits.weight_bytes; }
-  MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * traits.token_bytes; }
-  MEGAMOE_INLINE constexpr uint32_t bytes_per_k_block() const { return token_bytes() + num_blocks * block_bytes(); }
+  MEGAMOE_INLINE constexpr uint32_t token_bytes() const { return width * kLineBytes; }
+  MEGAMOE_INLINE constexpr uint32_t bytes_before(int block) const {
+    return token_bytes() + block * (traits.weight_bytes + traits.window_bytes);
+  }
   MEGAMOE_INLINE constexpr uint32_t depth() const {
-    const uint32_t bytes = bytes_per_k_block();
+    const uint32_t bytes = bytes_before(num_blocks);
+    if (traits.most_depth >= 8 && 8 * bytes <= most_bytes) return 8;
     return 4 * bytes <= most_bytes ? 4 : 2 * bytes <= most_bytes ? 2 : 1;
   }
-  MEGAMOE_INLINE constexpr uint32_t block_at(int block) const {
-    return depth() * (token_bytes() + block * block_bytes());
-  }
-  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(depth() * bytes_per_k_block(), kStageAlignment); }
+  MEGAMOE_INLINE constexpr uint32_t block_at(int block) const { return depth() * bytes_before(block); }
+  MEGAMOE_INLINE constexpr uint32_t window_at(int block) const { return block_at(block) + depth() * traits.weight_bytes; }
+  MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(block_at(num_blocks), kStageAlignment); }
 };
 
 // What one GEMM reads.
 struct Operands {
   const PackedWeights& weights;
+  const TensorMap& map;
   StagedRows tokens;
   const void* tags;           // a word for each staged row that the epilogue wants, or null
   const float* bias_factors;  // for each staged row, or null for ones
@@ -64,7 +55,10 @@ struct alignas(16) Task {
   Encoding encoding;
   bool is_shared;
 
-  MEGAMOE_DEVICE int width() const { return tile_width(num_rows); }
+  template <class Build>
+  MEGAMOE_DEVICE int width() const {
+    return Build::traits(encoding).tile_width(num_rows);
+  }
   // Of a word for each row, with the padding.
   MEGAMOE_DEVICE uint32_t word_bytes() const { return round_up<uint32_t>(num_rows, kRowAlignment) * 4; }
   MEGAMOE_DEVICE uint32_t weight_rows(const PackedWeights& weights) const {
@@ -72,16 +66,20 @@ struct alignas(16) Task {
   }
   template <class Build>
   MEGAMOE_DEVICE KStage k_stage() const {
-    return {width(), num_blocks, Build::traits(encoding), Build::MainLoop::kMostStageBytes};
+    return {width<Build>(), num_blocks, Build::traits(encoding), Build::MainLoop::kMostStageBytes};
   }
-  MEGAMOE_DEVICE OutputStage output_stage() const { return {width(), num_blocks}; }
+  template <class Build>
+  MEGAMOE_DEVICE OutputStage output_stage() const {
+    return {width<Build>(), num_blocks};
+  }
 
   // A block's first task stores nothing: it brings code into L2 while the real operands are on their way.
   // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are
   // rows.
   template <class Build>
-  MEGAMOE_DEVICE static Task code_prefetch(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = {}) {
-    const uint32_t depth = KStage{tile_width(num_rows), 1, Build::traits(encoding)}.depth();
+  MEGAMOE_DEVICE static Task code_prefetch(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = Build::kFirstEncoding) {
+    const BlockTraits traits = Build::traits(encoding);
+    const uint32_t depth = KStage{traits.tile_width(num_rows), 1, traits}.depth();
     k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;
     return {
         .layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks, .encoding = encoding};

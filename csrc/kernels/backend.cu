@@ -6,6 +6,7 @@
 #include "kernels/backend.h"
 #include "kernels/launch.h"
 #include "kernels/messages.h"
+#include "kernels/tensor_map.h"
 #include "kernels/turns.h"
 
 namespace megamoe::kernels {
@@ -58,12 +59,20 @@ class CudaBackend final : public Backend {
   }
   void handshake(const Rank& rank, const HandshakeCall& call) const override { run(rank, call); }
   void fused(const Rank& rank, const FusedCall& call) const override {
-    run_build(kernels_.fused, features_of(call), rank.num_workers, rank, call);
+    const DeviceGuard guard(device_);
+    FusedCall described = call;
+    for (const bool is_shared : {false, true})
+      for (const Layer layer : {Layer::kUp, Layer::kDown})
+        describe(call.weights(layer, is_shared), is_shared ? 1 : rank.shape.local_experts, described.maps[is_shared][int(layer)]);
+    run_build(kernels_.fused, features_of(call), rank.num_workers, rank, described);
   }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }
   void stage(const StageCall& call) const override { run(call); }
   void gemm(const GemmCall& call) const override {
-    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, call);
+    const DeviceGuard guard(device_);
+    GemmCall described = call;
+    describe(call.weights, call.grouping.num_experts, described.map);
+    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, described);
   }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
@@ -90,7 +99,6 @@ class CudaBackend final : public Backend {
     const auto build = std::ranges::find_if(builds, [&](const auto& b) { return (needed & ~b.features) == 0; });
     if (build == builds.end())
       throw std::logic_error("megamoe has no kernel with features " + std::to_string(needed) + "; please report this");
-    const DeviceGuard guard(device_);
     build->function<<<num_blocks, build->num_threads, shared_bytes_, stream_>>>(arguments...);
     check(cudaGetLastError(), "launch a kernel");
   }

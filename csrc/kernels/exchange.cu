@@ -2,6 +2,7 @@
 #include "device/inputs.cuh"
 #include "device/sum.cuh"
 #include "device/transfer.cuh"
+#include "formats/table.h"
 #include "kernels/launch.h"
 
 namespace megamoe::kernels {
@@ -37,6 +38,7 @@ MEGAMOE_DEVICE void transfer_rows(const Rank& rank, const DeviceProtocol& protoc
   if (threadIdx.x == 0 && (jobs_finished > 0 || is_first)) protocol.finish_transfers(jobs_finished, num_jobs);
 }
 
+template <class Tokens>
 __global__ void __launch_bounds__(kThreads, 1)
     dispatch_kernel(const __grid_constant__ Rank rank, const __grid_constant__ DispatchCall call) {
   extern __shared__ int table_words[];
@@ -58,8 +60,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
 
-  publish_inputs<kWarps>(rank, protocol, call.inputs, input_state, tables);
-  publish_long_rows<kWarps>(rank, protocol, call.inputs, input_state);
+  publish_inputs<Tokens, kWarps>(rank, protocol, call.inputs, input_state, tables);
+  if constexpr (Tokens::kHasScales) publish_long_rows<kWarps>(rank, protocol, call.inputs, input_state);
   const bool complete = __syncthreads_and(protocol.receive_route_offsets(tables.routes(), threadIdx.x, kThreads));
   if (warp_index() == 0) tables.routes().tile(warp, rank.shape, complete, table);
   if (warp_index() == 1) protocol.check_identities(warp);
@@ -71,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (call.statistics) table.add_counts_to(warp, call.statistics);
   }
   transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowTurn& turn, auto lanes) {
-    pull_rows<kCopyBatch>(rank, tables.routes(), turn, lanes, call.inbox);
+    pull_rows<Tokens, kCopyBatch>(rank, tables.routes(), turn, lanes, call.inbox);
   });
 
   if (warp_index() != 0) return;
@@ -100,10 +102,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int row = turn.row + lanes.row(), hidden = rank.shape.hidden;
     const Home home = call.homes[row];
     if (rank.exists(home))
-      copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kBlockK, lanes,
+      copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kLineBytes, lanes,
                            RowTarget::contiguous(rank.result_row(home)));
   });
-  sum_results<2>(rank, protocol, call.routing, call.shared_rows, call.y, warp_index() * gridDim.x + blockIdx.x,
+  sum_results<2>(rank, protocol, call.routing, call.shared, call.y, warp_index() * gridDim.x + blockIdx.x,
                  gridDim.x * kWarps);
 
   __syncthreads();
@@ -116,7 +118,7 @@ __global__ void handshake_kernel(const __grid_constant__ Rank rank, const Handsh
 
 void preload_exchange() {
   preload(handshake_kernel);
-  preload(dispatch_kernel, kMaxTableWords * sizeof(int));
+  for_each_token_type([]<class Tokens>(Tokens) { preload(dispatch_kernel<Tokens>, kMaxTableWords * sizeof(int)); });
   preload(combine_kernel);
 }
 
@@ -125,7 +127,8 @@ void launch(const Rank& rank, const HandshakeCall& call, cudaStream_t stream) {
 }
 
 void launch(const Rank& rank, const DispatchCall& call, cudaStream_t stream) {
-  dispatch_kernel<<<rank.num_workers, kThreads, CallTables::num_words(rank.shape) * sizeof(int), stream>>>(rank, call);
+  const auto kernel = with_tokens(call.tokens, []<class Tokens>(Tokens) { return dispatch_kernel<Tokens>; });
+  kernel<<<rank.num_workers, kThreads, CallTables::num_words(rank.shape) * sizeof(int), stream>>>(rank, call);
 }
 
 void launch(const Rank& rank, const CombineCall& call, cudaStream_t stream) {

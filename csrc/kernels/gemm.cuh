@@ -32,7 +32,7 @@ struct ItemSource {
   }
 
   MEGAMOE_DEVICE Operands operands(const Task&) const {
-    return {.weights = call.weights, .tokens = call.tokens, .bias_factors = call.bias_factors};
+    return {.weights = call.weights, .map = call.map, .tokens = call.tokens, .bias_factors = call.bias_factors};
   }
 
   template <class Meanwhile>

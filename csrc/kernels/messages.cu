@@ -13,7 +13,7 @@ struct WarpRows {
     return stage_token<8>(x, token, WholeWarp(), RowTarget::contiguous(codes));
   }
   MEGAMOE_DEVICE void copy(const Bf16* from, int hidden, Bf16* to) const {
-    copy_row<8>(from, hidden * sizeof(Bf16) / kBlockK, WholeWarp(), RowTarget::contiguous(to));
+    copy_row<8>(from, hidden * sizeof(Bf16) / kLineBytes, WholeWarp(), RowTarget::contiguous(to));
   }
 };
 
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kRowThreads) sum_replies_kernel(const __grid_c
 #pragma unroll
       for (uint4 chunk : loaded) sum.add(chunk);
     }
-    if (call.shared_rows) sum.add(load(call.shared_rows, token));
+    if (call.shared.rows) sum.add(load(call.shared.rows, token), call.shared.gate(token));
     if (column < shape.hidden)
       *reinterpret_cast<uint4*>(call.y + size_t(token) * shape.hidden + column) = sum.rounded(is_healthy);
   });

@@ -12,6 +12,16 @@ MEGAMOE_DEVICE void barrier_sync(int id, int num_threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
 }
 
+// The same, and whether any of the threads passed true.
+MEGAMOE_DEVICE bool barrier_any(int id, int num_threads, bool value) {
+  uint32_t any;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(id), "r"(num_threads), "r"(int(value))
+               : "memory");
+  return any;
+}
+
 MEGAMOE_DEVICE void mbarrier_init(uint32_t barrier, int num_arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(num_arrivals) : "memory");
 }

@@ -38,6 +38,16 @@ MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes,
                : "memory");
 }
 
+// A box of the four-dimensional tensor that `map` describes, from (first, 0, 0, last) on.
+MEGAMOE_DEVICE void tensor_load(uint32_t to, const void* map, int first, int last, uint32_t barrier, uint64_t policy) {
+  asm volatile("cp.async.bulk.tensor.4d." MEGAMOE_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %3, %4}], [%5], %6;" ::"r"(to),
+               "l"(map), "r"(first), "r"(0), "r"(last), "r"(barrier), "l"(policy)
+               : "memory");
+}
+
+MEGAMOE_DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
 // Bypasses L1.
 MEGAMOE_DEVICE uint4 load_global(const uint4* from, uint64_t policy) {
   uint4 value;
@@ -80,6 +90,15 @@ MEGAMOE_DEVICE T* shared_pointer(uint32_t address) {
 template <class T>
 MEGAMOE_DEVICE T load_shared(uint32_t address) {
   return *shared_pointer<const T>(address);
+}
+
+// Sixteen bits, or `otherwise`. Predicated, because a branch between wgmma instructions would split their pipeline.
+MEGAMOE_DEVICE uint32_t load_shared_if(bool loads, uint32_t address, uint32_t otherwise) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.shared.u16 %0, [%2];}"
+               : "+r"(otherwise)
+               : "r"(int(loads)), "r"(address)
+               : "memory");
+  return otherwise;
 }
 
 // Loads four 8 x 8 matrices of 16-bit values. Each eight lanes give the rows' addresses of one.

@@ -1,4 +1,4 @@
-// The warp matrix instruction of the portable main loop.
+// The warp matrix instructions of the portable main loop.
 #pragma once
 
 #include "core/portable.h"
@@ -24,6 +24,14 @@ MEGAMOE_DEVICE void mma(float (&sums)[4], HalfQuad upper, HalfQuad lower, HalfQu
       "%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(upper.low), "r"(lower.low), "r"(upper.high), "r"(lower.high), "r"(b.low), "r"(b.high));
+}
+
+// The same in BF16, with the operands in the instruction's own order.
+MEGAMOE_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
 }  // namespace megamoe::ptx

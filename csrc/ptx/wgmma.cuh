@@ -29,11 +29,12 @@ MEGAMOE_DEVICE uint64_t swizzled_descriptor(uint32_t tile, uint32_t offset) {
   return uint64_t(1 << 30 | 1024 >> 4) << 32 | (((tile & 0x3FFFF) >> 4) + (offset >> 4));
 }
 
-// sums[64 x kWidth] += a[64 x 32] * b[kWidth x 32], all E4M3, with a in registers. Unless `adds`, it is = for +=.
-template <int kWidth>
+// sums[64 x kWidth] += a[64 x K] * b[kWidth x K], with a in registers. K is 32 bytes of E4M3 or BF16.
+// Unless `adds`, it is = for +=.
+template <class Code, int kWidth>
 MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], const uint32_t (&a)[4], uint64_t b, bool adds = true);
 
-// The same with a in shared memory, for half of a wide tile.
+// The same in E4M3 with a in shared memory, for half of a wide tile.
 template <int kWidth>
 MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], uint64_t a, uint64_t b, bool adds);
 
@@ -41,19 +42,26 @@ MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], uint64_t a, uint64_t b, boo
 // clang-format off
 #define MEGAMOE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MEGAMOE_EIGHT(i) MEGAMOE_FOUR(i), MEGAMOE_FOUR(i + 4)
-#define MEGAMOE_TEXT(width, inputs, adds)                                                                     \
-  "{.reg .pred p; setp.ne.b32 p, " adds ", 0;"                                                                \
-  "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" MEGAMOE_NAMES_##width "}," inputs ", p, 1, 1;}"
-#define MEGAMOE_WGMMA(width, inputs, flag)                                                                    \
-  template <>                                                                                                 \
-  MEGAMOE_DEVICE void wgmma<width>(float (&sums)[width / 2], const uint32_t (&a)[4], uint64_t b, bool adds) { \
-    asm volatile(MEGAMOE_TEXT(width, inputs, flag) : MEGAMOE_SUMS_##width                                     \
+#define MEGAMOE_TYPES_Fp8 "k32.f32.e4m3.e4m3"
+#define MEGAMOE_TYPES_Bf16 "k16.f32.bf16.bf16"
+#define MEGAMOE_OPTIONS_Fp8 ", p, 1, 1;}"
+#define MEGAMOE_OPTIONS_Bf16 ", p, 1, 1, 0;}"
+#define MEGAMOE_TEXT(code, width, inputs, adds)                                                               \
+  "{.reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #width MEGAMOE_TYPES_##code  \
+  " {" MEGAMOE_NAMES_##width "}," inputs MEGAMOE_OPTIONS_##code
+#define MEGAMOE_TYPED_WGMMA(code, width, inputs, flag)                                                        \
+  template <> MEGAMOE_DEVICE void wgmma<code, width>(                                                         \
+      float (&sums)[width / 2], const uint32_t (&a)[4], uint64_t b, bool adds) {                              \
+    asm volatile(MEGAMOE_TEXT(code, width, inputs, flag) : MEGAMOE_SUMS_##width                               \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds)));                       \
   }
+#define MEGAMOE_WGMMA(width, inputs, flag)                                                                    \
+  MEGAMOE_TYPED_WGMMA(Fp8, width, inputs, flag) MEGAMOE_TYPED_WGMMA(Bf16, width, inputs, flag)
 #define MEGAMOE_SHARED_WGMMA(width, inputs, flag)                                                             \
   template <>                                                                                                 \
   MEGAMOE_DEVICE void wgmma<width>(float (&sums)[width / 2], uint64_t a, uint64_t b, bool adds) {             \
-    asm volatile(MEGAMOE_TEXT(width, inputs, flag) : MEGAMOE_SUMS_##width : "l"(a), "l"(b), "r"(int(adds)));  \
+    asm volatile(MEGAMOE_TEXT(Fp8, width, inputs, flag) : MEGAMOE_SUMS_##width                                \
+                 : "l"(a), "l"(b), "r"(int(adds)));                                                           \
   }
 
 #define MEGAMOE_NAMES_8 "%0,%1,%2,%3"

@@ -1,7 +1,7 @@
 // Hopper's main loop, on wgmma. gemm/build.cuh describes the members.
 #pragma once
 
-#include "arch/sm90/carried_loop.cuh"
+#include "arch/sm90/chained_loop.cuh"
 #include "arch/sm90/promoted_loop.cuh"
 
 namespace megamoe::sm90 {
@@ -27,14 +27,14 @@ struct MainLoop {
   template <class Format, class Started, class Finish>
   MEGAMOE_DEVICE static void multiply(const Pipeline& pipeline, StageCursor& cursor, MathThread self, const Task& task,
                                       Started started, Finish finish) {
-    with_tile_shape<MainLoop, Format>(task.width(), task.num_blocks, [&](auto width, auto slabs) MEGAMOE_INLINED {
-      if constexpr (Format::kScalesEachKBlock) {
+    with_tile_shape<MainLoop, Format>(task.num_rows, task.num_blocks, [&](auto width, auto slabs) MEGAMOE_INLINED {
+      if constexpr (Format::kScaling != Scaling::kNone) {
         Accumulator<width.value> accumulators[1];
         multiply_promoted<Format>(pipeline, cursor, self.rematerialized(), task.k_blocks, accumulators[0], started);
         finish(width, accumulators);
       } else {
-        CarriedAccumulator<width.value> accumulators[slabs.value];
-        multiply_carried<Format>(pipeline, cursor, self, task.k_blocks, accumulators, started);
+        ChainedAccumulator<Format, width.value> accumulators[slabs.value];
+        multiply_chained<Format, width.value>(pipeline, cursor, self, task.k_blocks, accumulators, started);
         finish(width, accumulators);
       }
     });

@@ -1,8 +1,7 @@
 // The loop for encodings with a scale each K block. Its products start from zero, and are scaled as they join the sums,
-// while the other warpgroup has the tensor cores. That takes a second set of registers, so a wide tile goes in halves.
+// while the other warpgroup has the tensor cores. That takes a second set of registers, so a wide tile goes in parts.
 #pragma once
 
-#include "formats/concepts.h"
 #include "gemm/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -14,14 +13,15 @@ constexpr int kMaxUndividedWidth = 128;
 
 // One K block. Calls drained() once nothing more is read from shared memory.
 template <class Format, int kWidth, int kProducts, class Drained>
+  requires(Format::kScaling == Scaling::kEachBlock)
 MEGAMOE_DEVICE void add_scaled_block(uint32_t block, uint32_t tokens, MathThread self, Accumulator<kWidth>& accumulator,
                                      float (&products)[kProducts], Drained drained) {
   using Fragment = typename Format::Fragment;
   constexpr int kColumns = 2 * kProducts, kRuns = kWidth / kColumns;
   // Weights are quicker read from shared memory, but there they need an alignment that a deep stage lacks.
-  constexpr bool kFromShared = Format::kHasOperandLayout && kRuns > 1;
-  static_assert(!kFromShared || KStage{kWidth, 1, BlockTraits::of<Format>()}.depth() == 1);
-  const uint32_t slab = block + self.group * kSlabRows * kBlockK;
+  constexpr bool kFromShared = kRuns > 1;
+  static_assert(!kFromShared || KStage{kWidth, 1, Format::traits()}.depth() == 1);
+  const uint32_t slab = block + self.group * kSlabRows * kLineBytes;
   const float scale = Fragment::load_scale(block, self.group, self.thread);
   const auto weights = kFromShared ? Fragment() : Fragment::load(block, self.group, self.thread);
 #pragma unroll
@@ -29,13 +29,13 @@ MEGAMOE_DEVICE void add_scaled_block(uint32_t block, uint32_t tokens, MathThread
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const uint64_t b = ptx::swizzled_descriptor(tokens, run * kColumns * kBlockK + step * kStepK);
+      const uint64_t b = ptx::swizzled_descriptor(tokens, run * kColumns * kLineBytes + step * kStepBytes);
       if constexpr (kFromShared) {
-        ptx::wgmma<kColumns>(products, ptx::swizzled_descriptor(slab, step * kStepK), b, step > 0);
+        ptx::wgmma<kColumns>(products, ptx::swizzled_descriptor(slab, step * kStepBytes), b, step > 0);
       } else {
         uint32_t a[4];
         weights.expand(step, a);
-        ptx::wgmma<kColumns>(products, a, b, step > 0);
+        ptx::wgmma<Fp8, kColumns>(products, a, b, step > 0);
       }
     }
     ptx::wgmma_commit();
@@ -51,15 +51,55 @@ MEGAMOE_DEVICE void add_scaled_block(uint32_t block, uint32_t tokens, MathThread
   }
 }
 
+// The same in passes, for as long as any row of the slab has a scale left.
+template <class Format, int kWidth, int kProducts, class Drained>
+  requires(Format::kScaling == Scaling::kEachPass)
+MEGAMOE_DEVICE void add_scaled_block(uint32_t block, uint32_t tokens, MathThread self, Accumulator<kWidth>& accumulator,
+                                     float (&products)[kProducts], Drained drained) {
+  constexpr int kColumns = 2 * kProducts;
+  auto weights = Format::Fragment::load(block, self.group, self.thread);
+  bool goes_on;
+#pragma unroll 1
+  do {
+    const float2 scales = weights.next_pass();
+    goes_on = ptx::barrier_any(kFirstGroupBarrier + self.group, kWarpgroupThreads, weights.has_passes_left());
+    uint32_t a[kSteps][4];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      weights.expand(step, a[step]);
+#pragma unroll
+      for (uint32_t& word : a[step]) ptx::pin(word);
+    }
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kColumns) {
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        ptx::wgmma<Fp8, kColumns>(products, a[step], ptx::swizzled_descriptor(tokens, first * kLineBytes + step * kStepBytes), step > 0);
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+#pragma unroll
+      for (int i = 0; i < kProducts; ++i) {
+        float& sum = accumulator.values[first / 2 + i];
+        ptx::pin(products[i]);
+        sum = add_k_block(sum, products[i], i & 2 ? scales.y : scales.x);
+        ptx::pin(sum);
+      }
+    }
+  } while (WarpTeam().first(goes_on));
+  drained();
+}
+
 template <class Format, int kWidth, class Started>
 MEGAMOE_DEVICE void multiply_promoted(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
                                       Accumulator<kWidth>& accumulator, Started started) {
-  constexpr KStage kStage{kWidth, 1, BlockTraits::of<Format>()};
+  constexpr KStage kStage{kWidth, 1, Format::traits()};
   constexpr uint32_t kStageBytes = kStage.size(), kDepth = kStage.depth(), kBlocksAt = kStage.block_at(0);
   constexpr uint32_t kTokenBytes = kStage.token_bytes();
   static_assert(kStageBytes <= KStage::kMostBytes);
   // One array for every run: given one each, ptxas places them apart, and spills.
-  float products[kWidth > kMaxUndividedWidth ? kWidth / 4 : kWidth / 2] = {};
+  constexpr int kRuns = kWidth <= kMaxUndividedWidth ? 1 : Format::kScaling == Scaling::kEachPass ? 4 : 2;
+  float products[kWidth / kRuns / 2] = {};
   const auto await_stage = [&] {
     cursor.fit(pipeline, kStageBytes);
     pipeline.loaded().await(cursor.count);

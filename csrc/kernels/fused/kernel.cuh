@@ -21,15 +21,16 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
 
   // Only a kernel's first 64 KB are fetched quickly from a cold L2. ptxas lays the steps out in this order, then
   // the helpers, the loader first, so that a small call reaches its first load within them.
+  constexpr bool kQuantizes = Build::Tokens::kHasScales;
   enter(block);
   if (warp_index() < gemm::kMathWarps) {
     publish_inputs(block);
-    if (!call.inputs.jobs.rows_are_long) pull_head_rows(block);
+    if (!kQuantizes || !call.inputs.jobs.rows_are_long) pull_head_rows(block);
   }
   if (warp_index() < gemm::kMathWarps) {
     Build::MainLoop::take_math_registers();
     check_alone(block);
-    if (call.inputs.jobs.rows_are_long) {
+    if (kQuantizes && call.inputs.jobs.rows_are_long) {
       publish_long_rows(block);
       pull_head_rows(block);
     }
@@ -40,11 +41,10 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     if (warp_index() > gemm::kMathWarps) plan(block);
     const int helper = warp_index() - gemm::kMathWarps;
     if (helper >= 2) {
-      if (helper == 2) {
-        account_for_call(block);
-        pull_tokens(block);
-      }
-      restage_activations(block, helper == 2);
+      if (helper == 2) account_for_call(block);
+      // With nothing to restage, both pull.
+      if (helper == 2 || !kQuantizes) pull_tokens(block, !kQuantizes && helper == 3);
+      if constexpr (kQuantizes) restage_activations(block, helper == 2);
     } else if (helper == 1) {
       report_progress(block);
     } else {

@@ -26,8 +26,9 @@ struct ItemSource {
     const bool is_shared = Build::has(kSharedExpert) && task.is_shared;
     if (task.layer == Layer::kUp)
       return {
-          .weights = block.call.weights(Layer::kUp, is_shared), .tokens = inbox.tokens, .tags = inbox.routing_weights};
+          .weights = block.call.weights(Layer::kUp, is_shared), .map = block.call.maps[is_shared][int(Layer::kUp)], .tokens = inbox.tokens, .tags = inbox.routing_weights};
     return {.weights = block.call.weights(Layer::kDown, is_shared),
+            .map = block.call.maps[is_shared][int(Layer::kDown)],
             .tokens = block.rank.ring_staged_activations(inbox.tokens.capacity),
             .tags = inbox.homes,
             .bias_factors = inbox.routing_weights};
@@ -36,7 +37,8 @@ struct ItemSource {
   template <class Meanwhile>
   MEGAMOE_DEVICE void await_tokens(const gemm::Task& task, Meanwhile meanwhile) const {
     block.record(Activity::kAwaitTokens, task.tile);
-    block.protocol().await_operand(task.layer, task.tile, task.num_rows, meanwhile);
+    const int up_blocks = block.schedule().up_of(Build::has(kSharedExpert) && task.is_shared).row_blocks;
+    block.protocol().template await_operand<typename Build::Tokens>(task.layer, task.tile, task.num_rows, up_blocks, meanwhile);
     block.record(Activity::kLoad, task.tile);
   }
 };
@@ -51,7 +53,7 @@ MEGAMOE_DEVICE gemm::Task code_prefetch(const Block<Build>& block) {
     const PackedWeights& weights =
         block.call.weights(Layer(worker / 4 % 2), Build::has(kSharedExpert) && block.call.has_shared() && worker & 16);
     return gemm::Task::code_prefetch<Build>(Layer::kDown, block.call.estimate.tile_rows[worker & 1],
-                                            worker & 8 ? 0 : weights.k_blocks(), Build::known(weights.encoding));
+                                            worker & 8 ? 0 : lines_in<typename Build::Tokens>(weights.k), Build::known(weights.encoding));
   }
   // SwiGLU is long, and in a light call would keep a puller from its first GEMM.
   const bool activates = worker % 4 == 0 && (is_free || !block.call.estimate.is_light);
@@ -59,9 +61,20 @@ MEGAMOE_DEVICE gemm::Task code_prefetch(const Block<Build>& block) {
 }
 
 template <class Build>
+MEGAMOE_DEVICE void prefetch_tensor_maps(const FusedCall& call) {
+  if constexpr (Build::template kReads<BlockSource::kInPlace>) {
+#pragma unroll 1
+    for (int i = 0; i < (call.has_shared() ? 4 : 2); ++i)
+      if (Build::traits(call.weights(Layer(i % 2), i / 2).encoding).source == BlockSource::kInPlace)
+        ptx::prefetch_tensor_map(&call.maps[i / 2][i % 2]);
+  }
+}
+
+template <class Build>
 MEGAMOE_DEVICE void load_operands(const Block<Build>& block) {
   if (WarpTeam().lane() != 0) return;
   block.pipeline.post_code_prefetch(code_prefetch(block));
+  prefetch_tensor_maps<Build>(block.call);
   ItemSource<Build> source{block, block.ticket(Queue::kGemms)};
   gemm::Loader<Build> loader(block.pipeline);
   block.record(Activity::kAwaitRouting);

@@ -13,7 +13,12 @@ template <class Build>
 MEGAMOE_DEVICE void multiply(const Block<Build>& block) {
   const auto finish_slab = [&](const gemm::Task& task, const epilogue::OutputSlab& slab) {
     if (task.layer == Layer::kUp) {
-      epilogue::store_activations(slab, block.call.activation, block.rank, task.first_row);
+      if constexpr (Build::Tokens::kHasScales) {
+        epilogue::store_quantized_activations(slab, block.call.activation, block.rank, task.first_row);
+      } else {
+        const StagedRows to = block.rank.ring_staged_activations(block.schedule().ring_capacity());
+        epilogue::store_staged_activations(slab, block.call.activation, to, task.first_row);
+      }
     } else {
       epilogue::store_rows(slab, block.call.down, [&](int token) {
         const Home home = slab.tag<Home>(token);
@@ -27,7 +32,7 @@ MEGAMOE_DEVICE void multiply(const Block<Build>& block) {
 template <class Build>
 MEGAMOE_DEVICE void sum(const Block<Build>& block) {
   sum_results<2>(block.rank, block.protocol(), block.call.inputs.routing,
-                 Build::has(kSharedExpert) && block.call.has_shared() ? block.call.y : nullptr, block.call.y,
+                 Build::has(kSharedExpert) ? block.call.shared : SharedRows(), block.call.y,
                  warp_index() * gridDim.x + blockIdx.x, gridDim.x * gemm::kMathWarps, block.record);
   block.record(Activity::kNone);
 }

@@ -32,7 +32,7 @@ MEGAMOE_DEVICE void plan(const Block<Build>& block) {
                                  Build::MainLoop::kTileRows, block.call.shared_rows());
     if (thread == 0)
       block.shared.schedule = Schedule::of(block.rank.shape, block.tables().tiles(), block.rank.layout.ring_rows,
-                                           block.rank.num_workers, block.call.shared_down.k, Build::pairing());
+                                           block.rank.num_workers, block.call.up.num_rows, block.call.shared_up.num_rows, Build::pairing());
     __syncwarp();
     block.pipeline.planned().arrive(0);
   }

@@ -7,7 +7,7 @@ namespace megamoe::kernels::fused {
 
 template <int kBatch, class Lanes, class Build>
 MEGAMOE_DEVICE void pull(const Block<Build>& block, const RowTurn& turn, Lanes lanes) {
-  pull_rows<kBatch>(block.rank, block.tables().routes(), turn, lanes,
+  pull_rows<typename Build::Tokens, kBatch>(block.rank, block.tables().routes(), turn, lanes,
                     block.rank.ring_inbox(block.schedule().ring_capacity()));
 }
 
@@ -41,16 +41,20 @@ MEGAMOE_DEVICE void pull_head_rows(const Block<Build>& block) {
   }
 }
 
+// A block's second puller draws a first ticket of its own.
 template <class Build>
-MEGAMOE_DEVICE void pull_tokens(const Block<Build>& block) {
+MEGAMOE_DEVICE void pull_tokens(const Block<Build>& block, bool is_second) {
+  using Tokens = typename Build::Tokens;
   const int first_row = block.schedule().head_rows;
   if (first_row == block.schedule().num_rows) return;
   block.record(Activity::kAwaitPeers);
   // The shared expert's rows come first, and do not wait for the peers.
   bool peers_ready = !Build::has(kSharedExpert);
   block.protocol().await_peers_ready(WarpTeam(), Build::has(kSharedExpert));
-  for_each_row_job(block, Queue::kTransfers, block.ticket(Queue::kTransfers), first_row, block.rank.shape.hidden,
-                   block.rank.num_workers, [&](const RowJob& job, auto lanes) {
+  uint32_t ticket = block.ticket(Queue::kTransfers);
+  if (is_second && WarpTeam().lane() == 0) ticket = block.protocol().draw(Queue::kTransfers);
+  for_each_row_job(block, Queue::kTransfers, ticket, first_row, block.rank.shape.hidden * sizeof(typename Tokens::Code),
+                   block.rank.num_workers * (Tokens::kHasScales ? 1 : 2), [&](const RowJob& job, auto lanes) {
                      if (!peers_ready && !block.is_shared(job.tile)) {
                        block.record(Activity::kAwaitPeers);
                        block.rematerialized().protocol().await_peers_ready(WarpTeam());

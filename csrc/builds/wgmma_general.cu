@@ -1,3 +1,0 @@
-#include "builds/wgmma.cuh"
-
-template megamoe::kernels::FusedKernel megamoe::kernels::fused_kernel<megamoe::kernels::GeneralBuild>();

@@ -1,0 +1,6 @@
+#include "builds/wgmma.cuh"
+
+void megamoe::kernels::add_wgmma_mxfp4_biases(KernelSet& set) {
+  set.fused.push_back(fused_kernel<WgmmaBuild<kMxfp4 | kBiases>>());
+  set.gemm.push_back(gemm_kernel<WgmmaBuild<kMxfp4 | kBiases>>());
+}
