@@ -18,12 +18,13 @@ struct EncodingFacts {
   int id;
   uint32_t block_bytes;
   const char* token_type;
+  bool is_in_place, has_groups;
   int max_exponent_offset = 0;  // where scales are folded into the codes
 };
 
 template <class Format>
 EncodingFacts facts_of(Format) {
-  EncodingFacts facts{.id = int(Format::kId), .block_bytes = Format::kBlockBytes, .token_type = Format::Tokens::kName};
+  EncodingFacts facts{.id = int(Format::kId), .block_bytes = Format::kBlockBytes, .token_type = Format::Tokens::kName, .is_in_place = Format::kSource == BlockSource::kInPlace, .has_groups = Format::kSource == BlockSource::kPackedWithGroups};
   if constexpr (requires { Format::kMaxExponentOffset; }) facts.max_exponent_offset = Format::kMaxExponentOffset;
   return facts;
 }
@@ -36,6 +37,8 @@ void bind_formats(py::module_& m) {
       .def_readonly("id", &EncodingFacts::id)
       .def_readonly("block_bytes", &EncodingFacts::block_bytes)
       .def_readonly("token_type", &EncodingFacts::token_type)
+      .def_readonly("is_in_place", &EncodingFacts::is_in_place)
+      .def_readonly("has_groups", &EncodingFacts::has_groups)
       .def_readonly("max_exponent_offset", &EncodingFacts::max_exponent_offset);
 
   py::dict token_types, encodings;

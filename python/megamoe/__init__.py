@@ -1,4 +1,4 @@
-"""An expert-parallel mixture-of-experts layer, with MXFP4 or block-FP8 weights, as one kernel."""
+"""An expert-parallel mixture-of-experts layer as one kernel."""
 
 from megamoe import reference, unfused
 from megamoe._layer.sharding import sharded_state_dict
@@ -11,7 +11,7 @@ from megamoe.fused import fp8_fp4_mega_moe, moe
 from megamoe.local import LocalRanks
 from megamoe.module import MegaMoE
 from megamoe.placement import map_experts, propose_placement, replica_table
-from megamoe.quantize import quantize_block_fp8, quantize_fp8, quantize_mxfp4
+from megamoe.quantize import quantize_block_fp8, quantize_fp8, quantize_int4, quantize_mxfp4, quantize_mxfp8, quantize_nvfp4, quantize_row_fp8
 from megamoe.timeline import record_timeline
 from megamoe.weights import (
     pack_weights,
@@ -19,6 +19,7 @@ from megamoe.weights import (
     transform_weights_for_mega_moe,
     validate_block_fp8,
     validate_mxfp4,
+    validate_weights,
 )
 
 __all__ = [
@@ -36,7 +37,11 @@ __all__ = [
     "propose_placement",
     "quantize_block_fp8",
     "quantize_fp8",
+    "quantize_int4",
     "quantize_mxfp4",
+    "quantize_mxfp8",
+    "quantize_nvfp4",
+    "quantize_row_fp8",
     "record_timeline",
     "reference",
     "replace_expert",
@@ -47,4 +52,5 @@ __all__ = [
     "use_backend",
     "validate_block_fp8",
     "validate_mxfp4",
+    "validate_weights",
 ]

@@ -10,6 +10,7 @@ MAX_ROWS: int
 MAX_TILE_ROWS: int
 GROUP_K: int
 BLOCK_K: int
+LINE_BYTES: int
 FEATURE_STEP: int
 BLOCK_ROWS: int
 ROW_ALIGNMENT: int
@@ -20,12 +21,15 @@ TRACK_NAMES: list[str]
 ACTIVITY_NAMES: list[str]
 
 class TokenFacts:
+    id: int
     def staged_position(self, row: int, k: int) -> int: ...
 
 class EncodingFacts:
     id: int
     block_bytes: int
     token_type: str
+    is_in_place: bool
+    has_groups: bool
     max_exponent_offset: int
 
 TOKEN_TYPES: dict[str, TokenFacts]
@@ -41,6 +45,7 @@ class Shape:
         hidden: int,
         intermediate: int,
         widest_intermediate: int,
+        value_bytes: int,
     ) -> None: ...
     def max_rows(self) -> int: ...
     def default_ring_rows(self) -> int: ...
@@ -81,13 +86,15 @@ class Failure:
 
 INVALID_PLACEMENT: int
 OTHER_RANKS_EXPERTS: int
+ORDINALS: int
 
 class IdentitySource:
-    def __init__(self, tag: int, ordinal: int, num_layers: int, placement_digest: int, slots: int) -> None: ...
+    def __init__(self, tag: int, ordinal: int, num_layers: int, token_type: int, placement_digest: int, slots: int) -> None: ...
 
 class Identity:
     tag: int
     ordinal: int
+    token_type: int
     experts: int
     def __init__(self, words: Sequence[int]) -> None: ...
     def is_other_layer(self, other: Identity) -> bool: ...
@@ -113,6 +120,7 @@ class Rank:
         symmetric: list[int],
         owner: object,
     ) -> None: ...
+    def alone(self, intermediate: int) -> Rank: ...
     def pull_from(self, outbox: int) -> None: ...
     def cancel_waits(self, cancelled: bool) -> None: ...
     def failure(self) -> tuple[Cause, Failure, Disagreement] | None: ...
@@ -137,6 +145,8 @@ class PackedWeights:
         k: int,
         gated: bool,
         encoding: int,
+        num_groups: int,
+        record_bytes: int,
         bias: int,
         bias_is_bf16: bool,
     ) -> None: ...
@@ -154,8 +164,11 @@ class ActivationKind(Enum):
     SWIGLU = ...
     SWIGLUSTEP = ...
     SITU = ...
+    GEGLU = ...
+    RELU2 = ...
 
 class Activation:
+    is_gated: bool
     def __init__(self, clamp: float, fast_math: bool, kind: ActivationKind, alpha: float, beta: float) -> None: ...
 
 class MessageFormat:
@@ -172,6 +185,7 @@ class Batch:
         self,
         format: MessageFormat,
         rank: int,
+        quantizes: bool,
         x: TokenRows,
         routing: Routing,
         places: int,
@@ -182,7 +196,7 @@ class Batch:
 
 class Backend:
     def pack(
-        self, codes: int, scales: int, num_experts: int, first_row: int, num_rows: int, packed: PackedWeights
+        self, codes: int, scales: int, zero_points: int, factors: int, num_experts: int, first_row: int, num_rows: int, packed: PackedWeights
     ) -> None: ...
     def map_experts(
         self, logical: Routing, topk: int, table: int, num_logical: int, num_physical: int, rank: int, physical: int
@@ -212,11 +226,14 @@ class Backend:
         statistics: int,
         timeline: Timeline,
         shared: tuple[PackedWeights, PackedWeights] | None,
+        shared_rows: int,
+        shared_gates: int,
         identity_source: IdentitySource,
     ) -> None: ...
     def dispatch(
         self,
         rank: Rank,
+        token_type: int,
         x: TokenRows,
         routing: Routing,
         tokens: StagedRows,
@@ -226,7 +243,7 @@ class Backend:
         statistics: int,
         identity_source: IdentitySource,
     ) -> None: ...
-    def stage(self, x: TokenRows, num_rows: int, out: StagedRows) -> None: ...
+    def stage(self, token_type: int, x: TokenRows, num_rows: int, out: StagedRows) -> None: ...
     def gemm(
         self,
         tokens: StagedRows,
@@ -238,6 +255,7 @@ class Backend:
     ) -> None: ...
     def swiglu(
         self,
+        token_type: int,
         gate_up: int,
         routing_weights: int,
         intermediate: int,
@@ -246,16 +264,16 @@ class Backend:
         out: StagedRows,
     ) -> None: ...
     def combine(
-        self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int, shared_rows: int
+        self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int, shared_rows: int, shared_gates: int
     ) -> None: ...
     def plan(self, batch: Batch, lines: int) -> None: ...
     def write_lines(self, payload: Payload, lines: int, in_graph: bool) -> None: ...
-    def read_lines(self, local: Rank, format: MessageFormat, lines: int, num_tokens: int, is_fixed: bool) -> None: ...
+    def read_lines(self, local: Rank, format: MessageFormat, lines: int, num_tokens: int, is_fixed: bool, is_quantized: bool) -> None: ...
     def reply(
         self, local: Rank, format: MessageFormat, lines: int, num_lines: int, results: list[int], out: int
     ) -> None: ...
     def sum_replies(
-        self, local: Rank, payload: Payload, replies: int, shared_rows: int, y: int, received: int
+        self, local: Rank, payload: Payload, replies: int, shared_rows: int, shared_gates: int, y: int, received: int
     ) -> None: ...
     def count(self, count: int) -> None: ...
     def fill_nan_if(self, flag: int, values: int, num_values: int) -> None: ...

@@ -13,6 +13,9 @@ from megamoe._runtime.memory import explain_no_memory, has_memory
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Tokens = torch.Tensor | Pair
+Stored = tuple[torch.Tensor, ...]  # weights as a checkpoint has them: codes, and what scales them
+Weights = torch.Tensor | Stored  # the same, where one tensor may stand alone
+Packed = torch.Tensor | Pair  # weights as a kernel reads them
 Inputs = tuple[Tokens, torch.Tensor, torch.Tensor]  # x, topk_idx and topk_weights
 
 ALIGNMENT_BYTES = 16
@@ -65,6 +68,10 @@ def check_dense(name: str, tensor: torch.Tensor, alignment: int = ALIGNMENT_BYTE
         raise ValueError(f"{name} has strides {list(tensor.stride())}; pass a contiguous tensor")
     if tensor.data_ptr() % alignment:
         raise ValueError(f"{name} starts at {tensor.data_ptr():#x}; pass a tensor aligned to {alignment} bytes")
+
+
+def parts_of(weights: Weights) -> Stored:
+    return (weights,) if isinstance(weights, torch.Tensor) else weights
 
 
 def check_pair(name: str, pair: object, remedy: str) -> Pair:

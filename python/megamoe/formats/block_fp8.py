@@ -5,11 +5,10 @@ import math
 import torch
 
 from megamoe._native import BLOCK_K, BLOCK_ROWS
-from megamoe._runtime.checks import FLOATS, Pair, check_tensor, k_blocks_in
-from megamoe.formats.encoding import Encoding, expert_chunks
-from megamoe.formats.rounding import finite_chunks, round_to_fp8
-
-_FP8_RMS = 90  # of normal weights whose largest in a block is near 448
+from megamoe._runtime.checks import FLOATS, Pair, Stored, check_tensor, k_blocks_in
+from megamoe.formats.encoding import Encoding, Sources, expert_chunks, refuse_nan_codes
+from megamoe.formats.packing import Packing
+from megamoe.formats.rounding import FP8_RMS, finite_chunks, random_fp8, round_to_fp8
 
 
 class BlockFp8(Encoding):
@@ -21,12 +20,12 @@ class BlockFp8(Encoding):
     def scale_shape(self, rows: int, k: int, dtype: torch.dtype | None = None) -> tuple[int, int]:
         return -(-rows // BLOCK_ROWS), k_blocks_in(k)
 
-    def plain_scales(self, weights: Pair) -> torch.Tensor:
-        return weights[1].float()
+    def sources(self, weights: Stored, packing: Packing) -> Sources:
+        return Sources(weights[1].float())
 
-    def check_values(self, name: str, weights: Pair) -> int:
+    def check_values(self, name: str, weights: Stored) -> int:
         for chunk, part in expert_chunks(weights):
-            scales = self.plain_scales(part)
+            scales = part[1].float()
             invalid = ~((scales >= 0) & scales.isfinite())
             if invalid.any():
                 expert, row, column = invalid.nonzero()[0].tolist()
@@ -34,10 +33,7 @@ class BlockFp8(Encoding):
                     f"{name} has the scale {scales[expert, row, column].item()} at expert {chunk.start + expert}, "
                     f"block [{row}, {column}]; every scale must be finite and not negative"
                 )
-            has_nan = (part[0].view(torch.uint8) & 0x7F).amax(2) == 0x7F
-            if has_nan.any():
-                expert, row = has_nan.nonzero()[0].tolist()
-                raise ValueError(f"{name} holds NaN at expert {chunk.start + expert}, row {row}; pass finite weights")
+        refuse_nan_codes(name, weights[0])
         return 0
 
     @torch.no_grad()
@@ -58,9 +54,6 @@ class BlockFp8(Encoding):
 
     def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
         """The scales span a factor of four, and are no powers of two."""
-        device = generator.device
-        codes = torch.empty((experts, rows, k), dtype=torch.float8_e4m3fn, device=device)
-        for expert in codes:
-            expert.copy_((_FP8_RMS * torch.randn(rows, k, device=device, generator=generator)).clamp_(-448, 448))
-        spread = 4 ** -torch.rand(experts, *self.scale_shape(rows, k), device=device, generator=generator)
-        return codes, spread * (4 / (_FP8_RMS * math.sqrt(k)))
+        codes = random_fp8(experts, rows, k, generator)
+        spread = 4 ** -torch.rand(experts, *self.scale_shape(rows, k), device=codes.device, generator=generator)
+        return codes, spread * (4 / (FP8_RMS * math.sqrt(k)))

@@ -15,9 +15,6 @@ class Fp8Tokens(TokenType):
     dtype = torch.float8_e4m3fn
     scale_formats: ClassVar = {"ue8m0": torch.int32, "fp32": torch.float32}
 
-    def scale_columns(self, hidden: int) -> int:
-        return k_blocks_in(hidden)
-
     @torch.no_grad()
     def quantize(self, x: torch.Tensor, x_sf_format: str) -> Pair:
         check_tensor("x", x, FLOATS, ("tokens", "H"), for_kernel=False)

@@ -6,13 +6,16 @@ import torch
 
 from megamoe._runtime.checks import Pair
 
-_FP4_MAX = 6.0
-_FP8_MAX = 448.0
+FP4_MAX = 6.0
+FP8_MAX = 448.0
+FP4_RMS = 2.93  # of uniformly random codes
+FP8_RMS = 90  # of normal weights whose largest in a block is near 448
+
 _CHUNK_VALUES = 1 << 25
 _CPU_CHUNK_VALUES = 1 << 20  # The temporaries then stay in its cache.
 
 
-def _covering_exponent(largest: torch.Tensor, format_max: float) -> torch.Tensor:
+def covering_exponent(largest: torch.Tensor, format_max: float) -> torch.Tensor:
     """The UE8M0 byte of the least power of two that brings `largest` within `format_max`."""
     mantissa, exponent = torch.frexp(largest)
     max_exponent = int(format_max).bit_length()
@@ -25,7 +28,7 @@ def _scale_groups(values: torch.Tensor, group_size: int, format_max: float, powe
     groups = values.float().unflatten(-1, (values.shape[-1] // group_size, group_size))
     largest = groups.abs().amax(-1)
     if powers_of_two:
-        scales = (_covering_exponent(largest, format_max) << 23).view(torch.float32)
+        scales = (covering_exponent(largest, format_max) << 23).view(torch.float32)
     else:
         scales = (largest / format_max).clamp(min=torch.finfo(torch.float32).tiny)
     divisors = scales + largest * 0  # NaN for a group with an infinity, which clamping would make an ordinary number.
@@ -44,23 +47,27 @@ def exponent_bytes(scales: torch.Tensor) -> torch.Tensor:
     return (scales.view(torch.int32) >> 23).to(torch.uint8)
 
 
-def _fp4_codes(values: torch.Tensor) -> torch.Tensor:
+def fp4_codes(values: torch.Tensor) -> torch.Tensor:
     size = values.abs()
     # FP4 has steps of 0.5 up to 2, of 1 up to 4, and of 2 above. round() breaks ties to even.
     code = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
     return code.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
 
 
+def two_a_byte(nibbles: torch.Tensor) -> torch.Tensor:
+    """With the even K in the low nibble."""
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
 def round_to_fp4(values: torch.Tensor, group_size: int, powers_of_two: bool) -> Pair:
     """uint8 codes, two a byte, and FP32 scales."""
-    scaled, scales = _scale_groups(values, group_size, _FP4_MAX, powers_of_two)
-    nibbles = _fp4_codes(scaled)
-    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4, scales
+    scaled, scales = _scale_groups(values, group_size, FP4_MAX, powers_of_two)
+    return two_a_byte(fp4_codes(scaled)), scales
 
 
 def round_to_fp8(values: torch.Tensor, group_size: int, powers_of_two: bool) -> Pair:
     """E4M3 values and FP32 scales."""
-    scaled, scales = _scale_groups(values, group_size, _FP8_MAX, powers_of_two)
+    scaled, scales = _scale_groups(values, group_size, FP8_MAX, powers_of_two)
     return scaled.to(torch.float8_e4m3fn), scales
 
 
@@ -75,3 +82,14 @@ def finite_chunks(weights: torch.Tensor, encoding: str) -> Iterator[tuple[slice,
             expert, row = (~part.isfinite()).any(2).nonzero()[0].tolist()
             raise ValueError(f"weights[{first + expert}, {row}] holds NaN or infinity; {encoding} needs finite weights")
         yield chunk, part
+
+
+def random_nibbles(experts: int, rows: int, k: int, generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(256, (experts, rows, k // 2), dtype=torch.uint8, device=generator.device, generator=generator)
+
+
+def random_fp8(experts: int, rows: int, k: int, generator: torch.Generator) -> torch.Tensor:
+    codes = torch.empty((experts, rows, k), dtype=torch.float8_e4m3fn, device=generator.device)
+    for expert in codes:
+        expert.copy_((FP8_RMS * torch.randn(rows, k, device=codes.device, generator=generator)).clamp_(-448, 448))
+    return codes

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from megamoe import _native
-from megamoe._runtime.checks import Pair
+from megamoe._runtime.checks import Tokens
 
 
 class TokenType(ABC):
@@ -14,16 +14,19 @@ class TokenType(ABC):
 
     name: ClassVar[str]  # as csrc/formats/table.h has it
     dtype: ClassVar[torch.dtype]
-    scale_formats: ClassVar[dict[str, torch.dtype]]  # the values of `x_sf_format`
+    scale_formats: ClassVar[dict[str, torch.dtype]]  # the values of `x_sf_format`; none if rows have no scales
+
+    def __init__(self) -> None:
+        self.id, self.has_scales = _native.TOKEN_TYPES[self.name].id, bool(self.scale_formats)
+        self.block_k = _native.LINE_BYTES // self.dtype.itemsize
+
+    def k_blocks_in(self, k: int) -> int:
+        return -(-k // self.block_k)
 
     def staged_position(self, row: int, k: int) -> int:
         """The byte of its line at which a staged row has value k of a K block."""
         return _native.TOKEN_TYPES[self.name].staged_position(row, k)
 
     @abstractmethod
-    def scale_columns(self, hidden: int) -> int:
-        """Of `x_sf`."""
-
-    @abstractmethod
-    def quantize(self, x: torch.Tensor, x_sf_format: str) -> Pair:
-        """Floating rows as values and scales."""
+    def quantize(self, x: torch.Tensor, x_sf_format: str) -> Tokens:
+        """Floating rows as a buffer of this type holds them."""

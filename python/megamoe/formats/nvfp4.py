@@ -1,0 +1,65 @@
+"""NVFP4: E2M1 codes, two a byte, with an E4M3 scale each 16, and an FP32 factor for each expert or each row."""
+
+import math
+
+import torch
+
+from megamoe._runtime.checks import Stored, check_choice, check_tensor
+from megamoe.formats.encoding import Encoding, Sources, check_floating, require_everywhere
+from megamoe.formats.packing import Packing
+from megamoe.formats.rounding import FP4_MAX, FP4_RMS, FP8_MAX, finite_chunks, fp4_codes, random_nibbles, two_a_byte
+
+_GROUP_K = 16
+_MOST_FACTOR = 2.0**119  # Packing multiplies it by 256.
+
+
+class Nvfp4(Encoding):
+    name, title = "nvfp4", "NVFP4"
+    code_dtypes = (torch.uint8, torch.int8)
+    scale_dtypes = (torch.float8_e4m3fn,)
+    values_per_byte = 2
+    part_counts = (3,)
+    how_to_pass = "pass (codes, scales, factors), as megamoe.quantize_nvfp4 returns them"
+
+    def scale_shape(self, rows: int, k: int, dtype: torch.dtype | None = None) -> tuple[int, int]:
+        return rows, k // _GROUP_K
+
+    def check_scales(self, name: str, weights: Stored, experts: tuple[int, ...], rows: int, k: int) -> None:
+        super().check_scales(name, weights, experts, rows, k)
+        factors = check_tensor(f"{name} factors", weights[2], [torch.float32], (*experts, f"1 or {rows}"))
+        check_choice(f"the last size of {name} factors", factors.shape[-1], (1, rows))
+
+    def sources(self, weights: Stored, packing: Packing) -> Sources:
+        codes, scales, factors = weights
+        return Sources(scales.view(torch.uint8), factors=factors.expand(codes.shape[:2]))
+
+    def check_values(self, name: str, weights: Stored) -> int:
+        _, scales, factors = weights
+        rule = "every scale must be finite"
+        require_everywhere(name, "scale", scales, lambda part: part.view(torch.uint8) & 0x7F != 0x7F, rule)
+        rule = "every factor must be finite, and at most 2^119"
+        require_everywhere(name, "factor", factors, lambda part: part.abs() <= _MOST_FACTOR, rule)
+        return 0
+
+    @torch.no_grad()
+    def quantize(self, weights: torch.Tensor) -> Stored:
+        experts, rows, k = check_floating(weights, _GROUP_K)
+        codes = weights.new_empty((experts, rows, k // 2), dtype=torch.uint8)
+        scales = weights.new_empty((experts, rows, k // _GROUP_K), dtype=torch.float8_e4m3fn)
+        factors = weights.new_ones((experts, 1), dtype=torch.float32)
+        for chunk, part in finite_chunks(weights, self.title) if rows else ():
+            groups = part.unflatten(2, (-1, _GROUP_K))
+            wanted = groups.abs().amax(3) / FP4_MAX
+            factor = (wanted.amax((1, 2), keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+            scales[chunk], factors[chunk] = (wanted / factor).clamp(max=FP8_MAX), factor[:, 0]
+            steps = (scales[chunk].float() * factor)[..., None]
+            levels = torch.where(steps > 0, groups / steps, 0).clamp(-FP4_MAX, FP4_MAX)
+            codes[chunk] = two_a_byte(fp4_codes(levels.flatten(2)))
+        return codes, scales, factors
+
+    def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> Stored:
+        codes, device = random_nibbles(experts, rows, k, generator), generator.device
+        shape = experts, rows, k // _GROUP_K
+        scales = torch.randint(0x6E, 0x7F, shape, dtype=torch.uint8, device=device, generator=generator)  # 112 to 448
+        spread = 1 + torch.rand(experts, 1, device=device, generator=generator) / 2
+        return codes, scales.view(torch.float8_e4m3fn), spread * (3 / (FP8_MAX * FP4_RMS * math.sqrt(k)))
