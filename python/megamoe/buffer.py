@@ -17,6 +17,7 @@ from megamoe._runtime.checks import Inputs
 from megamoe._runtime.devices import DeviceLike, count_sms, resolve_device, resolve_num_sms, synchronize
 from megamoe.failures import CallFailedError
 from megamoe.formats.packed import layer_shapes
+from megamoe.formats.table import DEFAULT_TOKENS
 from megamoe.transports import collective, nvshmem, set_up, symmetric, topology
 from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe.transports.protocol import Experts, RankSetup, Transport
@@ -38,6 +39,7 @@ class SymmBuffer:
     def __init__(self, config: BufferConfig, rank: int, memory: Transport, timeout_s: float, num_sms: int) -> None:
         self._transport, self.workspace = memory, memory.workspace
         self.device, self.num_bytes, self.scratch = self.workspace.device, memory.num_bytes, self.workspace.scratch
+        self.x_sf: Any  # a tensor, or None in a buffer whose tokens have no scales
         self.buffer, self.x, self.x_sf, self.topk_idx, self.topk_weights = memory.input_views()
         self._first_inputs = self._describe_inputs()
 
@@ -53,6 +55,7 @@ class SymmBuffer:
         self.hidden = config.hidden
         self.intermediate_hidden = config.intermediate_hidden
         self.x_sf_format = config.x_sf_format
+        self.token_dtype, self.token_type = config.token_dtype, config.token_type
         self.weight_shapes = layer_shapes(self.num_local_experts, self.hidden, self.intermediate_hidden)
         self.decode_tokens, self.chunk_tokens = config.collective_tokens()
         self.timeout_s = timeout_s
@@ -69,9 +72,8 @@ class SymmBuffer:
         self._calling = threading.RLock()  # A signal handler may call destroy() in the middle of a call.
 
     def _describe_inputs(self) -> list[tuple[int, torch.Size, torch.dtype]]:
-        return [
-            (each.data_ptr(), each.shape, each.dtype) for each in (self.x, self.x_sf, self.topk_idx, self.topk_weights)
-        ]
+        inputs = self.x, self.x_sf, self.topk_idx, self.topk_weights
+        return [(each.data_ptr(), each.shape, each.dtype) for each in inputs if each is not None]
 
     def has_own_inputs(self) -> bool:
         """Whether `x` and the others are still as they were made, and so need no checks."""
@@ -187,18 +189,21 @@ def get_symm_buffer_for_mega_moe(
     transport: str = "auto",
     decode_tokens: int | None = None,
     chunk_tokens: int | None = None,
+    token_dtype: torch.dtype = DEFAULT_TOKENS.dtype,
 ) -> SymmBuffer:
     """Creates this rank's buffer. Every rank of `group` calls it together; None is a single rank.
 
     `num_experts` counts all ranks. `timeout_s` bounds each wait for a peer. `num_sms` limits the SMs that
     a call uses. `ring_rows` overrides how many received rows the fused kernel holds at once. A shared
-    expert may be `num_shared_experts` times as wide as a routed one. docs/scaling.md explains the last three.
+    expert may be `num_shared_experts` times as wide as a routed one. docs/scaling.md explains the next three.
+    With `token_dtype=torch.bfloat16` the buffer serves every encoding, and not only those that take FP8 tokens.
     """
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     num_ranks = 1 if group is None else group.size()
     sizes = num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
-    config = BufferConfig(*sizes, x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens)
+    options = x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens, token_dtype
+    config = BufferConfig(*sizes, *options)
 
     # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
     meeting_device = None

@@ -61,6 +61,12 @@ def describe_disagreement(peer: int, first: _native.Identity, theirs: _native.Id
             f"found that rank {peer} called MegaMoE number {theirs.ordinal} of those made on the buffer, and rank 0 "
             f"number {first.ordinal}. Make and call the layers in the same order on every rank, or give each a tag"
         )
+    elif theirs.token_type != first.token_type:
+        names = {facts.id: name.upper() for name, facts in _native.TOKEN_TYPES.items()}
+        difference = (
+            f"the weights on rank {peer} take {names[theirs.token_type]} tokens, "
+            f"and those on rank 0 {names[first.token_type]}"
+        )
     else:
         return f"found that the layer's placement differs between rank {peer} and rank 0. Use the same on every rank"
     return f"found that {difference}. Every rank must call the same layers in the same order"

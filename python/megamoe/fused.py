@@ -1,32 +1,33 @@
 """The two entry points of the fused kernel, and the operator that stands for `moe` in a compiled graph."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from megamoe import _native
 from megamoe._call.activation import Activation
 from megamoe._call.checks import (
-    LayerWeights,
     check_buffer,
     check_capacity,
     check_inputs,
     check_output,
     check_staged_inputs,
     check_statistics,
-    clear_of,
     make_output,
 )
 from megamoe._call.gradients import refuse_gradient
 from megamoe._call.identity import Identity
 from megamoe._call.kernel_weights import KernelWeights, kernel_weights
-from megamoe._runtime.checks import Inputs, Pair, Tokens, check_choice, check_pair, check_tensor
+from megamoe._call.layer_weights import LayerWeights, clear_of
+from megamoe.formats.token_type import TokenType
+from megamoe.transports.protocol import SharedRows
+from megamoe._runtime.checks import Inputs, Packed, Pair, Tokens, check_choice, check_pair, check_tensor
 from megamoe._runtime.memory import awaiting_collectives
 from megamoe._runtime.operands import Operands, optional_address
 from megamoe._runtime.tracing import is_watched
 from megamoe.buffer import SymmBuffer, buffer_numbered
 from megamoe.formats.packed import native_weights
-from megamoe.transports.workspace import Workspace
+from megamoe.transports.workspace import NO_IDENTITY, NO_TIMELINE, Workspace
 from megamoe.unfused import shared_rows_of
 
 
@@ -34,8 +35,8 @@ def moe(
     x: Tokens,
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor,
-    l1_weights: Pair,
-    l2_weights: Pair,
+    l1_weights: Packed,
+    l2_weights: Packed,
     buffer: SymmBuffer,
     *,
     cumulative_local_expert_recv_stats: torch.Tensor | None = None,
@@ -46,8 +47,9 @@ def moe(
     fast_math: bool = True,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
-    shared_l1_weights: Pair | None = None,
-    shared_l2_weights: Pair | None = None,
+    shared_l1_weights: Packed | None = None,
+    shared_l2_weights: Packed | None = None,
+    shared_gate: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     tag: int = 0,
 ) -> torch.Tensor:
@@ -55,11 +57,12 @@ def moe(
 
     Every rank of the buffer must call, also with no tokens. `x` is BF16 [tokens, H] or the result of
     `quantize_fp8`. An id outside [0, num_experts) marks an unused slot. The call fails unless `tag` is the same
-    on every rank, so a number for each layer catches ranks that are out of step.
+    on every rank, so a number for each layer catches ranks that are out of step. `shared_gate`, one number a token,
+    scales the shared expert's rows.
     """
     return call_layer(
         (x, topk_idx, topk_weights),
-        LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
+        LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights, shared_gate),
         buffer,
         cumulative_local_expert_recv_stats,
         Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math),
@@ -79,21 +82,23 @@ def call_layer(
 ) -> torch.Tensor:
     """Directly, or as the operator if anything records operators."""
     x, topk_idx, topk_weights = inputs
-    l1, l2, l1_bias, l2_bias, shared_l1, shared_l2 = weights
     if not is_watched():
         y = _run(inputs, weights, buffer, statistics, activation, identity, out)
-        return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
+        return refuse_gradient(y, x, topk_weights, *weights)
+    l1, l2, l1_bias, l2_bias, shared_l1, shared_l2, shared_gate = weights
     y = torch.ops.megamoe.moe(
         *operator_arguments(x, topk_idx, topk_weights, l1, l2, buffer),
         statistics,
-        *(None if bias is None else bias.detach() for bias in (l1_bias, l2_bias)),
-        *(shared_l1 or (None, None)),
-        *(shared_l2 or (None, None)),
+        _detached(l1_bias),
+        _detached(l2_bias),
+        *_as_two(shared_l1),
+        *_as_two(shared_l2),
         *identity,
+        _detached(shared_gate),
         **activation.keywords(),
         fast_math=activation.fast_math,
     )
-    y = refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
+    y = refuse_gradient(y, x, topk_weights, *weights)
     if out is None:
         return y
     return check_tensor("out", out, [torch.bfloat16], tuple(y.shape), y.device, for_kernel=False).copy_(y)
@@ -103,16 +108,29 @@ def operator_arguments(
     x: Tokens,
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor,
-    l1_weights: Pair,
-    l2_weights: Pair,
+    l1_weights: Packed,
+    l2_weights: Packed,
     buffer: SymmBuffer,
 ) -> tuple[torch.Tensor | int | None, ...]:
     """The positional arguments of `moe` as `torch.ops.megamoe.moe` takes them."""
     values, scales = (x, None) if isinstance(x, torch.Tensor) else check_pair("x", x, "pass BF16, or (FP8, scales)")
     if values.dtype == torch.float8_e4m3fn:
         values = values.view(torch.uint8)  # PyTorch's checks of an operator cannot compare FP8.
-    tokens = values.detach(), None if scales is None else scales.detach()
-    return *tokens, topk_idx, topk_weights.detach(), *l1_weights, *l2_weights, buffer.number, buffer.order
+    inputs = values.detach(), _detached(scales), topk_idx, topk_weights.detach()
+    return *inputs, *_as_two(l1_weights), *_as_two(l2_weights), buffer.number, buffer.order
+
+
+def _detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.detach()
+
+
+def _as_two(weights: Packed | None) -> tuple[torch.Tensor | None, ...]:
+    return (_detached(weights), None) if weights is None or isinstance(weights, torch.Tensor) else tuple(weights)
+
+
+def _as_one(blocks: torch.Tensor | None, row_scales: torch.Tensor | None) -> Any:
+    """The layer's checks name what is wrong with any other combination."""
+    return blocks if row_scales is None else (blocks, row_scales)
 
 
 @torch.library.custom_op("megamoe::moe", mutates_args=("buffer_order", "cumulative_local_expert_recv_stats"))
@@ -122,9 +140,9 @@ def _operator(
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor,
     l1_blocks: torch.Tensor,
-    l1_row_scales: torch.Tensor,
+    l1_row_scales: torch.Tensor | None,
     l2_blocks: torch.Tensor,
-    l2_row_scales: torch.Tensor,
+    l2_row_scales: torch.Tensor | None,
     buffer_number: int,
     buffer_order: torch.Tensor,
     cumulative_local_expert_recv_stats: torch.Tensor | None,
@@ -139,6 +157,7 @@ def _operator(
     slots: torch.Tensor | None = None,
     placement: torch.Tensor | None = None,
     num_logical_experts: int = 0,
+    shared_gate: torch.Tensor | None = None,
     *,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
@@ -147,11 +166,11 @@ def _operator(
     fast_math: bool = True,
 ) -> torch.Tensor:
     tokens = x if x_sf is None else (x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x, x_sf)
-    shared_l1 = _optional_pair("shared_l1", shared_l1_blocks, shared_l1_row_scales)
-    shared_l2 = _optional_pair("shared_l2", shared_l2_blocks, shared_l2_row_scales)
+    routed = _as_one(l1_blocks, l1_row_scales), _as_one(l2_blocks, l2_row_scales)
+    shared = _as_one(shared_l1_blocks, shared_l1_row_scales), _as_one(shared_l2_blocks, shared_l2_row_scales)
     return _run(
         (tokens, topk_idx, topk_weights),
-        LayerWeights((l1_blocks, l1_row_scales), (l2_blocks, l2_row_scales), l1_bias, l2_bias, shared_l1, shared_l2),
+        LayerWeights(*routed, l1_bias, l2_bias, *shared, shared_gate),
         buffer_numbered(buffer_number),
         cumulative_local_expert_recv_stats,
         Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math),
@@ -163,12 +182,6 @@ def _operator(
 @_operator.register_fake
 def _(x: torch.Tensor, *arguments: object, **options: object) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=torch.bfloat16)
-
-
-def _optional_pair(name: str, blocks: torch.Tensor | None, row_scales: torch.Tensor | None) -> Pair | None:
-    if blocks is None and row_scales is None:
-        return None
-    return check_pair(name, (blocks, row_scales), f"pass both {name}_blocks and {name}_row_scales")
 
 
 @awaiting_collectives
@@ -190,8 +203,8 @@ def _run(
 @awaiting_collectives
 def fp8_fp4_mega_moe(
     y: torch.Tensor,
-    l1_weights: Pair,
-    l2_weights: Pair,
+    l1_weights: Packed,
+    l2_weights: Packed,
     buffer: SymmBuffer,
     *,
     cumulative_local_expert_recv_stats: torch.Tensor | None = None,
@@ -203,8 +216,9 @@ def fp8_fp4_mega_moe(
     fast_math: bool = True,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
-    shared_l1_weights: Pair | None = None,
-    shared_l2_weights: Pair | None = None,
+    shared_l1_weights: Packed | None = None,
+    shared_l2_weights: Packed | None = None,
+    shared_gate: torch.Tensor | None = None,
     tag: int = 0,
 ) -> None:
     """Runs the layer on the first len(y) rows of the buffer's x, x_sf, topk_idx and topk_weights, into y."""
@@ -218,7 +232,7 @@ def fp8_fp4_mega_moe(
         y,
         "y",
         inputs,
-        LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights),
+        LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights, shared_gate),
         buffer,
         statistics,
         Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math),
@@ -237,9 +251,11 @@ def _launch(
     identity: Identity,
 ) -> None:
     """`y` has a name if it is the caller's."""
-    function, packed = activation.native(), kernel_weights(weights, buffer)
+    function = activation.native()
+    packed = kernel_weights(weights, buffer, function.is_gated)
+    packed.facts.check_call(inputs[0], weights.shared_gate, y.shape[0], buffer)
     check_statistics(statistics, buffer)
-    source = identity.source(buffer)
+    source = identity.source(buffer, packed.facts.routed.tokens)
     if name_of_y:
         inputs = clear_of(name_of_y, y, inputs, weights, packed.spans, statistics)
     buffer.run_layer(_FusedExperts(weights, packed, function, statistics), identity.place(inputs, buffer), source, y)
@@ -251,19 +267,39 @@ class _FusedExperts(NamedTuple):
     activation: _native.Activation
     statistics: torch.Tensor | None
 
+    @property
+    def token_type(self) -> TokenType:
+        return self.packed.facts.routed.tokens
+
     def run(
         self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
     ) -> None:
-        weights, ((up, down), shapes, shared, _), activation, statistics = self
+        weights, (facts, (up, down), shared, _), activation, statistics = self
         x, topk_idx, topk_weights = inputs
         operands = Operands()
         if weights.l1_bias is not None:
-            up = native_weights(weights.l1, shapes[0], operands.bias(weights.l1_bias))
+            up = native_weights(weights.l1, *facts.routed.up, operands.bias(weights.l1_bias))
         if weights.l2_bias is not None:
-            down = native_weights(weights.l2, shapes[1], operands.bias(weights.l2_bias))
+            down = native_weights(weights.l2, *facts.routed.down, operands.bias(weights.l2_bias))
         tokens, routing = operands.tokens(x), operands.routing(topk_idx, topk_weights, y.shape[0])
-        rest = y.data_ptr(), optional_address(statistics), on.timeline, shared if with_shared else None, identity
+        rows, addresses = None, (0, 0)
+        if not with_shared:
+            shared = None
+        elif shared and facts.shared:
+            if facts.shared.tokens is not facts.routed.tokens:
+                rows, shared = torch.empty_like(y), None
+                self._run_shared_alone(on, tokens, rows)
+            addresses = SharedRows(rows, weights.shared_gate).addresses(operands)
+        rest = y.data_ptr(), optional_address(statistics), on.timeline, shared, *addresses, identity
         on.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))
 
-    def run_shared(self, x: Tokens, num_sms: int) -> torch.Tensor | None:
-        return shared_rows_of(x, self.weights, self.activation, num_sms)
+    def _run_shared_alone(self, on: Workspace, tokens: _native.TokenRows, rows: torch.Tensor) -> None:
+        """A launch has one token type. So this one runs the shared expert as a layer of one rank and one expert."""
+        facts, weights = self.packed.facts.shared, self.packed.shared
+        assert facts and weights
+        routing = Operands().routing(on.only_expert, on.unit_weights, len(rows))
+        arguments = tokens, routing, *weights, self.activation, rows.data_ptr(), 0, NO_TIMELINE, None, 0, 0, NO_IDENTITY
+        on.run(lambda backend, rank: backend.fused(rank.alone(facts.down.shape.k), *arguments))
+
+    def run_shared(self, x: Tokens, num_sms: int) -> SharedRows:
+        return shared_rows_of(x, self.weights, self.packed.facts, self.activation, num_sms)

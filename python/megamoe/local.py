@@ -11,6 +11,7 @@ from megamoe import _native
 from megamoe._runtime import waiting
 from megamoe._runtime.devices import DeviceLike, resolve_num_sms
 from megamoe.buffer import SymmBuffer
+from megamoe.formats.table import DEFAULT_TOKENS
 from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe.transports.local import connect_all
 from megamoe.transports.protocol import RankSetup
@@ -44,6 +45,7 @@ class LocalRanks:
         x_sf_format: str = "ue8m0",
         ring_rows: int | None = None,
         num_shared_experts: int = 1,
+        token_dtype: torch.dtype = DEFAULT_TOKENS.dtype,
     ) -> None:
         config = BufferConfig(
             num_ranks,
@@ -55,6 +57,7 @@ class LocalRanks:
             x_sf_format,
             ring_rows,
             num_shared_experts,
+            token_dtype=token_dtype,
         )
         self.device = check_set_up(config, device, timeout_s)
         num_ranks = config.num_ranks
@@ -137,7 +140,7 @@ def _make_streams(num_ranks: int, device: torch.device) -> list[torch.cuda.Strea
 def _reserve_memory(buffer: SymmBuffer) -> None:
     """Leaves an unfused call's memory in the current stream's cache, since cudaMalloc may wait for the device."""
     if buffer.num_ranks > 1:
-        row_bytes = 4 * buffer.hidden + 6 * buffer.intermediate_hidden
+        row_bytes = (3 + buffer.token_dtype.itemsize) * buffer.hidden + 7 * buffer.intermediate_hidden
         sizes = [buffer.config.shape().max_rows() * row_bytes + (64 << 20), *[1 << 20] * 16]
         blocks = [torch.empty(size, dtype=torch.uint8, device=buffer.device) for size in sizes]
         blocks.clear()

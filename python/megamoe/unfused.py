@@ -13,12 +13,12 @@ import torch
 from megamoe import _native
 from megamoe._call.activation import Activation
 from megamoe._call.checks import (
-    LayerWeights,
+    check_room_for,
+    check_shared_gate,
     check_buffer,
     check_capacity,
     check_inputs,
     check_statistics,
-    clear_of,
     make_output,
 )
 from megamoe._call.gradients import refuse_gradient
@@ -27,7 +27,8 @@ from megamoe._native import ROW_ALIGNMENT
 from megamoe._runtime.checks import (
     FLOATS,
     Inputs,
-    Pair,
+    Packed,
+    parts_of,
     Tokens,
     check_dense,
     check_features,
@@ -41,6 +42,10 @@ from megamoe._runtime.memory import awaiting_collectives, overlap_error, overlap
 from megamoe._runtime.operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer
 from megamoe.formats.packed import check_packed, native_weights
+from megamoe._call.layer_weights import LayerFacts, LayerWeights, check_one_expert, clear_of
+from megamoe.formats.table import DEFAULT_TOKENS, token_type_of, tokens_for
+from megamoe.formats.token_type import TokenType
+from megamoe.transports.protocol import SharedRows
 from megamoe.staged import StagedTokens, stage_tokens
 from megamoe.transports.workspace import Workspace
 
@@ -78,27 +83,30 @@ def dispatch(
     *,
     cumulative_local_expert_recv_stats: torch.Tensor | None = None,
     tag: int = 0,
+    token_dtype: torch.dtype | None = None,
 ) -> Dispatched:
-    """Brings each token, as FP8, to the ranks of its experts. Every rank must call.
+    """Brings each token to the ranks of its experts, as `token_dtype` or else the buffer's. Every rank must call.
 
     The host never learns the counts, so the result has room for the worst routing.
     """
     check_buffer(buffer)
     check_inputs(x, topk_idx, topk_weights, buffer)
     check_statistics(cumulative_local_expert_recv_stats, buffer)
-    return _dispatch(
-        (x, topk_idx, topk_weights), buffer, cumulative_local_expert_recv_stats, Identity(tag).source(buffer)
-    )
+    tokens = buffer.token_type if token_dtype is None else token_type_of(token_dtype)
+    check_room_for(tokens, "the call asks for", buffer)
+    tokens.check_takes(x, f"token_dtype={tokens.dtype}")
+    identity = Identity(tag).source(buffer, tokens)
+    return _dispatch((x, topk_idx, topk_weights), tokens, buffer, cumulative_local_expert_recv_stats, identity)
 
 
 def _dispatch(
-    inputs: Inputs, on: SymmBuffer | Workspace, statistics: torch.Tensor | None, identity: _native.IdentitySource
+    inputs: Inputs, tokens: TokenType, on: SymmBuffer | Workspace, statistics: torch.Tensor | None, identity: _native.IdentitySource
 ) -> Dispatched:
     x, topk_idx, topk_weights = inputs
     config, device, num_tokens = on.config, on.device, len(topk_idx)
     rows = config.shape(num_tokens if config.num_ranks == 1 else None).max_rows()
     result = Dispatched(
-        tokens=StagedTokens.empty(rows, config.hidden, device),
+        tokens=StagedTokens.empty(rows, config.hidden, device, tokens.dtype),
         routing_weights=torch.empty(rows, dtype=torch.float32, device=device),
         rows_per_expert=torch.empty(config.num_local_experts, dtype=torch.int32, device=device),
         homes=torch.empty(rows, dtype=torch.int32, device=device),
@@ -108,6 +116,7 @@ def _dispatch(
     on.run(
         lambda backend, rank: backend.dispatch(
             rank=rank,
+            token_type=tokens.id,
             x=operands.tokens(x),
             routing=operands.routing(topk_idx, topk_weights, num_tokens),
             tokens=result.tokens.native(),
@@ -124,7 +133,7 @@ def _dispatch(
 @awaiting_collectives
 def grouped_gemm(
     tokens: StagedTokens | Tokens,
-    weights: Pair,
+    weights: Packed,
     rows_per_expert: torch.Tensor,
     *,
     num_sms: int | None = None,
@@ -136,21 +145,15 @@ def grouped_gemm(
 
     `bias` is [experts, N]. A second projection scales it by `bias_factors`, the rows' routing weights.
     """
-    shape = check_packed("weights", weights, None)
-    device = weights[0].device
+    shape, packing = check_packed("weights", weights, None)
+    device = parts_of(weights)[0].device
     require_supported("the device of weights", device)
     check_range("the number of experts in weights", shape.experts, 1, _native.MAX_EXPERTS)
     check_features("K of weights", shape.k)
     check_range("N of weights", shape.rows, _native.FEATURE_STEP, 2 * _native.MAX_FEATURES)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], (shape.experts,), device)
     num_workers = resolve_num_sms(num_sms, device)
-    if isinstance(tokens, StagedTokens):
-        tokens.check("tokens", shape.k, device)
-    else:
-        # Packed weights do not say whether their last K block is half full.
-        is_short = check_tokens("tokens", tokens, "K", device).shape[1] == shape.k - _native.FEATURE_STEP
-        check_tokens("tokens", tokens, shape.k - is_short * _native.FEATURE_STEP, device)
-        tokens = stage_tokens(tokens)
+    tokens = _staged_for(tokens, tokens_for(packing), shape.k, device)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, (shape.experts, shape.rows), device)
     if bias_factors is not None:
@@ -161,19 +164,38 @@ def grouped_gemm(
         out = torch.empty((tokens.num_rows, shape.rows), dtype=torch.bfloat16, device=device)
     else:
         check_dense("out", check_tensor("out", out, [torch.bfloat16], (tokens.num_rows, shape.rows), device))
-        inputs = tokens.codes, tokens.scales, *weights, rows_per_expert, bias, bias_factors
+        inputs = tokens.codes, tokens.scales, *parts_of(weights), rows_per_expert, bias, bias_factors
         if any(overlaps(span_of(out), tensor) for tensor in inputs):
             raise overlap_error("out", "an input")
     operands = Operands()
     backend_for(device).gemm(
         tokens=tokens.native(),
-        weights=native_weights(weights, shape, operands.bias(bias)),
+        weights=native_weights(weights, shape, packing, operands.bias(bias)),
         grouping=operands.grouping(rows_per_expert, tokens.num_rows),
         out=out.data_ptr(),
         num_workers=num_workers,
         bias_factors=0 if bias_factors is None else operands.address(bias_factors, torch.float32),
     )
     return out
+
+
+def _staged_for(tokens: StagedTokens | Tokens, wanted: TokenType, k: int, device: torch.device) -> StagedTokens:
+    if isinstance(tokens, StagedTokens):
+        if tokens.dtype == wanted.dtype:
+            tokens.check("tokens", k, device)
+            return tokens
+        if token_type_of(tokens.dtype).has_scales:
+            raise TypeError(
+                f"tokens is staged as {tokens.dtype}, but weights takes {wanted.dtype}; "
+                f"make it with token_dtype={wanted.dtype}"
+            )
+        tokens = tokens.to_rows()[0]  # Quantizing BF16 rows here gives the bits of doing so before the dispatch.
+    # Packed weights do not say whether their last K block is half full.
+    spare = wanted.block_k - _native.FEATURE_STEP
+    is_short = check_tokens("tokens", tokens, "K", device).shape[1] == k - spare
+    check_tokens("tokens", tokens, k - is_short * spare, device)
+    wanted.check_takes(tokens, "weights")
+    return stage_tokens(tokens, token_dtype=wanted.dtype)
 
 
 @awaiting_collectives
@@ -187,31 +209,37 @@ def swiglu(
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
     fast_math: bool = True,
+    token_dtype: torch.dtype = DEFAULT_TOKENS.dtype,
 ) -> StagedTokens:
-    """The activation times the routing weight, quantized to FP8. `gate_up` is BF16 [rows, 2 * I], gates first."""
+    """The activation times the routing weight, rounded to `token_dtype`.
+
+    `gate_up` is BF16 [rows, 2 * I], gates first, or [rows, I] for an activation with no gate.
+    """
+    function = Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math).native()
     rows, width = check_tensor("gate_up", gate_up, [torch.bfloat16], ("rows", "2 * I")).shape
     device = gate_up.device
     require_supported("the device of gate_up", device)
     check_rows("gate_up", rows)
-    step = 2 * _native.FEATURE_STEP
-    check_range("the width of gate_up", width, step, 2 * _native.MAX_FEATURES, step)
+    halves = 1 + function.is_gated
+    step = halves * _native.FEATURE_STEP
+    check_range("the width of gate_up", width, step, halves * _native.MAX_FEATURES, step)
     check_tensor("routing_weights", routing_weights, FLOATS, (rows,), device)
     check_tensor("rows_per_expert", rows_per_expert, [torch.int32], ("experts",), device)
     check_range("the length of rows_per_expert", len(rows_per_expert), 0, _native.MAX_EXPERTS)
-    function = Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math).native()
-    return _activate(gate_up, routing_weights, rows_per_expert, function)
+    return _activate(gate_up, routing_weights, rows_per_expert, function, token_type_of(token_dtype))
 
 
 def _activate(
-    gate_up: torch.Tensor, routing_weights: torch.Tensor, rows_per_expert: torch.Tensor, activation: _native.Activation
+    gate_up: torch.Tensor, routing_weights: torch.Tensor, rows_per_expert: torch.Tensor, activation: _native.Activation, tokens: TokenType
 ) -> StagedTokens:
-    (rows, width), device = gate_up.shape, gate_up.device
-    staged = StagedTokens.empty(rows, width // 2, device)
+    rows, intermediate, device = len(gate_up), gate_up.shape[1] // (1 + activation.is_gated), gate_up.device
+    staged = StagedTokens.empty(rows, intermediate, device, tokens.dtype)
     operands = Operands()
     backend_for(device).swiglu(
+        token_type=tokens.id,
         gate_up=operands.address(gate_up),
         routing_weights=operands.words(routing_weights, torch.float32),
-        intermediate=width // 2,
+        intermediate=intermediate,
         grouping=operands.grouping(rows_per_expert, rows),
         activation=activation,
         out=staged.native(),
@@ -222,8 +250,8 @@ def _activate(
 @awaiting_collectives
 def shared_expert(
     x: Tokens,
-    l1_weights: Pair,
-    l2_weights: Pair,
+    l1_weights: Packed,
+    l2_weights: Packed,
     *,
     num_sms: int | None = None,
     activation: str = "swiglu",
@@ -234,25 +262,29 @@ def shared_expert(
 ) -> torch.Tensor:
     """One expert on every token, as BF16 [tokens, H]. It involves no other rank."""
     function = Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math).native()
-    return _run_one_expert(x, l1_weights, l2_weights, function, num_sms)
+    values = check_tokens("x", x, "H", None)
+    tokens = check_one_expert(l1_weights, l2_weights, values.shape[1], values.device, function.is_gated, "").tokens
+    tokens.check_takes(x, "l1_weights")
+    return _run_one_expert(x, tokens, l1_weights, l2_weights, function, num_sms)
 
 
 def shared_rows_of(
-    x: Tokens, weights: LayerWeights, activation: _native.Activation, num_sms: int
-) -> torch.Tensor | None:
-    if weights.shared_l1 is None or weights.shared_l2 is None:
-        return None
-    return _run_one_expert(x, weights.shared_l1, weights.shared_l2, activation, num_sms)
+    x: Tokens, weights: LayerWeights, facts: LayerFacts, activation: _native.Activation, num_sms: int
+) -> SharedRows:
+    if facts.shared is None or weights.shared_l1 is None or weights.shared_l2 is None:
+        return SharedRows()
+    rows = _run_one_expert(x, facts.shared.tokens, weights.shared_l1, weights.shared_l2, activation, num_sms)
+    return SharedRows(rows, weights.shared_gate)
 
 
 def _run_one_expert(
-    x: Tokens, l1_weights: Pair, l2_weights: Pair, activation: _native.Activation, num_sms: int | None
+    x: Tokens, token_type: TokenType, l1_weights: Packed, l2_weights: Packed, activation: _native.Activation, num_sms: int | None
 ) -> torch.Tensor:
-    tokens = stage_tokens(x)
+    tokens = stage_tokens(x, token_dtype=token_type.dtype)
     num_rows, device = tokens.num_rows, tokens.codes.device
     counts = torch.full((1,), num_rows, dtype=torch.int32, device=device)
     ones = torch.ones(num_rows + 1, dtype=torch.float32, device=device)[1:]  # A rank with no tokens loads the fill too.
-    hidden = _activate(grouped_gemm(tokens, l1_weights, counts, num_sms=num_sms), ones, counts, activation)
+    hidden = _activate(grouped_gemm(tokens, l1_weights, counts, num_sms=num_sms), ones, counts, activation, token_type)
     return grouped_gemm(hidden, l2_weights, counts, num_sms=num_sms)
 
 
@@ -263,11 +295,12 @@ def combine(
     buffer: SymmBuffer,
     *,
     shared_rows: torch.Tensor | None = None,
+    shared_gate: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Sends BF16 [rows, H] home and sums each token's rows, applying no weights. Every rank must call.
 
-    `shared_rows`, from `shared_expert`, is added last.
+    `shared_rows`, from `shared_expert`, is added last, times `shared_gate` if that is given.
     """
     check_buffer(buffer)
     if not isinstance(dispatched, Dispatched):
@@ -283,6 +316,8 @@ def combine(
     check_tensor("rows", rows, [torch.bfloat16], (num_rows, buffer.hidden), device)
     if shared_rows is not None:
         check_tensor("shared_rows", shared_rows, [torch.bfloat16], (len(topk_idx), buffer.hidden), device)
+    if shared_gate is not None:
+        check_shared_gate(shared_gate, shared_rows is not None, len(topk_idx), device)
     y = make_output(out, len(topk_idx), buffer)
     if out is not None:
         output = span_of(out)
@@ -290,7 +325,8 @@ def combine(
             raise overlap_error("out", "dispatched")
         rows, topk_idx = spared(output, rows), spared(output, topk_idx)
         shared_rows = None if shared_rows is None else spared(output, shared_rows, may_be_output=True)
-    _combine(rows, replace(dispatched, topk_idx=topk_idx), buffer, shared_rows, y)
+        shared_gate = None if shared_gate is None else spared(output, shared_gate)
+    _combine(rows, replace(dispatched, topk_idx=topk_idx), buffer, SharedRows(shared_rows, shared_gate), y)
     return y
 
 
@@ -298,10 +334,11 @@ def _combine(
     rows: torch.Tensor,
     dispatched: Dispatched,
     on: SymmBuffer | Workspace,
-    shared_rows: torch.Tensor | None,
+    shared: SharedRows,
     y: torch.Tensor,
 ) -> None:
     operands = Operands()
+    shared_rows, shared_gates = shared.addresses(operands)
     on.run(
         lambda backend, rank: backend.combine(
             rank=rank,
@@ -310,7 +347,8 @@ def _combine(
             grouping=operands.grouping(dispatched.rows_per_expert, len(rows)),
             routing=operands.routing(dispatched.topk_idx, None, len(y)),
             y=y.data_ptr(),
-            shared_rows=0 if shared_rows is None else operands.address(shared_rows),
+            shared_rows=shared_rows,
+            shared_gates=shared_gates,
         )
     )
 
@@ -320,8 +358,8 @@ def moe(
     x: Tokens,
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor,
-    l1_weights: Pair,
-    l2_weights: Pair,
+    l1_weights: Packed,
+    l2_weights: Packed,
     buffer: SymmBuffer,
     *,
     cumulative_local_expert_recv_stats: torch.Tensor | None = None,
@@ -332,8 +370,9 @@ def moe(
     fast_math: bool = True,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
-    shared_l1_weights: Pair | None = None,
-    shared_l2_weights: Pair | None = None,
+    shared_l1_weights: Packed | None = None,
+    shared_l2_weights: Packed | None = None,
+    shared_gate: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     tag: int = 0,
 ) -> torch.Tensor:
@@ -341,35 +380,41 @@ def moe(
     # The later steps' arguments are checked first: peers cannot take back a dispatch.
     check_buffer(buffer)
     y = make_output(out, check_inputs(x, topk_idx, topk_weights, buffer), buffer)
-    weights = LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights)
-    weights.check(buffer)
-    check_statistics(cumulative_local_expert_recv_stats, buffer)
+    weights = LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights, shared_gate)
     function = Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math).native()
-    identity = Identity(tag).source(buffer)
+    facts, statistics = weights.check(buffer, function.is_gated), cumulative_local_expert_recv_stats
+    facts.check_call(x, shared_gate, len(y), buffer)
+    check_statistics(statistics, buffer)
+    identity = Identity(tag).source(buffer, facts.routed.tokens)
     own: Inputs = x, topk_idx, topk_weights
     if out is not None:
-        own = clear_of("out", out, own, weights, weights.spans(), cumulative_local_expert_recv_stats)
-    buffer.run_layer(_UnfusedExperts(weights, function, cumulative_local_expert_recv_stats), own, identity, y)
-    return refuse_gradient(y, x, topk_weights, l1_bias, l2_bias)
+        own = clear_of("out", out, own, weights, weights.spans(), statistics)
+    buffer.run_layer(_UnfusedExperts(weights, facts, function, statistics), own, identity, y)
+    return refuse_gradient(y, x, topk_weights, *weights)
 
 
 class _UnfusedExperts(NamedTuple):
     weights: LayerWeights
+    facts: LayerFacts
     activation: _native.Activation
     statistics: torch.Tensor | None
+
+    @property
+    def token_type(self) -> TokenType:
+        return self.facts.routed.tokens
 
     def run(
         self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
     ) -> None:
-        weights, activation, statistics = self
-        shared_rows = self.run_shared(inputs[0], on.num_sms) if with_shared else None
-        received = _dispatch(inputs, on, statistics, identity)
+        weights, _, activation, statistics = self
+        shared = self.run_shared(inputs[0], on.num_sms) if with_shared else SharedRows()
+        received = _dispatch(inputs, self.token_type, on, statistics, identity)
         counts, factors = received.rows_per_expert, received.routing_weights
         gate_up = grouped_gemm(received.tokens, weights.l1, counts, num_sms=on.num_sms, bias=weights.l1_bias)
-        hidden = _activate(gate_up, factors, counts, activation)
+        hidden = _activate(gate_up, factors, counts, activation, self.token_type)
         del gate_up
         rows = grouped_gemm(hidden, weights.l2, counts, num_sms=on.num_sms, bias=weights.l2_bias, bias_factors=factors)
-        _combine(rows, received, on, shared_rows, y)
+        _combine(rows, received, on, shared, y)
 
-    def run_shared(self, x: Tokens, num_sms: int) -> torch.Tensor | None:
-        return shared_rows_of(x, self.weights, self.activation, num_sms)
+    def run_shared(self, x: Tokens, num_sms: int) -> SharedRows:
+        return shared_rows_of(x, self.weights, self.facts, self.activation, num_sms)

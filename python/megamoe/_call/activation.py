@@ -13,7 +13,10 @@ _KINDS = {
     "swiglu": _native.ActivationKind.SWIGLU,
     "swiglustep": _native.ActivationKind.SWIGLUSTEP,
     "situ": _native.ActivationKind.SITU,
+    "geglu": _native.ActivationKind.GEGLU,
+    "relu2": _native.ActivationKind.RELU2,
 }
+_WITHOUT_OPTIONS = ("geglu", "relu2")
 ACTIVATIONS = tuple(_KINDS)
 _KEYWORDS = ("activation", "activation_clamp", "activation_alpha", "activation_beta")
 
@@ -37,6 +40,11 @@ class Activation(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         """Those that say which function it is, and so not `fast_math`."""
         return dict(zip(_KEYWORDS, self, strict=False))
+
+    @property
+    def is_gated(self) -> bool:
+        """Raises if an option is wrong."""
+        return self.native().is_gated
 
     def check(self) -> None:
         self.native()
@@ -63,10 +71,14 @@ def _check_variant(activation: str, limit: float, alpha: float, beta: float) -> 
             raise ValueError(f"{name} is {value!r}; use a number from {-_MOST:g} to {_MOST:g}")
         if activation == "swiglustep" and value != neutral:
             raise ValueError(f"{name} is {value!r}, but 'swiglustep' takes only a clamp; leave it at {neutral}")
+        if activation in _WITHOUT_OPTIONS and value != neutral:
+            raise ValueError(f"{name} is {value!r}, but {activation!r} has no options; leave it at {neutral}")
         if activation == "situ" and value < _LEAST and value != neutral:
             alternative = "" if neutral else ", or 0 to leave up alone"
             raise ValueError(
                 f"{name} is {value!r}; with 'situ', use a positive cap of at least {_LEAST:g}{alternative}"
             )
+    if activation in _WITHOUT_OPTIONS and limit != math.inf:
+        raise ValueError(f"activation_clamp is {limit!r}, but {activation!r} has no clamp; use None")
     if activation == "situ" and limit != math.inf:
         raise ValueError(f"activation_clamp is {limit!r}, but 'situ' has alpha and beta for its caps; use None")

@@ -11,8 +11,7 @@ from megamoe._runtime.devices import backend_for
 from megamoe._runtime.operands import Operands
 from megamoe._runtime.tags import check_tag
 from megamoe.buffer import SymmBuffer
-
-_ORDINALS = 2**16
+from megamoe.formats.token_type import TokenType
 
 
 class Identity(NamedTuple):
@@ -24,7 +23,7 @@ class Identity(NamedTuple):
     placement: torch.Tensor | None = None
     num_logical_experts: int = 0
 
-    def source(self, buffer: SymmBuffer) -> _native.IdentitySource:
+    def source(self, buffer: SymmBuffer, tokens: TokenType) -> _native.IdentitySource:
         tag, ordinal, slots, placement, num_logical_experts = self
         digest_address = slots_address = 0
         if slots is not None:
@@ -34,7 +33,7 @@ class Identity(NamedTuple):
             check_range("num_logical_experts", num_logical_experts, 1, buffer.num_experts)
             digest_address = buffer.native().placement_digest
         tag = tag if isinstance(tag, int) else check_tag(tag)
-        return _describe(tag, ordinal, ordinal and buffer.num_layers, digest_address, slots_address)
+        return _describe(tag, ordinal, ordinal and buffer.num_layers, tokens.id, digest_address, slots_address)
 
     def place(self, inputs: Inputs, buffer: SymmBuffer) -> Inputs:
         """With physical ids. The kernel reads the placement itself, so nothing that derives from it can be stale."""
@@ -61,5 +60,6 @@ def _address_of(name: str, words: torch.Tensor, length: int, buffer: SymmBuffer)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)  # This is on the path of every call.
-def _describe(tag: int, ordinal: int, num_layers: int, digest: int, slots: int) -> _native.IdentitySource:
-    return _native.IdentitySource(check_tag(tag), ordinal % _ORDINALS, num_layers % _ORDINALS, digest, slots)
+def _describe(tag: int, ordinal: int, num_layers: int, token_type: int, digest: int, slots: int) -> _native.IdentitySource:
+    ordinals = ordinal % _native.ORDINALS, num_layers % _native.ORDINALS
+    return _native.IdentitySource(check_tag(tag), *ordinals, token_type, digest, slots)

@@ -27,6 +27,11 @@ class TokenType(ABC):
         """The byte of its line at which a staged row has value k of a K block."""
         return _native.TOKEN_TYPES[self.name].staged_position(row, k)
 
+    def check_takes(self, x: Tokens, weights_name: str) -> None:
+        """Rows that are already FP8 would lose, in silence, what BF16 tokens are for."""
+        if not self.has_scales and not isinstance(x, torch.Tensor):
+            raise TypeError(f"x is FP8, but {weights_name} takes {self.name.upper()} tokens; pass the BF16 rows")
+
     @abstractmethod
     def quantize(self, x: torch.Tensor, x_sf_format: str) -> Tokens:
         """Floating rows as a buffer of this type holds them."""

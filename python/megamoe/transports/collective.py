@@ -15,14 +15,14 @@ from megamoe._runtime.checks import Inputs
 from megamoe._runtime.devices import backend_for, synchronize
 from megamoe._runtime.groups import on_every_rank
 from megamoe._runtime.waiting import interruptibly, release_collected
+from megamoe.formats.table import TOKEN_TYPES
+from megamoe.formats.token_type import TokenType
 from megamoe.transports.link import Arrival, make_link
 from megamoe.transports.local import allocate_in_process
 from megamoe.transports.messages import Headers, Messages
-from megamoe.transports.protocol import Experts, RankSetup, Transport
-from megamoe.transports.workspace import InputViews, Workspace
+from megamoe.transports.protocol import Experts, RankSetup, SharedRows, Transport
+from megamoe.transports.workspace import NO_IDENTITY, InputViews, Workspace
 
-# Identities travel in the messages, so the call on the workspace needs none.
-_NO_IDENTITY = _native.IdentitySource(tag=0, ordinal=0, num_layers=0, placement_digest=0, slots=0)
 
 
 def connect(setup: RankSetup) -> Transport:
@@ -52,7 +52,8 @@ class CollectiveTransport:
         layout = own.layout()
         [memory] = allocate_in_process(1, layout.symmetric_bytes, device)
         self.workspace = Workspace(own, 0, memory, timeout_s, num_sms)
-        self._received = InputViews.of(own, memory.local)
+        served = (each for each in TOKEN_TYPES.values() if each.dtype.itemsize <= config.token_dtype.itemsize)
+        self._received = {tokens: InputViews.of(own, memory.local, tokens) for tokens in served}
         fixed_rows = config.num_ranks * self.decode_tokens * config.num_topk
         results = memory.local[layout.results :][: fixed_rows * config.hidden * torch.bfloat16.itemsize]
         self._fixed_results = results.view(torch.bfloat16).view(fixed_rows, config.hidden)
@@ -60,7 +61,7 @@ class CollectiveTransport:
 
         whole = config.layout()
         inputs = torch.zeros(whole.symmetric_bytes - whole.x, dtype=torch.uint8, device=device)
-        self._inputs = InputViews.of(config, inputs, left_out=whole.x)
+        self._inputs = InputViews.of(config, inputs, config.token_type, left_out=whole.x)
         self.num_bytes = self.workspace.num_bytes + len(inputs)
         self.link = make_link(group, device, timeout_s)
         weakref.finalize(self, self.link.close)
@@ -77,15 +78,15 @@ class CollectiveTransport:
         self.link.close()
         release_collected(self.device)
 
-    def messages(self, inputs: Inputs, identity: _native.IdentitySource) -> Messages:
+    def messages(self, inputs: Inputs, identity: _native.IdentitySource, tokens: TokenType) -> Messages:
         return Messages(
-            self._format, self.config.num_ranks, self.rank, self.workspace, self._received, inputs, identity
+            self._format, self.config.num_ranks, self.rank, self.workspace, self._received[tokens], inputs, identity
         )
 
     def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
         is_captured, inputs = self._is_captured(len(y)), _first_tokens(inputs, len(y))
         with self.link.call(y), torch.no_grad():
-            messages = self.messages(inputs, identity)
+            messages = self.messages(inputs, identity, experts.token_type)
             sent = messages.write_fixed(is_captured)
             arrival = self.link.start(sent)
             shared = experts.run_shared(inputs[0], self.workspace.num_sms)  # while the tokens are on their way
@@ -111,7 +112,7 @@ class CollectiveTransport:
     def _run_received(self, experts: Experts, inputs: Inputs) -> None:
         """Only the result in each slot is wanted, and not the sums."""
         sums = torch.empty(len(inputs[1]), self.config.hidden, dtype=torch.bfloat16, device=self.device)
-        experts.run(self.workspace, inputs, _NO_IDENTITY, sums, False)
+        experts.run(self.workspace, inputs, NO_IDENTITY, sums, False)  # Identities travel in the messages.
 
     def _is_captured(self, num_tokens: int) -> bool:
         """Raises if it is, but cannot be."""
@@ -137,7 +138,7 @@ class CollectiveTransport:
         messages: Messages,
         lines: torch.Tensor,
         experts: Experts,
-        shared: torch.Tensor | None,
+        shared: SharedRows,
     ) -> None:
         """Every rank has sent a line for every token, and gets a row for every slot."""
         self._run_received(experts, messages.read(lines, self.config.num_ranks * self.decode_tokens, is_fixed=True))
@@ -150,7 +151,7 @@ class CollectiveTransport:
         own: Headers,
         theirs: Headers,
         experts: Experts,
-        shared: torch.Tensor | None,
+        shared: SharedRows,
     ) -> None:
         """A rank gets only the lines that need it, and returns only its own slots' rows."""
         num_chunks = -(-max(theirs.num_tokens) // self.chunk_tokens)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, fields
 from numbers import Real
 
+import torch
+
 from megamoe import _native
 from megamoe._runtime.checks import check_choice, check_features, check_range, plain_integer
-from megamoe.formats.table import DEFAULT_TOKENS
+from megamoe.formats.table import DEFAULT_TOKENS, token_type_of
 from megamoe.formats.token_type import TokenType
 
 DEFAULT_TIMEOUT_S = 600.0
@@ -31,6 +33,7 @@ class BufferConfig:
     transport: str = "auto"
     decode_tokens: int | None = None
     chunk_tokens: int | None = None
+    token_dtype: torch.dtype = DEFAULT_TOKENS.dtype
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -38,7 +41,7 @@ class BufferConfig:
 
     @property
     def token_type(self) -> TokenType:
-        return DEFAULT_TOKENS
+        return token_type_of(self.token_dtype)
 
     @property
     def num_local_experts(self) -> int:
@@ -57,7 +60,8 @@ class BufferConfig:
         check_features("hidden", self.hidden)
         check_features("intermediate_hidden", self.intermediate_hidden)
         check_range("num_shared_experts", self.num_shared_experts, 0, _native.MAX_FEATURES // self.intermediate_hidden)
-        check_choice("x_sf_format", self.x_sf_format, list(self.token_type.scale_formats))
+        token_type_of(self.token_dtype)
+        check_choice("x_sf_format", self.x_sf_format, list(DEFAULT_TOKENS.scale_formats))
         check_choice("transport", self.transport, TRANSPORTS)
         most_received = _native.MAX_SLOTS // self.num_topk // self.num_ranks
         for name, value in (("decode_tokens", self.decode_tokens), ("chunk_tokens", self.chunk_tokens)):
@@ -75,7 +79,7 @@ class BufferConfig:
     def shape(self, max_tokens: int | None = None) -> _native.Shape:
         tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
         widths = self.hidden, self.intermediate_hidden, self.widest_intermediate
-        return _native.Shape(self.num_ranks, self.num_experts, tokens, self.num_topk, *widths)
+        return _native.Shape(self.num_ranks, self.num_experts, tokens, self.num_topk, *widths, self.token_dtype.itemsize)
 
     def layout(self) -> _native.Layout:
         shape = self.shape()

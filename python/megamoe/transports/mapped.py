@@ -27,7 +27,8 @@ class MappedTransport:
         self.num_bytes = self.workspace.num_bytes
 
     def input_views(self) -> InputViews:
-        return InputViews.of(self.workspace.config, self.workspace.symmetric)
+        config = self.workspace.config
+        return InputViews.of(config, self.workspace.symmetric, config.token_type)
 
     def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
         experts.run(self.workspace, inputs, identity, y, True)

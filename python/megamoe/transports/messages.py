@@ -8,6 +8,7 @@ from megamoe import _native
 from megamoe._runtime.checks import Inputs
 from megamoe._runtime.devices import backend_for
 from megamoe._runtime.operands import Operands, optional_address
+from megamoe.transports.protocol import SharedRows
 from megamoe.transports.workspace import InputViews, Workspace
 
 _WORD = torch.int32
@@ -54,13 +55,14 @@ class Messages:
         inputs: Inputs,
         identity: _native.IdentitySource,
     ) -> None:
-        """`received` are the input views of `local`."""
+        """`received` are the input views of `local`, of the token type that the lines are to carry."""
         x, ids, weights = inputs
         self._form, self._num_ranks, self._local, self._received = form, num_ranks, local, received
+        self._is_quantized = received.x_sf is not None
         self._backend, self._operands = backend_for(local.device), Operands()
         self._places = torch.empty((num_ranks, len(ids), 2), dtype=_WORD, device=local.device)
         tokens, routing = self._operands.tokens(x), self._operands.routing(ids, weights, len(ids))
-        self.batch = _native.Batch(form, rank, tokens, routing, self._places.data_ptr(), identity)
+        self.batch = _native.Batch(form, rank, self._is_quantized, tokens, routing, self._places.data_ptr(), identity)
 
     def write_fixed(self, in_graph: bool) -> torch.Tensor:
         lines = self.write(self.batch.fixed(), self._num_ranks * self._form.fixed_lines, in_graph)
@@ -82,9 +84,8 @@ class Messages:
 
     def read(self, lines: torch.Tensor, num_tokens: int, is_fixed: bool) -> Inputs:
         """Into the workspace's own inputs."""
-        self._backend.read_lines(self._local.native(), self._form, lines.data_ptr(), num_tokens, is_fixed)
-        x, x_sf, topk_idx, topk_weights = (view[:num_tokens] for view in self._received[1:])
-        return (x, x_sf), topk_idx, topk_weights
+        self._backend.read_lines(self._local.native(), self._form, lines.data_ptr(), num_tokens, is_fixed, self._is_quantized)
+        return self._received.first(num_tokens)
 
     def reply(self, lines: torch.Tensor, counts: list[int]) -> torch.Tensor:
         """The results that the workspace holds for a chunk's lines, `counts` of them for each rank."""
@@ -97,10 +98,10 @@ class Messages:
         self,
         payload: _native.Payload,
         results: torch.Tensor,
-        shared: torch.Tensor | None,
+        shared: SharedRows,
         y: torch.Tensor,
         fixed: torch.Tensor | None = None,
     ) -> None:
         """Fails the call if the `fixed` messages that were received are for different layers."""
-        addresses = results.data_ptr(), optional_address(shared), y.data_ptr(), optional_address(fixed)
+        addresses = results.data_ptr(), *shared.addresses(self._operands), y.data_ptr(), optional_address(fixed)
         self._backend.sum_replies(self._local.native(), payload, *addresses)

@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 from megamoe import _native
 from megamoe._runtime.checks import Inputs, Tokens
+from megamoe._runtime.operands import Operands
+from megamoe.formats.token_type import TokenType
 from megamoe.transports.config import BufferConfig
 from megamoe.transports.workspace import InputViews, Workspace
 
@@ -25,15 +27,30 @@ class RankSetup(NamedTuple):
         return 0 if self.group is None else self.group.rank()
 
 
+class SharedRows(NamedTuple):
+    """The shared expert's results, which each token's sum takes last."""
+
+    rows: torch.Tensor | None = None  # BF16 [tokens, H]
+    gates: torch.Tensor | None = None  # floating, one for each token
+
+    def addresses(self, operands: Operands) -> tuple[int, int]:
+        rows, gates = self
+        return 0 if rows is None else operands.address(rows), 0 if gates is None else operands.words(gates, torch.float32)
+
+
 class Experts(Protocol):
     """One layer's computation, fused or unfused. Its arguments have been checked."""
+
+    @property
+    def token_type(self) -> TokenType:
+        """The one that the routed experts take."""
 
     def run(
         self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
     ) -> None:
         """Runs the first len(y) tokens on the workspace's ranks. Each slot's result stays there until the next call."""
 
-    def run_shared(self, x: Tokens, num_sms: int) -> torch.Tensor | None:
+    def run_shared(self, x: Tokens, num_sms: int) -> SharedRows:
         """The shared expert alone, if there is one."""
 
 

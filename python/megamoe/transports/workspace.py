@@ -10,9 +10,13 @@ import torch
 from megamoe import _native, failures
 from megamoe._runtime import waiting
 from megamoe._runtime.devices import backend_for, synchronize
+from megamoe._runtime.checks import Inputs
+from megamoe.formats.token_type import TokenType
 from megamoe.transports.config import BufferConfig
 
 DESTROYED = "buffer has been destroyed; create another with get_symm_buffer_for_mega_moe"
+NO_IDENTITY = _native.IdentitySource(tag=0, ordinal=0, num_layers=0, token_type=0, placement_digest=0, slots=0)
+NO_TIMELINE = _native.Timeline(0, 0)
 
 
 @dataclass
@@ -27,26 +31,30 @@ class InputViews(NamedTuple):
 
     buffer: torch.Tensor
     x: torch.Tensor
-    x_sf: torch.Tensor
+    x_sf: torch.Tensor | None
     topk_idx: torch.Tensor
     topk_weights: torch.Tensor
 
     @staticmethod
-    def of(config: BufferConfig, memory: torch.Tensor, left_out: int = 0) -> "InputViews":
+    def of(config: BufferConfig, memory: torch.Tensor, tokens: TokenType, left_out: int = 0) -> "InputViews":
         """`memory` is the symmetric bytes, from `left_out` on."""
 
         def view(offset: int, dtype: torch.dtype, columns: int) -> torch.Tensor:
             num_bytes = config.num_max_tokens_per_rank * columns * dtype.itemsize
             return memory[offset - left_out :][:num_bytes].view(dtype).view(-1, columns)
 
-        layout, tokens = config.layout(), config.token_type
+        layout, scale_dtype = config.layout(), tokens.scale_formats.get(config.x_sf_format)
         return InputViews(
             buffer=memory,
             x=view(layout.x, tokens.dtype, config.hidden),
-            x_sf=view(layout.x_sf, tokens.scale_formats[config.x_sf_format], tokens.scale_columns(config.hidden)),
+            x_sf=view(layout.x_sf, scale_dtype, tokens.k_blocks_in(config.hidden)) if scale_dtype else None,
             topk_idx=view(layout.topk_idx, torch.int64, config.num_topk),
             topk_weights=view(layout.topk_weights, torch.float32, config.num_topk),
         )
+
+    def first(self, num_tokens: int) -> Inputs:
+        x = self.x[:num_tokens] if self.x_sf is None else (self.x[:num_tokens], self.x_sf[:num_tokens])
+        return x, self.topk_idx[:num_tokens], self.topk_weights[:num_tokens]
 
 
 class Workspace:
@@ -57,7 +65,7 @@ class Workspace:
     ) -> None:
         self.config, self.rank, self.timeout_s, self.num_sms = config, rank, timeout_s, num_sms
         self.symmetric, self.device = memory.local, memory.local.device
-        self.timeline = _native.Timeline(0, 0)  # Off, except within record_timeline.
+        self.timeline = NO_TIMELINE  # except within record_timeline.
         layout = config.layout()
         self.num_bytes = layout.symmetric_bytes + layout.scratch_bytes
         self.scratch = torch.zeros(layout.scratch_bytes, dtype=torch.uint8, device=self.device)
@@ -74,6 +82,9 @@ class Workspace:
             symmetric=memory.addresses,
             owner=(memory, self.scratch, status),
         )
+        # Every token's one slot, for a shared expert that needs a launch of its own.
+        self.only_expert = torch.zeros(config.num_max_tokens_per_rank, dtype=torch.int32, device=self.device)
+        self.unit_weights = torch.ones(config.num_max_tokens_per_rank, dtype=torch.float32, device=self.device)
         self._blocks_on_peers = not on_gpu and config.num_ranks > 1
         self._takes_turns = False
         self._finalizer = weakref.finalize(self, waiting.release_after_calls, [self._rank].clear, self.device)
@@ -112,4 +123,4 @@ class Workspace:
     def close(self) -> None:
         self._finalizer.detach()
         self._rank = None
-        del self.symmetric, self.scratch
+        del self.symmetric, self.scratch, self.only_expert, self.unit_weights
