@@ -1,13 +1,18 @@
 """What a benchmark runs: one rank's share of a model, and a batch routed over it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import megamoe
 import torch
 from megamoe import testing
+from megamoe._runtime.checks import Tokens, parts_of
 from megamoe.bench.models import MODELS, Model
+from megamoe.formats.table import DEFAULT_ENCODING, widest_tokens
+
+Call = Callable[[], torch.Tensor]
 
 CLAMP = 10.0
 ROUTINGS = ("uniform", "zipf", "hot")
@@ -17,20 +22,30 @@ _CHECKED_TOKENS = 4
 class Experts:
     """One rank's share of a model's experts: an eighth, unless `count` is given."""
 
-    def __init__(self, model: str, device: torch.device, shape: Model | None = None, count: int | None = None) -> None:
-        self.model, self.device = model, device
+    def __init__(
+        self,
+        model: str,
+        device: torch.device,
+        shape: Model | None = None,
+        count: int | None = None,
+        encoding: str = DEFAULT_ENCODING,
+    ) -> None:
+        self.model, self.device, self.encoding, self.token_type = model, device, encoding, widest_tokens(encoding)
+        self.clamp = CLAMP if encoding == DEFAULT_ENCODING else None  # The others' peers have none.
         self.hidden, self.intermediate, all_experts, self.topk = shape or MODELS[model]
         # The smallest models get more, so that a token still has a choice.
         self.count = count or max(all_experts // 8, 2 * self.topk)
         generator = torch.Generator(device).manual_seed(0)
-        self.w1, self.w2 = testing.random_experts(self.count, self.hidden, self.intermediate, generator)
-        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
+        self.w1, self.w2 = testing.random_experts(self.count, self.hidden, self.intermediate, generator, encoding)
+        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2, encoding=encoding)
 
     def buffer(
         self, capacity: int, group: torch.distributed.ProcessGroup | None = None, **options: Any
     ) -> megamoe.SymmBuffer:
         sizes = (self.count, capacity, self.topk, self.hidden, self.intermediate)
-        return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, self.device, timeout_s=30, **options)
+        return megamoe.get_symm_buffer_for_mega_moe(
+            group, *sizes, self.device, timeout_s=30, token_dtype=self.token_type.dtype, **options
+        )
 
     def batch(self, tokens: int, routing: str = "uniform") -> "Batch":
         generator = torch.Generator(self.device).manual_seed(tokens)
@@ -53,13 +68,20 @@ class Batch:
     topk_weights: torch.Tensor
 
     @property
+    def tokens(self) -> Tokens:
+        """As the buffer holds them."""
+        return self.experts.token_type.quantize(self.x, "ue8m0")
+
+    @property
     def flops(self) -> int:
         return 6 * self.topk_idx.numel() * self.experts.hidden * self.experts.intermediate
 
     @property
     def weight_bytes(self) -> int:
-        """Of the experts that the batch touches, packed, which is a little less than as MXFP4."""
-        return len(self.topk_idx.unique()) * sum(part[0].nbytes for part in (*self.experts.l1, *self.experts.l2))
+        """Of the experts that the batch touches, packed."""
+        return len(self.topk_idx.unique()) * sum(
+            part[0].nbytes for part in (*parts_of(self.experts.l1), *parts_of(self.experts.l2))
+        )
 
     def rest(self) -> None:
         """Long runs reach the power limit, and what is timed next would start from it."""
@@ -69,4 +91,13 @@ class Batch:
     def sample_reference(self) -> tuple[slice, torch.Tensor]:
         rows = slice(None, None, max(1, len(self.x) // _CHECKED_TOKENS))
         inputs = (self.x[rows], self.topk_idx[rows], self.topk_weights[rows])
-        return rows, megamoe.reference.moe(*inputs, self.experts.w1, self.experts.w2, activation_clamp=CLAMP)
+        return rows, megamoe.reference.moe(
+            *inputs,
+            self.experts.w1,
+            self.experts.w2,
+            activation_clamp=self.experts.clamp,
+            encoding=self.experts.encoding,
+        )
+
+
+MakeCall = Callable[[Batch], Call]

@@ -4,26 +4,26 @@ import importlib
 import types
 from collections.abc import Callable
 
+import grouped_peers
 import megamoe
 import torch
 import torch.distributed as dist
-from cases import CLAMP, Batch, Experts
+from cases import CLAMP, Batch, Call, Experts, MakeCall
 from megamoe import testing
+from megamoe._runtime.checks import Packed
 
-Call = Callable[[], torch.Tensor]
-MakeCall = Callable[[Batch], Call]
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 _FLASHINFER_CAPACITY_STEP, _FLASHINFER_TOP_EXPONENT = 384, 126
 
 
-def fused_call(batch: Batch, buffer: megamoe.SymmBuffer, weights: tuple[Pair, Pair] | None = None) -> Call:
+def fused_call(batch: Batch, buffer: megamoe.SymmBuffer, weights: tuple[Packed, Packed] | None = None) -> Call:
     l1, l2 = weights or (batch.experts.l1, batch.experts.l2)
     y = torch.empty_like(batch.x)
-    testing.fill_buffer(buffer, megamoe.quantize_fp8(batch.x), batch.topk_idx, batch.topk_weights)
+    testing.fill_buffer(buffer, batch.tokens, batch.topk_idx, batch.topk_weights)
 
     def call() -> torch.Tensor:
-        megamoe.fp8_fp4_mega_moe(y, l1, l2, buffer, activation_clamp=CLAMP)
+        megamoe.fp8_fp4_mega_moe(y, l1, l2, buffer, activation_clamp=batch.experts.clamp)
         return y
 
     return call
@@ -35,9 +35,9 @@ def fused(experts: Experts) -> MakeCall:
 
 def _from_tensors(experts: Experts, function: Callable[..., torch.Tensor], quantized: bool) -> MakeCall:
     def make_call(batch: Batch) -> Call:
-        x, buffer = megamoe.quantize_fp8(batch.x) if quantized else batch.x, experts.buffer(len(batch.x))
+        x, buffer = batch.tokens if quantized else batch.x, experts.buffer(len(batch.x))
         return lambda: function(
-            x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer, activation_clamp=CLAMP
+            x, batch.topk_idx, batch.topk_weights, experts.l1, experts.l2, buffer, activation_clamp=experts.clamp
         )
 
     return make_call
@@ -157,10 +157,29 @@ CONTENDERS: dict[str, Callable[[Experts], MakeCall]] = {
     "vllm-block-fp8": lambda experts: _deep_gemm(experts, block_fp8=True),
     "flashinfer-mxfp4": flashinfer,
     "pytorch-bf16": pytorch,
+    "pytorch-compiled": grouped_peers.compiled_pytorch,
+    "deepgemm-grouped": grouped_peers.deep_gemm,
+    "humming-indexed": lambda experts: grouped_peers.humming(experts, "indexed"),
+    "humming-grouped": lambda experts: grouped_peers.humming(experts, "grouped_contiguous"),
 }
 OURS = ("fused", "fused-bf16-in", "fused-block-fp8", "fused-portable", "unfused")
 # The module of each peer, and the function that it must have.
-_PEERS = {"vllm": ("deep_gemm", "fp8_fp4_mega_moe"), "flashinfer": ("flashinfer.megamoe", "mxfp4_mega_moe")}
+_PEERS = {
+    "vllm": ("deep_gemm", "fp8_fp4_mega_moe"),
+    "flashinfer": ("flashinfer.megamoe", "mxfp4_mega_moe"),
+    "deepgemm": ("deep_gemm", "m_grouped_bf16_gemm_nt_contiguous"),
+    "humming": ("humming.forward", "humming_forward"),
+}
+_FOR_ANY_ENCODING = ("fused", "fused-bf16-in", "fused-portable", "unfused")
+_FOR_ONE_ENCODING = {
+    "mxfp4": ("fused-block-fp8", "vllm-mxfp4", "vllm-block-fp8", "flashinfer-mxfp4", "pytorch-bf16"),
+    "bf16": ("pytorch-compiled", "deepgemm-grouped"),
+    **dict.fromkeys(grouped_peers.HUMMING_SCHEMAS, ("humming-indexed", "humming-grouped")),
+}
+
+
+def serves(name: str, encoding: str) -> bool:
+    return name in _FOR_ANY_ENCODING or name in _FOR_ONE_ENCODING.get(encoding, ())
 
 
 def why_missing(name: str, device: torch.device) -> str | None:
@@ -174,4 +193,4 @@ def why_missing(name: str, device: torch.device) -> str | None:
         module = importlib.import_module(peer[0])
     except ImportError as error:
         return f"{error}; see third-party/README.md"
-    return None if hasattr(module, peer[1]) else f"this {peer[0]} has no Mega MoE; see third-party/README.md"
+    return None if hasattr(module, peer[1]) else f"this {peer[0]} has no {peer[1]}; see third-party/README.md"

@@ -1,6 +1,7 @@
 """The least time that a batch could take on this card."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from cases import Batch
@@ -11,10 +12,11 @@ from megamoe import testing
 class Floor:
     read_gb_s: float
     fp8_tflops: float
+    bf16_tflops: float
 
     @staticmethod
     def measure(device: torch.device) -> "Floor":
-        """A 4 GiB sum, and cuBLAS's dense FP8 product of random 8192 x 8192 matrices."""
+        """A 4 GiB sum, and cuBLAS's dense products of random 8192 x 8192 matrices."""
         data = torch.randn(1 << 30, device=device)
         read_us = testing.time_us(data.sum, device)
         size = 8192
@@ -23,7 +25,9 @@ class Floor:
         product_us = testing.time_us(
             lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True), device
         )
-        return Floor(data.nbytes / read_us / 1e3, 2 * size**3 / product_us / 1e6)
+        bf16_us = testing.time_us(partial(torch.mm, a.bfloat16(), b.bfloat16().T), device)
+        return Floor(data.nbytes / read_us / 1e3, *(2 * size**3 / us / 1e6 for us in (product_us, bf16_us)))
 
     def us(self, batch: Batch) -> float:
-        return max(batch.weight_bytes / self.read_gb_s / 1e3, batch.flops / self.fp8_tflops / 1e6)
+        tflops = self.bf16_tflops if batch.experts.token_type.dtype == torch.bfloat16 else self.fp8_tflops
+        return max(batch.weight_bytes / self.read_gb_s / 1e3, batch.flops / tflops / 1e6)

@@ -14,6 +14,10 @@ STYLES: dict[str, dict[str, Any]] = {
     "vllm-block-fp8": {"label": "vLLM Mega MoE, block FP8", "color": "#e8a33d"},
     "flashinfer-mxfp4": {"label": "FlashInfer Mega MoE, MXFP4", "color": "#3a9b5c"},
     "pytorch-bf16": {"label": "PyTorch grouped GEMMs, BF16", "color": "#777777"},
+    "pytorch-compiled": {"label": "PyTorch, compiled", "color": "#444444"},
+    "deepgemm-grouped": {"label": "DeepGEMM, grouped", "color": "#b0417e"},
+    "humming-indexed": {"label": "Humming, indexed", "color": "#7a55c7"},
+    "humming-grouped": {"label": "Humming, grouped", "color": "#b49be6"},
 }
 
 
@@ -37,7 +41,8 @@ def plot(document: dict[str, Any], path: Path) -> None:
             panel.grid(alpha=0.3)
         panel_row[0].set_ylabel(f"speed, % of the {'floor' if document['floor'] else 'fastest'}")
     panels[0][0].set_ylim(bottom=0)
-    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    lines = {line.get_label(): line for panel in panels.flat for line in panel.get_lines()}
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(f"One MoE layer on {document['device']} (higher is better)")
     figure.savefig(path, dpi=110)
 

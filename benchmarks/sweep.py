@@ -11,13 +11,14 @@ from typing import Any
 
 import megamoe
 import torch
-from cases import ROUTINGS, Batch, Experts
-from contenders import CONTENDERS, OURS, Call, MakeCall, why_missing
+from cases import ROUTINGS, Batch, Call, Experts, MakeCall
+from contenders import CONTENDERS, OURS, serves, why_missing
 from floor import Floor
 from megamoe import testing
 from megamoe._runtime.devices import resolve_device
-from megamoe.bench.models import MODELS, model_name
+from megamoe.bench.models import MODELS, STORAGE, Storage, model_name
 from megamoe.bench.report import device_name
+from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS
 
 # FP8 tokens and activations cost about 4.6e-2, and a sample is a few tokens.
 ERROR_LIMIT = 6e-2
@@ -30,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--models", nargs="+", type=model_name, choices=list(MODELS), default=["v4-pro", "v4-flash"], help="shapes")
+    add("--weights", choices=[*ENCODINGS, "published"], default=DEFAULT_ENCODING, help="published is each model's own")
     add("--tokens", nargs="+", type=int, default=[1, 16, 128, 512, 2048, 8192], help="batch sizes")
     add("--routings", nargs="+", choices=ROUTINGS, default=list(ROUTINGS), help="hot puts one expert in every token")
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS), help="what to time")
@@ -102,40 +104,61 @@ def time_in_turns(batch: Batch, calls: dict[str, Call], repeats: int, rounds: in
     return {name: round(statistics.median(medians), 1) for name, medians in times.items()}
 
 
+def speedup(times: dict[str, float], encoding: str) -> float | None:
+    """Over vLLM's fused kernel, on FP8 tokens. Where it cannot read the encoding, over the fastest peer, from BF16."""
+    if serves(RIVAL, encoding):
+        ours, theirs = times.get("fused"), times.get(RIVAL)
+    else:
+        ours, theirs = times.get("fused-bf16-in"), min((us for n, us in times.items() if n not in OURS), default=None)
+    return round(theirs / ours, 3) if ours and theirs else None
+
+
 def describe(row: Row, names: list[str]) -> str:
     times = [row["us"].get(name) for name in names] + [row["floor_us"]]
     cells = "".join(f"{'-' if us is None else format(us, '.1f'):>17}" for us in times)
-    ratio = f"{row['us'][RIVAL] / row['us']['fused']:8.2f}x" if {RIVAL, "fused"} <= set(row["us"]) else ""
+    ratio = f"{row['speedup']:8.2f}x" if row["speedup"] else ""
     return f"{row['model']:11}{row['routing']:8}{row['tokens']:7}{cells}{ratio}"
 
 
 def main() -> int:
     options = parse_arguments()
     device = options.device
-    missing = {name: reason for name in options.contenders if (reason := why_missing(name, device))}
-    names = [name for name in options.contenders if name not in missing]
+    published = {model: STORAGE.get(model, Storage()).routed for model in options.models}
+    encodings = published if options.weights == "published" else dict.fromkeys(published, options.weights)
+    wanted = [name for name in options.contenders if any(serves(name, each) for each in encodings.values())]
+    if not wanted:
+        sys.exit(f"--contenders is {options.contenders}, and none reads --weights {options.weights}; add 'fused'")
+    missing = {name: reason for name in wanted if (reason := why_missing(name, device))}
+    names = [name for name in wanted if name not in missing]
     floor = Floor.measure(device) if device.type == "cuda" else None
     method = f"median of {options.repeats} in each of {options.rounds} rounds"
     print(f"Microseconds on {device_name(device)}, {method}. {floor or 'The CPU has no floor.'}")
     for name, reason in missing.items():
         print(f"NOT FOUND: {name}: {reason}")
-    print(f"{'model':11}{'routing':8}{'tokens':>7}{''.join(f'{name:>17}' for name in [*names, 'floor'])}  vs vLLM")
+    print(f"{'model':11}{'routing':8}{'tokens':>7}{''.join(f'{name:>17}' for name in [*names, 'floor'])} speed-up")
 
     rows: list[Row] = []
     results = {"megamoe": megamoe.__version__, "torch": torch.__version__, "device": device_name(device)}
     document = {**results, "floor": floor and asdict(floor), "not_found": missing, "rows": rows}
-    for model in options.models:
-        experts = Experts(model, device)
-        ready, refused = prepare(names, experts)
+    for model, encoding in encodings.items():
+        experts = Experts(model, device, encoding=encoding)
+        ready, refused = prepare([name for name in names if serves(name, encoding)], experts)
         for routing in options.routings:
             for tokens in options.tokens:
                 batch = experts.batch(tokens, routing)
-                row = {"model": model, "experts": experts.count, "routing": routing, "tokens": tokens}
+                row = {
+                    "model": model,
+                    "weights": encoding,
+                    "experts": experts.count,
+                    "routing": routing,
+                    "tokens": tokens,
+                }
                 row |= {
                     "floor_us": floor and round(floor.us(batch), 1),
                     **measure(batch, ready, options.repeats, options.rounds),
                 }
                 row["not_timed"] |= refused
+                row["speedup"] = speedup(row["us"], encoding)
                 rows.append(row)
                 print(describe(row, names), flush=True)
                 for name, reason in row["not_timed"].items():

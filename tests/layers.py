@@ -7,6 +7,7 @@ import pytest
 import torch
 from megamoe import testing
 from megamoe.bench.models import Storage, Variant
+from megamoe.formats.packed import select_experts
 
 CLAMP = 10.0
 CAPACITY = 384
@@ -35,27 +36,32 @@ class Layer:
         self.device, self.experts, self.topk = device, experts, topk
         self.hidden, self.intermediate = hidden, intermediate
         self.generator = torch.Generator(device).manual_seed(seed)
-        storage = storage or Storage()
-        self.set_weights(*testing.random_experts(experts, hidden, intermediate, self.generator, storage.routed))
-        self.options = (variant or Variant(activation_clamp=CLAMP)).keywords(
-            experts, hidden, intermediate, self.generator
+        storage, variant = storage or Storage(), variant or Variant(activation_clamp=CLAMP)
+        self.storage, self.gated = storage, variant.is_gated
+        self.encoding = None if storage.routed in ("mxfp4", "block_fp8") else storage.routed  # as released calls do
+        self.set_weights(
+            *testing.random_experts(experts, hidden, intermediate, self.generator, storage.routed, self.gated)
         )
+        self.options = variant.keywords(experts, hidden, intermediate, self.generator)
 
         self.share(storage.shared, intermediate)
 
     def share(self, encoding, intermediate):
-        self.stored_shared, packed = Storage(shared=encoding).shared_keywords(self.hidden, intermediate, self.generator)
+        self.storage = self.storage._replace(shared=encoding)
+        self.stored_shared, packed = self.storage.shared_keywords(self.hidden, intermediate, self.generator, self.gated)
+        self.stored_shared.pop("shared_encoding", None)
         self.options |= packed
 
     def set_weights(self, w1, w2):
         self.w1, self.w2 = w1, w2
-        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(w1, w2)
+        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(w1, w2, encoding=self.encoding, gated=self.gated)
 
     def inputs(self, tokens, masked_ratio=0.0):
         return testing.random_inputs(tokens, self.hidden, self.experts, self.topk, self.generator, masked_ratio)
 
     def _sizes(self, capacity, options):
         experts = options.pop("num_slots", self.experts)
+        options.setdefault("token_dtype", self.storage.token_type.dtype)
         options.setdefault("timeout_s", GPU_TIMEOUT_S if self.device.type == "cuda" else 60)
         return experts, max(capacity, 1), self.topk, self.hidden, self.intermediate, self.device
 
@@ -66,7 +72,7 @@ class Layer:
         return megamoe.LocalRanks(num_ranks, *self._sizes(capacity, options), **options)
 
     def weights_of(self, buffer):
-        return [tuple(part[own_experts(buffer)] for part in packed) for packed in (self.l1, self.l2)]
+        return [select_experts(packed, own_experts(buffer)) for packed in (self.l1, self.l2)]
 
     def options_of(self, experts):
         return {name: value[experts] if torch.is_tensor(value) else value for name, value in self.options.items()}
@@ -75,7 +81,7 @@ class Layer:
         """With its own copy of the weights."""
         slots = range(self.experts) if placement is None else placement
         own = list(slots[own_experts(buffer)])
-        weights = [tuple(part[own] for part in packed) for packed in (self.l1, self.l2)]
+        weights = [select_experts(packed, own) for packed in (self.l1, self.l2)]
         return megamoe.MegaMoE(buffer, *weights, **self.options_of(own), placement=placement)
 
     def expected(self, inputs):
@@ -99,10 +105,12 @@ class Layer:
 
     def reference(self, inputs, **options):
         options.pop("fast_math", None)
+        options = {"encoding": self.encoding, "shared_encoding": self.storage.shared} | options
         return megamoe.reference.moe(*inputs, self.w1, self.w2, **self.options | self.stored_shared | options)
 
     def assert_matches_references(self, y, inputs, **options):
-        assert testing.relative_error(y, self.reference(inputs, **options)) <= testing.REFERENCE_LIMIT
+        limit = testing.reference_limit(*self.storage.encodings)
+        assert testing.relative_error(y, self.reference(inputs, **options)) <= limit
         rounded = self.reference(inputs, rounded=True, **options)
         assert testing.relative_error(y, rounded) <= testing.ROUNDED_REFERENCE_LIMIT
 

@@ -51,7 +51,10 @@ def same_bits(rank, device):
     group = dist.group.WORLD
     plain = Layer(device, experts=12, topk=3)
     rich = Layer(device, 6, 4, 192, 320, variant=VARIANTS["gpt-oss-120b"], storage=V4)
-    for layer in (plain, rich):
+    wide = [
+        Layer(device, 6, 4, 192, 64, storage=Storage(*names)) for names in (("nvfp4", "row_fp8"), ("mxfp4", "bf16"))
+    ]
+    for layer in (plain, rich, *wide):
         with layer.buffer(70, group, timeout_s=60, **SMALL) as buffer:
             sizes = [(8, 8, 8), (0, 0, 0), (7, 0, 1), (0, 9, 2), (70, 25, 0), (70, 70, 70)]
             check_batches(layer, buffer, awkward_inputs(layer, 210), sizes)
@@ -109,8 +112,9 @@ def test_three_ranks_over_gloo(device, tmp_path):
     assert exit_codes(same_bits, 3, tmp_path, device) == [0, 0, 0]
 
 
-def test_one_rank_and_a_module(device):
-    layer = Layer(device, storage=V4)
+@pytest.mark.parametrize("storage", [V4, Storage("bf16", "bf16")], ids=str)
+def test_one_rank_and_a_module(device, storage):
+    layer = Layer(device, storage=storage)
     inputs = awkward_inputs(layer, 110)
     with layer.buffer(110, **SMALL) as buffer:
         check_batches(layer, buffer, inputs, [(0,), (3,), (110,)])

@@ -88,7 +88,7 @@ def test_a_rank_whose_kernel_failed_replies_with_nan(device, tokens):
 
 def messages_of(layer, inputs):
     [buffer] = thread_ranks(layer, 1, len(inputs[1]), None, None)
-    return buffer._transport.messages(inputs, Identity().source(buffer))
+    return buffer._transport.messages(inputs, Identity().source(buffer, buffer.token_type), buffer.token_type)
 
 
 def test_a_token_is_staged_as_its_sender_staged_it(device):

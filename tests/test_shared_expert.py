@@ -11,13 +11,27 @@ from megamoe.bench.models import VARIANTS, Storage
 from megamoe.formats.table import ENCODINGS
 
 V4 = Storage("mxfp4", "block_fp8")
+MIXTURES = [V4, Storage("int4", "bf16"), Storage("nvfp4", "block_fp8"), Storage("mxfp4", "bf16")]
 
 
 def shared_pair(layer):
     return layer.options["shared_l1_weights"], layer.options["shared_l2_weights"]
 
 
-@pytest.mark.parametrize(("routed", "shared"), list(itertools.product(ENCODINGS, repeat=2)))
+# Every pair of the released two, each other one beside itself, and the mixtures that published checkpoints have.
+PAIRS = [
+    *itertools.product(["mxfp4", "block_fp8"], repeat=2),
+    *((name, name) for name in list(ENCODINGS)[2:]),
+    *((name, "bf16") for name in ("int4", "nvfp4", "mxfp4", "row_fp8")),
+    *(("nvfp4", name) for name in ("block_fp8", "row_fp8")),
+    ("mxfp4", "mxfp8"),
+]
+OTHER_PAIRS = [
+    pytest.param(*pair, marks=pytest.mark.slow) for pair in itertools.product(ENCODINGS, repeat=2) if pair not in PAIRS
+]
+
+
+@pytest.mark.parametrize(("routed", "shared"), PAIRS + OTHER_PAIRS)
 @pytest.mark.parametrize("variant", [None, VARIANTS["gpt-oss-120b"]], ids=["plain", "biases"])
 def test_each_kind_beside_each_kind(device, routed, shared, variant):
     layer = Layer(device, hidden=320, intermediate=192, variant=variant, storage=Storage(routed, shared))
@@ -64,8 +78,31 @@ def test_it_has_the_bits_of_one_more_slot_with_weight_one(device):
     assert_same_bits(layer.expected(inputs), wider.expected(testing.Inputs(inputs.x, ids, weights)))
 
 
-def test_the_output_may_be_the_input(device):
-    layer = Layer(device, storage=V4)
+@pytest.mark.parametrize("storage", MIXTURES, ids=str)
+@pytest.mark.parametrize("path", PATHS)
+def test_a_gate_scales_its_row(device, path, storage):
+    layer = Layer(device, storage=storage)
+    inputs = layer.inputs(37, masked_ratio=0.2)
+    gate = torch.rand(37, device=device, generator=layer.generator)
+    with layer.buffer(37) as buffer:
+        y = layer.call(inputs, buffer, path, shared_gate=gate)
+        layer.assert_matches_references(y, inputs, shared_gate=gate)
+        assert_same_bits(layer.call(inputs, buffer, shared_gate=gate.double()[:, None]), y)
+        assert_same_bits(layer.call(inputs, buffer, path, shared_gate=torch.ones_like(gate)), layer.expected(inputs))
+        for bad, message in ((gate[1:], r"shared_gate has shape \[36\]"), (gate.long(), "shared_gate has dtype")):
+            with pytest.raises((ValueError, TypeError), match=message):
+                layer.call(inputs, buffer, path, shared_gate=bad)
+        with pytest.raises(ValueError, match="no shared expert to scale"):
+            layer.call(inputs, buffer, path, shared_gate=gate, shared_l1_weights=None, shared_l2_weights=None)
+    with layer.buffer(10) as small:
+        module = torch.compile(layer.module(small), fullgraph=True, backend="aot_eager")
+        assert_same_bits(module(*slice_inputs(inputs, slice(10)), shared_gate=gate[:10]), y[:10])
+        assert_same_bits(module.forward_in_chunks(*inputs, shared_gate=gate), y)
+
+
+@pytest.mark.parametrize("storage", MIXTURES, ids=str)
+def test_the_output_may_be_the_input(device, storage):
+    layer = Layer(device, storage=storage)
     inputs = layer.inputs(300)
     expected = layer.expected(inputs)
     with layer.buffer(300) as buffer:
@@ -88,8 +125,9 @@ def test_the_call_on_staged_inputs_and_a_pair_of_matrices(device):
     assert torch.equal(expected, layer.reference(inputs))
 
 
-def test_a_failed_call_leaves_nan_and_not_the_shared_results(device):
-    layer = Layer(device, storage=V4)
+@pytest.mark.parametrize("storage", MIXTURES, ids=str)
+def test_a_failed_call_leaves_nan_and_not_the_shared_results(device, storage):
+    layer = Layer(device, storage=storage)
     inputs = layer.inputs(300)
     with layer.ranks(2, 300, timeout_s=0.2) as ranks:
         y = layer.call(inputs, ranks.buffers[0])
@@ -99,8 +137,9 @@ def test_a_failed_call_leaves_nan_and_not_the_shared_results(device):
 
 
 @pytest.mark.gpu
-def test_every_tile_width_of_the_shared_expert(gpu):
-    layer = Layer(gpu, experts=4, hidden=1088, intermediate=576, storage=V4)
+@pytest.mark.parametrize("storage", MIXTURES, ids=str)
+def test_every_tile_width_of_the_shared_expert(gpu, storage):
+    layer = Layer(gpu, experts=4, hidden=1088, intermediate=576, storage=storage)
     inputs = layer.inputs(700)
     expected = layer.expected(inputs)
     for num_sms in (3, None):

@@ -15,8 +15,8 @@ void bind_backends(py::module_& m) {
   backends
       .def(
           "pack",
-          [](const Backend& backend, Address codes, Address scales, Address zero_points, Address factors, int num_experts, int first_row, int num_rows,
-             PackedWeights packed) {
+          [](const Backend& backend, Address codes, Address scales, Address zero_points, Address factors,
+             int num_experts, int first_row, int num_rows, PackedWeights packed) {
             backend.pack({.codes = at<uint8_t>(codes),
                           .scales = at(scales),
                           .zero_points = at<uint8_t>(zero_points),
@@ -26,7 +26,8 @@ void bind_backends(py::module_& m) {
                           .num_rows = num_rows,
                           .packed = packed});
           },
-          without_gil, "codes"_a, "scales"_a, "zero_points"_a, "factors"_a, "num_experts"_a, "first_row"_a, "num_rows"_a, "packed"_a)
+          without_gil, "codes"_a, "scales"_a, "zero_points"_a, "factors"_a, "num_experts"_a, "first_row"_a,
+          "num_rows"_a, "packed"_a)
       .def(
           "map_experts",
           [](const Backend& backend, Routing logical, int topk, Address table, int num_logical, int num_physical,
@@ -56,8 +57,8 @@ void bind_backends(py::module_& m) {
           "fused",
           [](const Backend& backend, const Rank& rank, TokenRows x, Routing routing, PackedWeights up,
              PackedWeights down, Activation activation, Address y, Address statistics, Timeline timeline,
-             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared, Address shared_rows, Address shared_gates,
-             const IdentitySource& identity_source) {
+             const std::optional<std::pair<PackedWeights, PackedWeights>>& shared, Address shared_rows,
+             Address shared_gates, const IdentitySource& identity_source) {
             const auto [shared_up, shared_down] = shared.value_or(std::pair<PackedWeights, PackedWeights>());
             const Inputs inputs = Inputs::of(rank, x, routing, has_scales(tokens_for(up.encoding)));
             backend.fused(rank, {.inputs = inputs,
@@ -77,21 +78,24 @@ void bind_backends(py::module_& m) {
           "timeline"_a, "shared"_a, "shared_rows"_a, "shared_gates"_a, "identity_source"_a)
       .def(
           "dispatch",
-          [](const Backend& backend, const Rank& rank, uint8_t token_type, TokenRows x, Routing routing, StagedRows tokens,
-             Address routing_weights, Address homes, Address rows_per_expert, Address statistics,
+          [](const Backend& backend, const Rank& rank, uint8_t token_type, TokenRows x, Routing routing,
+             StagedRows tokens, Address routing_weights, Address homes, Address rows_per_expert, Address statistics,
              const IdentitySource& identity_source) {
             const Inbox inbox{tokens, at<float>(routing_weights), at<Home>(homes)};
-            backend.dispatch(rank, {.tokens = TokenId(token_type), .inputs = Inputs::of(rank, x, routing, has_scales(TokenId(token_type))),
+            backend.dispatch(rank, {.tokens = TokenId(token_type),
+                                    .inputs = Inputs::of(rank, x, routing, has_scales(TokenId(token_type))),
                                     .inbox = inbox,
                                     .rows_per_expert = at<int>(rows_per_expert),
                                     .statistics = at<int>(statistics),
                                     .identity_source = identity_source});
           },
-          without_gil, "rank"_a, "token_type"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a, "rows_per_expert"_a,
-          "statistics"_a, "identity_source"_a)
+          without_gil, "rank"_a, "token_type"_a, "x"_a, "routing"_a, "tokens"_a, "routing_weights"_a, "homes"_a,
+          "rows_per_expert"_a, "statistics"_a, "identity_source"_a)
       .def(
           "stage",
-          [](const Backend& backend, uint8_t token_type, TokenRows x, int num_rows, StagedRows out) { backend.stage({TokenId(token_type), x, num_rows, out}); },
+          [](const Backend& backend, uint8_t token_type, TokenRows x, int num_rows, StagedRows out) {
+            backend.stage({TokenId(token_type), x, num_rows, out});
+          },
           without_gil, "token_type"_a, "x"_a, "num_rows"_a, "out"_a)
       .def(
           "gemm",
@@ -107,16 +111,18 @@ void bind_backends(py::module_& m) {
           without_gil, "tokens"_a, "weights"_a, "grouping"_a, "out"_a, "num_workers"_a, "bias_factors"_a)
       .def(
           "swiglu",
-          [](const Backend& backend, uint8_t token_type, Address gate_up, Address routing_weights, int intermediate, Grouping grouping,
-             Activation activation, StagedRows out) {
-            backend.swiglu({.tokens = TokenId(token_type), .gate_up = at<Bf16>(gate_up),
+          [](const Backend& backend, uint8_t token_type, Address gate_up, Address routing_weights, int intermediate,
+             Grouping grouping, Activation activation, StagedRows out) {
+            backend.swiglu({.tokens = TokenId(token_type),
+                            .gate_up = at<Bf16>(gate_up),
                             .routing_weights = at<float>(routing_weights),
                             .intermediate = intermediate,
                             .grouping = grouping,
                             .activation = activation,
                             .out = out});
           },
-          without_gil, "token_type"_a, "gate_up"_a, "routing_weights"_a, "intermediate"_a, "grouping"_a, "activation"_a, "out"_a)
+          without_gil, "token_type"_a, "gate_up"_a, "routing_weights"_a, "intermediate"_a, "grouping"_a, "activation"_a,
+          "out"_a)
       .def(
           "combine",
           [](const Backend& backend, const Rank& rank, Address rows, Address homes, Grouping grouping, Routing routing,
@@ -128,7 +134,8 @@ void bind_backends(py::module_& m) {
                                    .y = at<Bf16>(y),
                                    .shared = {at<Bf16>(shared_rows), at<float>(shared_gates)}});
           },
-          without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a, "shared_rows"_a, "shared_gates"_a);
+          without_gil, "rank"_a, "rows"_a, "homes"_a, "grouping"_a, "routing"_a, "y"_a, "shared_rows"_a,
+          "shared_gates"_a);
 
   m.def("cpu_backend", []() -> std::unique_ptr<Backend> { return std::make_unique<cpu::CpuBackend>(); });
 #ifdef MEGAMOE_WITH_CUDA

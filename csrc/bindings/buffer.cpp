@@ -14,7 +14,8 @@ void bind_buffer(py::module_& m) {
                           .topk = topk,
                           .hidden = hidden,
                           .intermediate = intermediate,
-                          .widest_intermediate = widest_intermediate, .value_bytes = value_bytes};
+                          .widest_intermediate = widest_intermediate,
+                          .value_bytes = value_bytes};
            }),
            "num_ranks"_a, "num_experts"_a, "max_tokens"_a, "topk"_a, "hidden"_a, "intermediate"_a,
            "widest_intermediate"_a, "value_bytes"_a)

@@ -35,15 +35,17 @@ void bind_identities(py::module_& m) {
   m.attr("OTHER_RANKS_EXPERTS") = kOtherRanksExperts;
   m.attr("ORDINALS") = 1 << Identity::kOrdinalBits;
   py::class_<IdentitySource>(m, "IdentitySource")
-      .def(py::init([](int64_t tag, uint16_t ordinal, uint16_t num_layers, uint16_t token_type, Address placement_digest, Address slots) {
-             return IdentitySource{tag, ordinal, num_layers, token_type, at<uint32_t>(placement_digest), at<int64_t>(slots)};
+      .def(py::init([](int64_t tag, uint16_t ordinal, uint16_t num_layers, uint16_t token_type,
+                       Address placement_digest, Address slots) {
+             return IdentitySource{
+                 tag, ordinal, num_layers, token_type, at<uint32_t>(placement_digest), at<int64_t>(slots)};
            }),
            "tag"_a, "ordinal"_a, "num_layers"_a, "token_type"_a, "placement_digest"_a, "slots"_a);
   py::class_<Identity>(m, "Identity")
       .def(py::init(&bits_as<Identity, std::array<int, Identity::kWords>>), "words"_a)
       .def_property_readonly("tag", &Identity::tag)
       .def_property_readonly("ordinal", [](const Identity& identity) { return identity.ordinal; })
-.def_property_readonly("token_type", [](const Identity& identity) { return identity.token_type; })
+      .def_property_readonly("token_type", [](const Identity& identity) { return identity.token_type; })
       .def_readonly("experts", &Identity::experts)
       .def("is_other_layer", &Identity::is_other_layer, "other"_a)
       .def("agrees_with", &Identity::agrees_with, "first"_a);

@@ -24,7 +24,11 @@ struct EncodingFacts {
 
 template <class Format>
 EncodingFacts facts_of(Format) {
-  EncodingFacts facts{.id = int(Format::kId), .block_bytes = Format::kBlockBytes, .token_type = Format::Tokens::kName, .is_in_place = Format::kSource == BlockSource::kInPlace, .has_groups = Format::kSource == BlockSource::kPackedWithGroups};
+  EncodingFacts facts{.id = int(Format::kId),
+                      .block_bytes = Format::kBlockBytes,
+                      .token_type = Format::Tokens::kName,
+                      .is_in_place = Format::kSource == BlockSource::kInPlace,
+                      .has_groups = Format::kSource == BlockSource::kPackedWithGroups};
   if constexpr (requires { Format::kMaxExponentOffset; }) facts.max_exponent_offset = Format::kMaxExponentOffset;
   return facts;
 }
@@ -32,7 +36,9 @@ EncodingFacts facts_of(Format) {
 }  // namespace
 
 void bind_formats(py::module_& m) {
-  py::class_<TokenFacts>(m, "TokenFacts").def_readonly("id", &TokenFacts::id).def("staged_position", &TokenFacts::staged_position, "row"_a, "k"_a);
+  py::class_<TokenFacts>(m, "TokenFacts")
+      .def_readonly("id", &TokenFacts::id)
+      .def("staged_position", &TokenFacts::staged_position, "row"_a, "k"_a);
   py::class_<EncodingFacts>(m, "EncodingFacts")
       .def_readonly("id", &EncodingFacts::id)
       .def_readonly("block_bytes", &EncodingFacts::block_bytes)

@@ -22,10 +22,11 @@ void bind_message_types(py::module_& m) {
       .def_property_readonly("fixed_lines", &MessageFormat::fixed_lines);
 
   py::class_<Batch>(m, "Batch")
-      .def(py::init([](const MessageFormat& format, int rank, bool quantizes, TokenRows x, Routing routing, Address places,
-                       const IdentitySource& identity_source) {
+      .def(py::init([](const MessageFormat& format, int rank, bool quantizes, TokenRows x, Routing routing,
+                       Address places, const IdentitySource& identity_source) {
              return Batch{.format = format,
-                          .rank = rank, .quantizes = quantizes,
+                          .rank = rank,
+                          .quantizes = quantizes,
                           .x = x,
                           .routing = routing,
                           .places = at<SendCounts>(places),
@@ -84,7 +85,8 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
             backend.read_lines({.format = format,
                                 .in = format.lines(at<std::byte>(lines)),
                                 .num_tokens = num_tokens,
-                                .is_fixed = is_fixed, .is_quantized = is_quantized,
+                                .is_fixed = is_fixed,
+                                .is_quantized = is_quantized,
                                 .local = local});
           },
           without_gil, "local"_a, "format"_a, "lines"_a, "num_tokens"_a, "is_fixed"_a, "is_quantized"_a)
@@ -102,8 +104,8 @@ void bind_messages(py::module_& m, py::class_<Backend>& backends) {
           without_gil, "local"_a, "format"_a, "lines"_a, "num_lines"_a, "results"_a, "out"_a)
       .def(
           "sum_replies",
-          [](const Backend& backend, const Rank& local, const Payload& payload, Address replies, Address shared_rows, Address shared_gates,
-             Address y, Address received) {
+          [](const Backend& backend, const Rank& local, const Payload& payload, Address replies, Address shared_rows,
+             Address shared_gates, Address y, Address received) {
             backend.sum_replies({.payload = payload,
                                  .replies = at<Bf16>(replies),
                                  .shared = {at<Bf16>(shared_rows), at<float>(shared_gates)},

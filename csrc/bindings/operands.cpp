@@ -28,9 +28,11 @@ void bind_operands(py::module_& m) {
                                   .k = k,
                                   .gated = gated,
                                   .encoding = Encoding(encoding),
-                                  .bias = {at(bias), bias_is_bf16}, .groups = WeightGroups::of(k, num_groups, record_bytes)};
+                                  .bias = {at(bias), bias_is_bf16},
+                                  .groups = WeightGroups::of(k, num_groups, record_bytes)};
            }),
-           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "encoding"_a, "num_groups"_a, "record_bytes"_a, "bias"_a, "bias_is_bf16"_a);
+           "blocks"_a, "row_scales"_a, "num_rows"_a, "k"_a, "gated"_a, "encoding"_a, "num_groups"_a, "record_bytes"_a,
+           "bias"_a, "bias_is_bf16"_a);
   py::class_<StagedRows>(m, "StagedRows")
       .def(py::init([](Address codes, Address scales, int capacity) {
              return StagedRows{at<uint8_t>(codes), at<float>(scales), capacity};
@@ -48,8 +50,8 @@ void bind_operands(py::module_& m) {
       .value("SWIGLU", ActivationKind::kSwiglu)
       .value("SWIGLUSTEP", ActivationKind::kSwigluStep)
       .value("SITU", ActivationKind::kSitu)
-.value("GEGLU", ActivationKind::kGeglu)
-.value("RELU2", ActivationKind::kRelu2);
+      .value("GEGLU", ActivationKind::kGeglu)
+      .value("RELU2", ActivationKind::kRelu2);
   py::class_<Activation>(m, "Activation")
       .def(py::init<float, bool, ActivationKind, float, float>(), "clamp"_a, "fast_math"_a, "kind"_a, "alpha"_a,
            "beta"_a)

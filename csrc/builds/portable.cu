@@ -6,7 +6,8 @@ namespace megamoe::kernels {
 
 const KernelSet& portable_kernels() {
   static const KernelSet kernels = [] {
-    KernelSet set{.least_shared_bytes = portable::MainLoop::kLeastSharedBytes, .most_shared_bytes = gemm::kMostSharedBytes};
+    KernelSet set{.least_shared_bytes = portable::MainLoop::kLeastSharedBytes,
+                  .most_shared_bytes = gemm::kMostSharedBytes};
     for (AddBuilds* add : {add_portable_fp8, add_portable_any_fp8, add_portable_any_bf16}) add(set);
     return set;
   }();

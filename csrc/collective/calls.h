@@ -73,7 +73,8 @@ struct WriteLinesCall {
     if (batch.quantizes) {
       scale = rows.stage(batch.x, token, out.codes(line));
     } else {
-      rows.copy(static_cast<const Bf16*>(batch.x.values) + size_t(token) * out.hidden, out.hidden, reinterpret_cast<Bf16*>(out.codes(line)));
+      rows.copy(static_cast<const Bf16*>(batch.x.values) + size_t(token) * out.hidden, out.hidden,
+                reinterpret_cast<Bf16*>(out.codes(line)));
     }
     if (team.lane() == 0) *out.line_header(line) = {scale, Home::of(batch.rank, place.results)};
   }
@@ -100,7 +101,8 @@ struct ReadLinesCall {
     }
     if (in.num_used(line, in.topk) == 0) return;
     if (!is_quantized)
-      return rows.copy(reinterpret_cast<const Bf16*>(in.codes(line)), in.hidden, reinterpret_cast<Bf16*>(local.own(layout.x)) + size_t(token) * in.hidden);
+      return rows.copy(reinterpret_cast<const Bf16*>(in.codes(line)), in.hidden,
+                       reinterpret_cast<Bf16*>(local.own(layout.x)) + size_t(token) * in.hidden);
 
     const int largest = unpermute(team, in.codes(line), local.own(layout.x) + size_t(token) * in.hidden);
     const float scale = scale_to_stage_again(in.line_header(line)->scale, largest);

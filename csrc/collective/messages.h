@@ -38,7 +38,9 @@ struct Lines {
   MEGAMOE_INLINE int line_bytes() const {
     return round_up<int>(code_bytes() + sizeof(LineHeader) + topk * sizeof(Choice), kChunkBytes);
   }
-  MEGAMOE_INLINE uint8_t* codes(int line) const { return reinterpret_cast<uint8_t*>(first) + size_t(line) * line_bytes(); }
+  MEGAMOE_INLINE uint8_t* codes(int line) const {
+    return reinterpret_cast<uint8_t*>(first) + size_t(line) * line_bytes();
+  }
   MEGAMOE_INLINE LineHeader* line_header(int line) const {
     return reinterpret_cast<LineHeader*>(codes(line) + code_bytes());
   }

@@ -105,7 +105,7 @@ struct FusedCall {
   int* statistics;  // may be null
   Timeline timeline;
   PackedWeights shared_up = {}, shared_down = {};  // one expert, or no blocks
-  SharedRows shared = {};  // y if this call runs that expert, or else what an earlier one left
+  SharedRows shared = {};                          // y if this call runs that expert, or else what an earlier one left
   IdentitySource identity_source = {};
   TensorMap maps[2][2] = {};  // [is shared][layer]
 

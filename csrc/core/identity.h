@@ -20,7 +20,7 @@ struct Identity {
   uint32_t ordinal : kOrdinalBits;     // of a MegaMoE among those made on its buffer, from 1; 0 for any other caller
   uint32_t num_layers : kOrdinalBits;  // made on the buffer so far
   uint32_t token_type : 32 - 2 * kOrdinalBits;
-  uint32_t experts;     // the digest of the placement, which is 0 if each expert is in the slot of its number
+  uint32_t experts;  // the digest of the placement, which is 0 if each expert is in the slot of its number
 
   MEGAMOE_INLINE int64_t tag() const { return uint64_t(tag_high) << 32 | tag_low; }
   // Where one rank has made a layer that another has not, their ordinals say nothing.
@@ -29,7 +29,8 @@ struct Identity {
   }
   // Every rank compares each identity with rank 0's, so all reach the same verdict.
   MEGAMOE_INLINE bool agrees_with(const Identity& first) const {
-    return tag() == first.tag() && !is_other_layer(first) && token_type == first.token_type && experts == first.experts && experts < kOtherRanksExperts;
+    return tag() == first.tag() && !is_other_layer(first) && token_type == first.token_type &&
+           experts == first.experts && experts < kOtherRanksExperts;
   }
 };
 

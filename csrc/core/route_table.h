@@ -62,7 +62,8 @@ struct RouteTable {
       inbox.routing_weights[inbox_row] = route.weight;
       inbox.homes[inbox_row] = Home::of(source, route.slot);
     }
-    return {rank.pulled_row<Tokens>(source, token), Tokens::kHasScales ? rank.on(source, rank.layout.outbox_scales)[token] : 1};
+    return {rank.pulled_row<Tokens>(source, token),
+            Tokens::kHasScales ? rank.on(source, rank.layout.outbox_scales)[token] : 1};
   }
 };
 

@@ -180,7 +180,8 @@ struct Schedule {
     s.down = GemmOrder::of(table, ceil_div<uint32_t>(shape.hidden, kBlockRows), band_tiles, num_workers, pairing);
     s.num_items = num_tiles * (s.up.items_per_tile + s.down.items_per_tile);
     if (table.first_routed) {
-      s.shared_up = GemmOrder::of(table, ceil_div<uint32_t>(shared_up_rows, kBlockRows), band_tiles, num_workers, pairing);
+      s.shared_up =
+          GemmOrder::of(table, ceil_div<uint32_t>(shared_up_rows, kBlockRows), band_tiles, num_workers, pairing);
       s.num_items += table.num_shared_tiles() * (s.shared_up.items_per_tile - s.up.items_per_tile);
     }
 

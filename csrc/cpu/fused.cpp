@@ -17,12 +17,13 @@ class FusedWorker : Worker {
     if (worker == 0) protocol.send_identity(SoloTeam(), call_.identity_source);
     publish_inputs<Tokens>(call_.inputs);
     receive_routing(call_.shared_rows());
-    schedule_ =
-        Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.up.num_rows, call_.shared_up.num_rows);
+    schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.up.num_rows,
+                             call_.shared_up.num_rows);
     if (worker == 0) protocol.finish_check(schedule_);
     const int head_rows = schedule_.head_rows;
     const auto play = [&](int role) {
-      if (role == 1 || (role == 2 && !Tokens::kHasScales)) return pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows);
+      if (role == 1 || (role == 2 && !Tokens::kHasScales))
+        return pull_rows(Queue::kTransfers, head_rows, schedule_.num_rows);
       if (role == 2) return restage_activations();
       pull_rows(Queue::kHeadPulls, 0, head_rows);
       run_gemms();
@@ -92,8 +93,8 @@ class FusedWorker : Worker {
                const bool is_gated = call_.activation.is_gated();
                const int row = first_row + token, num_groups = is_gated ? 1 : 2;
                for (int i = 0; i < num_groups; ++i, outputs += kGroupK)
-                 store(activate(outputs, outputs + is_gated * kGroupK, inbox().routing_weights[row], call_.activation), row,
-                       weight_row / kSlabRows * num_groups + i);
+                 store(activate(outputs, outputs + is_gated * kGroupK, inbox().routing_weights[row], call_.activation),
+                       row, weight_row / kSlabRows * num_groups + i);
              });
   }
 
@@ -124,7 +125,8 @@ class FusedWorker : Worker {
 void CpuBackend::fused(const Rank& rank, const FusedCall& call) const {
   std::vector<SpareThread> movers(kMovers * rank.num_workers);
   with_tokens(tokens_for(call.up.encoding), [&]<class Tokens>(Tokens) {
-    run_workers(rank, [&](int worker) { FusedWorker<Tokens>(rank, call).run(worker, {&movers[kMovers * worker], kMovers}); });
+    run_workers(rank,
+                [&](int worker) { FusedWorker<Tokens>(rank, call).run(worker, {&movers[kMovers * worker], kMovers}); });
   });
 }
 

@@ -75,7 +75,8 @@ void multiply_in(const PackedWeights& weights, const StagedRows& tokens, const f
       const float factor = weights.bias.values && bias_factors ? bias_factors[first_row + t] : 1;
       for (int r = 0; r < kSlabRows; ++r) {
         const float row_scale = Format::kSource == BlockSource::kInPlace ? 1 : *weights.row_scale(expert, slab_row + r);
-        const float output = apply_scales(slab.times(r, token.data()), row_scale, Tokens::kHasScales ? tokens.scales[first_row + t] : 1);
+        const float output =
+            apply_scales(slab.times(r, token.data()), row_scale, Tokens::kHasScales ? tokens.scales[first_row + t] : 1);
         const float bias = weights.bias.at(size_t(expert) * weights.num_rows + weights.original_row(slab_row + r));
         outputs[r] = to_bf16(add_bias(output, bias, factor));
       }

@@ -32,7 +32,8 @@ using GroupValues = std::array<float, kGroupK>;
 inline GroupValues activate(const Bf16* gate, const Bf16* up, float routing_weight, Activation activation) {
   GroupValues values;
   with_function<ExactMath>(activation, [&](auto function) {
-    for (int i = 0; i < kGroupK; ++i) values[i] = function(bf16_to_float(gate[i]), bf16_to_float(up[i])) * routing_weight;
+    for (int i = 0; i < kGroupK; ++i)
+      values[i] = function(bf16_to_float(gate[i]), bf16_to_float(up[i])) * routing_weight;
   });
   return values;
 }
@@ -47,7 +48,8 @@ inline void store_group(const GroupValues& values, const StagedRows& rows, int r
   std::ranges::transform(values, rounded, to_bf16);
   constexpr int kChunks = sizeof(rounded) / kChunkBytes;
   for (int i = 0, chunk = group * kChunks; i < kChunks; ++i, ++chunk)
-    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), rounded + i * kGroupK / kChunks, kChunkBytes);
+    memcpy(rows.chunk(chunk / kChunksPerBlock, row, chunk % kChunksPerBlock), rounded + i * kGroupK / kChunks,
+           kChunkBytes);
 }
 
 // Its first k values.
@@ -109,7 +111,8 @@ template <class ResultOf>
 void sum_token(const Shape& shape, int token, bool is_healthy, SharedRows shared, Bf16* y, ResultOf result_of) {
   std::vector<float> sums(shape.hidden, is_healthy ? 0 : NAN);
   auto add = [&](const Bf16* row, float gate) {
-    for (int h = 0; row && is_healthy && h < shape.hidden; ++h) sums[h] = add_result(sums[h], bf16_to_float(row[h]), gate);
+    for (int h = 0; row && is_healthy && h < shape.hidden; ++h)
+      sums[h] = add_result(sums[h], bf16_to_float(row[h]), gate);
   };
   for (int choice = 0; choice < shape.topk; ++choice) add(result_of(choice), 1);
   if (shared.rows) add(shared.rows + size_t(token) * shape.hidden, shared.gate(token));

@@ -54,7 +54,8 @@ static void dispatch_as(const Rank& rank, const DispatchCall& call) {
       std::copy_n(table.counts(), table.num_experts, call.rows_per_expert);
       if (call.statistics) table.add_counts_to(SoloTeam(), call.statistics);
     };
-    transfer_rows(worker, report_counts, [&](const RowJob& job) { worker.pull<Tokens>(job, call.inbox, job.first_row); });
+    transfer_rows(worker, report_counts,
+                  [&](const RowJob& job) { worker.pull<Tokens>(job, call.inbox, job.first_row); });
     worker.protocol.await_peers_done(SoloTeam());
     if (worker.protocol.leave(SoloTeam(), 0) && worker.protocol.has_failed())
       call.mark_failed(SoloTeam(), table.num_experts);

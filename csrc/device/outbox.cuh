@@ -67,8 +67,8 @@ MEGAMOE_DEVICE void fill_outbox(const Rank& rank, const TokenRows& x, InputJobs:
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) largest = fmaxf(largest, largest_magnitude(pieces[i] = rows.decode(raw[i])));
     const auto scale = Fp8Scale::covering(lanes.largest(largest));
-    auto to =
-        RowTarget::contiguous(rank.outbox_row<Fp8Tokens>(token)).cursor(lanes.line(), permuted_chunk(lanes.chunk()), lanes.lines);
+    auto to = RowTarget::contiguous(rank.outbox_row<Fp8Tokens>(token))
+                  .cursor(lanes.line(), permuted_chunk(lanes.chunk()), lanes.lines);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       rescale(pieces[i], scale);

@@ -76,7 +76,8 @@ MEGAMOE_DEVICE void with_activation(const Activation& activation, Run run) {
 }
 
 template <class Function>
-MEGAMOE_DEVICE FloatPiece activate(Function function, const Bf16Piece& gate, const Bf16Piece& up, float routing_weight) {
+MEGAMOE_DEVICE FloatPiece activate(Function function, const Bf16Piece& gate, const Bf16Piece& up,
+                                   float routing_weight) {
   FloatPiece piece;
 #pragma unroll
   for (int i = 0; i < kPieceValues; ++i) piece.values[i] = function(gate[i], up[i]) * routing_weight;

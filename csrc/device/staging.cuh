@@ -83,7 +83,9 @@ struct GatedSource {
     return {gate.from(piece), up.from(piece), routing_weight, function};
   }
   MEGAMOE_DEVICE Raw load(int k_blocks) const { return {gate.load(k_blocks), up.load(k_blocks), routing_weight}; }
-  MEGAMOE_DEVICE Piece decode(const Raw& raw) const { return quantize(activate(function, raw.gate, raw.up, raw.routing_weight)); }
+  MEGAMOE_DEVICE Piece decode(const Raw& raw) const {
+    return quantize(activate(function, raw.gate, raw.up, raw.routing_weight));
+  }
 };
 
 // The lines in which a row of k values has this piece. The second half of the last one may be padding.

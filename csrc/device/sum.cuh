@@ -62,9 +62,9 @@ MEGAMOE_DEVICE void sum_results(const Rank& rank, const DeviceProtocol& protocol
 #pragma unroll
     for (int c = 0; c < kChunks; ++c)
       if (shared_rows.rows && in_row(c))
-        shared[c] = ptx::load_global(
-            reinterpret_cast<const uint4*>(shared_rows.rows + size_t(token) * shape.hidden) + first_chunk + c * kWarpThreads,
-            policy);
+        shared[c] = ptx::load_global(reinterpret_cast<const uint4*>(shared_rows.rows + size_t(token) * shape.hidden) +
+                                         first_chunk + c * kWarpThreads,
+                                     policy);
 #pragma unroll 1
     for (int first = 0; first < shape.topk; first += kSlotBatch) {
       uint4 loaded[kSlotBatch][kChunks] = {};

@@ -23,8 +23,7 @@ MEGAMOE_DEVICE void store_rows(const OutputSlab& slab, const PackedWeights& weig
     uint4 values[kLineChunks] = {};
 #pragma unroll
     for (int i = 0; i < kLineChunks; ++i)
-      if (i * kStride < num_stored - first)
-        values[i] = ptx::load_shared<uint4>(from + i * kStride * kLineBytes);
+      if (i * kStride < num_stored - first) values[i] = ptx::load_shared<uint4>(from + i * kStride * kLineBytes);
 #pragma unroll
     for (int i = 0; i < kLineChunks; ++i) {
       auto* row = reinterpret_cast<Bf16*>(__shfl_sync(kWholeWarp, own_row, i, kLineChunks));

@@ -54,7 +54,8 @@ class Int4 : public FormatDefaults {
     MEGAMOE_DEVICE void expand(int step, uint32_t (&a)[4]) const {
       constexpr uint32_t kOffsets = Int4Bits::kPairOf128 + Int4Bits::kDefaultZeroPoint * 0x10001;
       words.expand(step, a, [&](uint32_t word, int j, int half) {
-        return ptx::multiply_pairs(Int4Bits::levels(word, j, kOffsets), ptx::twice(half ? scales.y : scales.x, step / 2));
+        return ptx::multiply_pairs(Int4Bits::levels(word, j, kOffsets),
+                                   ptx::twice(half ? scales.y : scales.x, step / 2));
       });
     }
   };

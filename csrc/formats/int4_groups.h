@@ -2,7 +2,8 @@
 //
 // Stored: codes [N][K / 2], with the even K in the low nibble, FP16 scales [N][groups], any zero points in that shape,
 // and a power of two for each row as its factor.
-// Packed: NibbleBlocks. A group's record has each row's scale, and then any zero points. The row scales are the factors.
+// Packed: NibbleBlocks. A group's record has each row's scale, and then any zero points. The row scales are the
+// factors.
 #pragma once
 
 #include "formats/nibble_block.h"
@@ -53,7 +54,8 @@ class Int4Groups : public FormatDefaults {
       const int group = groups.group_of(at.k_block * NibbleBlock::kRuns + run);
       const uint8_t* record = at.weights.group_record<Int4Groups>(at.expert, at.row / kBlockRows, group);
       scales[run] = fp16_to_float(reinterpret_cast<const Fp16*>(record)[place]);
-      zero_points[run] = groups.record_bytes > kZeroPointsAt ? record[kZeroPointsAt + place] : Int4Bits::kDefaultZeroPoint;
+      zero_points[run] =
+          groups.record_bytes > kZeroPointsAt ? record[kZeroPointsAt + place] : Int4Bits::kDefaultZeroPoint;
     }
     NibbleBlock::decode(at.block<Int4Groups>(), at.row_in_block(), values, [&](uint32_t bits, int j, int run) {
       return bf16_to_float(to_bf16((Int4Bits::code(bits, j) - zero_points[run]) * scales[run]));
@@ -74,8 +76,9 @@ class Int4Groups : public FormatDefaults {
       for (int run = 0; run < NibbleBlock::kRuns; ++run) {
         const uint32_t record = window_at + window.record_at(level * NibbleBlock::kRuns + run);
         fragment.scales[run] = ptx::load_shared<uint32_t>(record + quad * 2 * sizeof(Fp16));
-        fragment.zero_points[run] = ptx::load_shared_if(
-            window.record_bytes > kZeroPointsAt, record + kZeroPointsAt + quad * 2, Int4Bits::kDefaultZeroPoint * 0x101);
+        fragment.zero_points[run] =
+            ptx::load_shared_if(window.record_bytes > kZeroPointsAt, record + kZeroPointsAt + quad * 2,
+                                Int4Bits::kDefaultZeroPoint * 0x101);
       }
       return fragment;
     }
@@ -89,7 +92,8 @@ class Int4Groups : public FormatDefaults {
       words.expand(step, a, [&](uint32_t word, int j, int half) {
         const uint32_t offsets = ptx::prmt(zero_points[step / 2], Int4Bits::kPairOf128, half ? 0x7151 : 0x7050);
         const uint32_t levels = Int4Bits::levels(word, j, offsets);
-        return ptx::multiply_add_pairs(levels, ptx::twice(large, half), ptx::multiply_pairs(levels, ptx::twice(small, half)));
+        return ptx::multiply_add_pairs(levels, ptx::twice(large, half),
+                                       ptx::multiply_pairs(levels, ptx::twice(small, half)));
       });
     }
   };

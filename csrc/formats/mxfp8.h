@@ -58,8 +58,9 @@ class Mxfp8Layout : public FormatDefaults {
 
     MEGAMOE_DEVICE static Fragment load(uint32_t block, int slab, int thread) {
       const uint32_t row = OperandBlock::warp_row(slab, thread) + thread % 32 / 4, own = block + thread % 4;
-      return {OperandBlock::Fragment::load(block, slab, thread),
-              {ptx::load_shared<uint8_t>(own + exponents_at(row)), ptx::load_shared<uint8_t>(own + exponents_at(row + 8))}};
+      return {
+          OperandBlock::Fragment::load(block, slab, thread),
+          {ptx::load_shared<uint8_t>(own + exponents_at(row)), ptx::load_shared<uint8_t>(own + exponents_at(row + 8))}};
     }
 
     // Takes each row's groups with the largest exponent that is left, and returns the two rows' scales.

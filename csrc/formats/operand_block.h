@@ -34,7 +34,8 @@ struct OperandBlock {
   }
 
   static void decode_fp8(const uint8_t* block, int row, float* values) {
-    for (int at = 0; at < kLineBytes; ++at) values[at] = kFp8Values[block[chunk_at(row, at / kChunkBytes) + at % kChunkBytes]];
+    for (int at = 0; at < kLineBytes; ++at)
+      values[at] = kFp8Values[block[chunk_at(row, at / kChunkBytes) + at % kChunkBytes]];
   }
 
 #ifdef __CUDACC__

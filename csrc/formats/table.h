@@ -19,7 +19,8 @@ namespace megamoe {
 using TokenTypes = std::tuple<Fp8Tokens, Bf16Tokens>;
 
 // In the order of their ids, which packed weights carry. Add to the end.
-using WeightFormats = std::tuple<Mxfp4, BlockFp8, RowFp8, Mxfp8, Mxfp8Tiles, Mxfp4Bf16, PlainBf16, Int4, Int4Groups, Nvfp4>;
+using WeightFormats =
+    std::tuple<Mxfp4, BlockFp8, RowFp8, Mxfp8, Mxfp8Tiles, Mxfp4Bf16, PlainBf16, Int4, Int4Groups, Nvfp4>;
 
 constexpr int kNumEncodings = std::tuple_size_v<WeightFormats>;
 

@@ -20,7 +20,8 @@ struct alignas(16) NeutralBiases {
 static __device__ const NeutralBiases kNeutralBiases;
 
 // The loader calls this before it arrives at the stage's barrier.
-MEGAMOE_DEVICE void load_biases(const Task& task, const Operands& operands, OutputStage layout, uint32_t stage, uint32_t barrier) {
+MEGAMOE_DEVICE void load_biases(const Task& task, const Operands& operands, OutputStage layout, uint32_t stage,
+                                uint32_t barrier) {
   const PackedWeights& weights = operands.weights;
   const uint32_t size = weights.bias.value_bytes(), half = task.weight_rows(weights) / 2 * size;
   ptx::mbarrier_expect(barrier, 2 * half + task.word_bytes());

@@ -22,7 +22,8 @@ class KStream {
         token_capacity_(operands.tokens.capacity),
         token_bytes_(task.num_rows * kLineBytes),
         token_pitch_(task.k_stage<Build>().token_bytes()),
-        second_block_((Build::kMixesEncodings || traits().pairs_blocks) && task.num_blocks == 2 ? pitch(task.k_blocks) : 0),
+        second_block_((Build::kMixesEncodings || traits().pairs_blocks) && task.num_blocks == 2 ? pitch(task.k_blocks)
+                                                                                                : 0),
         stage_size_(task.k_stage<Build>().size()),
         depth_(task.k_stage<Build>().depth()),
         k_blocks_(task.k_blocks) {

@@ -22,11 +22,12 @@ MEGAMOE_DEVICE void multiply_task(const Pipeline& pipeline, StageCursor& cursor,
     pipeline.loaded().await(cursor.count);
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s)
-      epilogue::write_slab<Build::Tokens::kHasScales, Build::has(kBiases), width.value>(accumulators[s], form, cursor.address, kStage,
-                                                             self.group * kSlabs + s, self.rematerialized().thread);
+      epilogue::write_slab<Build::Tokens::kHasScales, Build::has(kBiases), width.value>(
+          accumulators[s], form, cursor.address, kStage, self.group * kSlabs + s, self.rematerialized().thread);
   };
   with_format<Build::kFeatures>(task.encoding, [&]<class Format>(Format) MEGAMOE_INLINED {
-    Build::MainLoop::template multiply<typename Build::template Built<Format>>(pipeline, cursor, self, task, started, finish);
+    Build::MainLoop::template multiply<typename Build::template Built<Format>>(pipeline, cursor, self, task, started,
+                                                                               finish);
   });
   // A bulk copy will overwrite what was just stored.
   ptx::fence_proxy_shared();

@@ -27,7 +27,9 @@ struct KStage {
     return 4 * bytes <= most_bytes ? 4 : 2 * bytes <= most_bytes ? 2 : 1;
   }
   MEGAMOE_INLINE constexpr uint32_t block_at(int block) const { return depth() * bytes_before(block); }
-  MEGAMOE_INLINE constexpr uint32_t window_at(int block) const { return block_at(block) + depth() * traits.weight_bytes; }
+  MEGAMOE_INLINE constexpr uint32_t window_at(int block) const {
+    return block_at(block) + depth() * traits.weight_bytes;
+  }
   MEGAMOE_INLINE constexpr uint32_t size() const { return round_up(block_at(num_blocks), kStageAlignment); }
 };
 
@@ -77,7 +79,8 @@ struct alignas(16) Task {
   // It runs the epilogue, after one stage of the main loop that `num_rows` and `k_blocks` would take, if there are
   // rows.
   template <class Build>
-  MEGAMOE_DEVICE static Task code_prefetch(Layer layer, int num_rows = 0, int k_blocks = 0, Encoding encoding = Build::kFirstEncoding) {
+  MEGAMOE_DEVICE static Task code_prefetch(Layer layer, int num_rows = 0, int k_blocks = 0,
+                                           Encoding encoding = Build::kFirstEncoding) {
     const BlockTraits traits = Build::traits(encoding);
     const uint32_t depth = KStage{traits.tile_width(num_rows), 1, traits}.depth();
     k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;

@@ -63,7 +63,8 @@ class CudaBackend final : public Backend {
     FusedCall described = call;
     for (const bool is_shared : {false, true})
       for (const Layer layer : {Layer::kUp, Layer::kDown})
-        describe(call.weights(layer, is_shared), is_shared ? 1 : rank.shape.local_experts, described.maps[is_shared][int(layer)]);
+        describe(call.weights(layer, is_shared), is_shared ? 1 : rank.shape.local_experts,
+                 described.maps[is_shared][int(layer)]);
     run_build(kernels_.fused, features_of(call), rank.num_workers, rank, described);
   }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }

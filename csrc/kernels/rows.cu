@@ -46,7 +46,8 @@ MEGAMOE_DEVICE void stage_rounded(const Source& source, int k, const StagedRows&
     const auto rounded = Bf16Piece::of(activate(source.function, raw.gate, raw.up, raw.routing_weight));
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      *reinterpret_cast<uint4*>(out.chunk(piece / kPiecesPerLine, row, piece % kPiecesPerLine * 2 + i)) = rounded.halves[i];
+      *reinterpret_cast<uint4*>(out.chunk(piece / kPiecesPerLine, row, piece % kPiecesPerLine * 2 + i)) =
+          rounded.halves[i];
   }
 }
 

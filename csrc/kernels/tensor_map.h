@@ -16,10 +16,10 @@ inline void describe(const PackedWeights& weights, int num_experts, TensorMap& m
   for (uint64_t& stride : view.strides) stride *= sizeof(Bf16);
   constexpr uint32_t kEveryElement[MatrixView::kDimensions] = {1, 1, 1, 1};
   CUtensorMap encoded;
-  const CUresult status = encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, MatrixView::kDimensions, weights.blocks,
-                                 view.sizes.data(), view.strides.data(), view.box.data(), kEveryElement,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, MatrixView::kDimensions, weights.blocks, view.sizes.data(),
+             view.strides.data(), view.box.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("megamoe could not describe its weights to the driver: error " + std::to_string(status));
   map = bits_as<TensorMap>(encoded);

@@ -11,7 +11,15 @@ from megamoe.fused import fp8_fp4_mega_moe, moe
 from megamoe.local import LocalRanks
 from megamoe.module import MegaMoE
 from megamoe.placement import map_experts, propose_placement, replica_table
-from megamoe.quantize import quantize_block_fp8, quantize_fp8, quantize_int4, quantize_mxfp4, quantize_mxfp8, quantize_nvfp4, quantize_row_fp8
+from megamoe.quantize import (
+    quantize_block_fp8,
+    quantize_fp8,
+    quantize_int4,
+    quantize_mxfp4,
+    quantize_mxfp8,
+    quantize_nvfp4,
+    quantize_row_fp8,
+)
 from megamoe.timeline import record_timeline
 from megamoe.weights import (
     pack_weights,

@@ -89,7 +89,9 @@ OTHER_RANKS_EXPERTS: int
 ORDINALS: int
 
 class IdentitySource:
-    def __init__(self, tag: int, ordinal: int, num_layers: int, token_type: int, placement_digest: int, slots: int) -> None: ...
+    def __init__(
+        self, tag: int, ordinal: int, num_layers: int, token_type: int, placement_digest: int, slots: int
+    ) -> None: ...
 
 class Identity:
     tag: int
@@ -196,7 +198,15 @@ class Batch:
 
 class Backend:
     def pack(
-        self, codes: int, scales: int, zero_points: int, factors: int, num_experts: int, first_row: int, num_rows: int, packed: PackedWeights
+        self,
+        codes: int,
+        scales: int,
+        zero_points: int,
+        factors: int,
+        num_experts: int,
+        first_row: int,
+        num_rows: int,
+        packed: PackedWeights,
     ) -> None: ...
     def map_experts(
         self, logical: Routing, topk: int, table: int, num_logical: int, num_physical: int, rank: int, physical: int
@@ -264,11 +274,21 @@ class Backend:
         out: StagedRows,
     ) -> None: ...
     def combine(
-        self, rank: Rank, rows: int, homes: int, grouping: Grouping, routing: Routing, y: int, shared_rows: int, shared_gates: int
+        self,
+        rank: Rank,
+        rows: int,
+        homes: int,
+        grouping: Grouping,
+        routing: Routing,
+        y: int,
+        shared_rows: int,
+        shared_gates: int,
     ) -> None: ...
     def plan(self, batch: Batch, lines: int) -> None: ...
     def write_lines(self, payload: Payload, lines: int, in_graph: bool) -> None: ...
-    def read_lines(self, local: Rank, format: MessageFormat, lines: int, num_tokens: int, is_fixed: bool, is_quantized: bool) -> None: ...
+    def read_lines(
+        self, local: Rank, format: MessageFormat, lines: int, num_tokens: int, is_fixed: bool, is_quantized: bool
+    ) -> None: ...
     def reply(
         self, local: Rank, format: MessageFormat, lines: int, num_lines: int, results: list[int], out: int
     ) -> None: ...

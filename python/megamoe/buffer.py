@@ -56,7 +56,7 @@ class SymmBuffer:
         self.intermediate_hidden = config.intermediate_hidden
         self.x_sf_format = config.x_sf_format
         self.token_dtype, self.token_type = config.token_dtype, config.token_type
-        self.weight_shapes = layer_shapes(self.num_local_experts, self.hidden, self.intermediate_hidden)
+        self.weight_shapes = layer_shapes(self.num_local_experts, self.hidden, self.intermediate_hidden)  # if gated
         self.decode_tokens, self.chunk_tokens = config.collective_tokens()
         self.timeout_s = timeout_s
         self.num_sms = num_sms

@@ -19,14 +19,14 @@ from megamoe._call.gradients import refuse_gradient
 from megamoe._call.identity import Identity
 from megamoe._call.kernel_weights import KernelWeights, kernel_weights
 from megamoe._call.layer_weights import LayerWeights, clear_of
-from megamoe.formats.token_type import TokenType
-from megamoe.transports.protocol import SharedRows
-from megamoe._runtime.checks import Inputs, Packed, Pair, Tokens, check_choice, check_pair, check_tensor
+from megamoe._runtime.checks import Inputs, Packed, Tokens, check_choice, check_pair, check_tensor
 from megamoe._runtime.memory import awaiting_collectives
 from megamoe._runtime.operands import Operands, optional_address
 from megamoe._runtime.tracing import is_watched
 from megamoe.buffer import SymmBuffer, buffer_numbered
 from megamoe.formats.packed import native_weights
+from megamoe.formats.token_type import TokenType
+from megamoe.transports.protocol import SharedRows
 from megamoe.transports.workspace import NO_IDENTITY, NO_TIMELINE, Workspace
 from megamoe.unfused import shared_rows_of
 

@@ -7,21 +7,24 @@ import torch
 from torch.fx.experimental.sym_node import DynamicInt
 
 from megamoe._call.activation import Activation
-from megamoe._call.checks import LayerWeights, check_buffer, check_routing
+from megamoe._call.checks import check_buffer, check_routing, check_shared_gate
 from megamoe._call.identity import Identity
+from megamoe._call.layer_weights import LayerWeights
 from megamoe._layer import collectives, loading, moves, sharding
 from megamoe._layer.tensors import PACKED, LayerTensors
 from megamoe._native import FEATURE_STEP
 from megamoe._runtime import groups
 from megamoe._runtime.checks import (
     FLOATS,
-    Pair,
+    Packed,
     Tokens,
+    Weights,
     check_choice,
     check_range,
     check_tensor,
     check_tokens,
     is_dense,
+    parts_of,
 )
 from megamoe._runtime.memory import awaiting_collectives
 from megamoe._runtime.tags import check_tag
@@ -32,13 +35,14 @@ from megamoe.fused import call_layer
 from megamoe.placement import Placement, check_placement, propose_placement
 from megamoe.weights import PROJECTIONS, prepare_replacement
 
-_PAIRS = [(f"{name}_blocks", f"{name}_row_scales") for name in PACKED]
+_KEYS = [(f"{name}_blocks", f"{name}_row_scales") for name in PACKED]
 
 
 class MegaMoE(LayerTensors):
     """Holds this rank's packed experts, without copying them. Any number of layers may share `buffer`.
 
     With no weights, the experts are zero, in `encoding`, until `load_state_dict` or `replace_expert` fills them.
+    `shared_intermediate_hidden` adds such a shared expert, in `shared_encoding` if it has another.
     `placement` gives the logical expert in each of the buffer's slots, on all ranks: a layer that has one takes
     logical ids, and its experts can move. Ranks check that they call the same layer, by `tag`, or else by the order
     in which they made their layers.
@@ -48,8 +52,8 @@ class MegaMoE(LayerTensors):
     def __init__(
         self,
         buffer: SymmBuffer,
-        l1_weights: Pair | None = None,
-        l2_weights: Pair | None = None,
+        l1_weights: Packed | None = None,
+        l2_weights: Packed | None = None,
         *,
         activation: str = "swiglu",
         activation_clamp: float | None = None,
@@ -58,38 +62,45 @@ class MegaMoE(LayerTensors):
         fast_math: bool = True,
         l1_bias: torch.Tensor | None = None,
         l2_bias: torch.Tensor | None = None,
-        shared_l1_weights: Pair | None = None,
-        shared_l2_weights: Pair | None = None,
+        shared_l1_weights: Packed | None = None,
+        shared_l2_weights: Packed | None = None,
         placement: Placement | None = None,
         encoding: str = DEFAULT_ENCODING,
         shared_intermediate_hidden: int | None = None,
+        shared_encoding: str | None = None,
         tag: int | None = None,
     ) -> None:
         check_buffer(buffer)
         super().__init__(buffer)
-        Activation(activation, activation_clamp, activation_alpha, activation_beta).check()
+        gated = Activation(activation, activation_clamp, activation_alpha, activation_beta).is_gated
         encoding_named(encoding)
+        shared_encoding = encoding_named(shared_encoding or encoding, "shared_encoding").name
         experts = None if placement is None else check_placement(placement, buffer.num_experts)
         self._identify(0 if tag is None else tag, buffer.num_layers + 1 if tag is None else 0)
         self.activation, self.activation_clamp, self.fast_math = activation, activation_clamp, fast_math
         self.activation_alpha, self.activation_beta = activation_alpha, activation_beta
         self.num_logical_experts = buffer.num_experts if experts is None else max(experts) + 1
-        self._was_made_empty = l1_weights is None
+        self._was_made_empty, self._has_loaded, self.is_gated = l1_weights is None, False, gated
 
         device = buffer.device
         with torch.inference_mode(False):  # These are written later, perhaps outside that mode.
             if l1_weights is None and l2_weights is None:
-                l1_weights, l2_weights = (shape.zeros(device, encoding) for shape in buffer.weight_shapes)
+                shapes = layer_shapes(buffer.num_local_experts, buffer.hidden, buffer.intermediate_hidden, gated)
+                l1_weights, l2_weights = (shape.zeros(device, encoding) for shape in shapes)
             if l1_weights is None or l2_weights is None:
                 raise TypeError("one of l1_weights and l2_weights is None; pass both, or neither")
             if shared_intermediate_hidden is not None:
-                if shared_l1_weights or shared_l2_weights:
+                if shared_l1_weights is not None or shared_l2_weights is not None:
                     raise TypeError("shared_intermediate_hidden is given beside shared weights; pass one or the other")
-                shared_l1_weights, shared_l2_weights = _zero_expert(buffer, shared_intermediate_hidden, encoding)
-            LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights).check(buffer)
-            pairs = l1_weights, l2_weights, shared_l1_weights, shared_l2_weights
-            for name, pair in zip(PACKED, pairs, strict=True):
-                self._register_pair(name, pair)
+                shared_l1_weights, shared_l2_weights = _zero_expert(
+                    buffer, shared_intermediate_hidden, shared_encoding, gated
+                )
+            LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights).check(
+                buffer, gated
+            )
+            matrices = l1_weights, l2_weights, shared_l1_weights, shared_l2_weights
+            for name, packed in zip(PACKED, matrices, strict=True):
+                self._register_packed(name, packed)
             for name, bias in (("l1_bias", l1_bias), ("l2_bias", l2_bias)):
                 self.register_buffer(name, None if bias is None else _as_the_kernel_reads(bias))
             self.register_buffer("slots", torch.tensor(self.own_slots(), device=device))
@@ -121,16 +132,22 @@ class MegaMoE(LayerTensors):
         return experts[self._first_slot :][: self.buffer.num_local_experts]
 
     def forward(
-        self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, out: torch.Tensor | None = None
+        self,
+        x: Tokens,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        shared_gate: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`megamoe.moe` with this layer's experts. Every rank must call, also with no tokens."""
         tag, ordinal = self._symbols if torch.compiler.is_dynamo_compiling() else (self._tag, self._ordinal)
         # As attributes, they would take a fifth of the call's time.
         own: dict[str, Any] = self._buffers | self._parameters
-        pairs: list[Any] = [None if own[blocks] is None else (own[blocks], own[scales]) for blocks, scales in _PAIRS]
+        packed = [own[blocks] if own[scales] is None else (own[blocks], own[scales]) for blocks, scales in _KEYS]
         return call_layer(
             (x, topk_idx, topk_weights),
-            LayerWeights(pairs[0], pairs[1], own["l1_bias"], own["l2_bias"], pairs[2], pairs[3]),
+            LayerWeights(packed[0], packed[1], own["l1_bias"], own["l2_bias"], packed[2], packed[3], shared_gate),
             self.buffer,
             own["recv_stats"],
             Activation(
@@ -142,7 +159,13 @@ class MegaMoE(LayerTensors):
 
     @awaiting_collectives
     def forward_in_chunks(
-        self, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor, *, max_tokens: int | None = None
+        self,
+        x: Tokens,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        max_tokens: int | None = None,
+        shared_gate: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Runs a batch of any size as calls within the buffer's capacity, with the bits of a single call.
 
@@ -152,6 +175,8 @@ class MegaMoE(LayerTensors):
         buffer, capacity = self.buffer, self.buffer.num_max_tokens_per_rank
         num_tokens = check_tokens("x", x, buffer.hidden, buffer.device).shape[0]
         check_routing(topk_idx, topk_weights, num_tokens, buffer)
+        if shared_gate is not None:
+            check_shared_gate(shared_gate, self.shared_l1_blocks is not None, num_tokens, buffer.device)
         if max_tokens is not None:
             max_tokens = check_range("max_tokens", max_tokens, num_tokens, 1 << 40)
         elif buffer.num_ranks == 1:
@@ -160,19 +185,18 @@ class MegaMoE(LayerTensors):
             group = collectives.group_of(buffer, "agree on the number of calls", ", or pass max_tokens")
             max_tokens = collectives.largest(group, num_tokens, buffer.device)
         if max_tokens <= capacity:
-            return self.forward(x, topk_idx, topk_weights)
+            return self.forward(x, topk_idx, topk_weights, shared_gate=shared_gate)
 
         y = torch.empty((num_tokens, buffer.hidden), dtype=torch.bfloat16, device=buffer.device)
         for first in range(0, max_tokens, capacity):
             rows = slice(first, first + capacity)
             part = x[rows] if isinstance(x, torch.Tensor) else (x[0][rows], x[1][rows])
-            self.forward(part, topk_idx[rows], topk_weights[rows], out=y[rows])
+            gate = None if shared_gate is None else shared_gate[rows]
+            self.forward(part, topk_idx[rows], topk_weights[rows], out=y[rows], shared_gate=gate)
         return y
 
     @awaiting_collectives
-    def replace_expert(
-        self, expert: int, projection: str, weights: torch.Tensor | Pair, bias: torch.Tensor | None = None
-    ) -> None:
+    def replace_expert(self, expert: int, projection: str, weights: Weights, bias: torch.Tensor | None = None) -> None:
         """`megamoe.replace_expert` on each replica of a logical expert that this rank holds, which may be none.
 
         The projection's bias is replaced too if one is given. Every rank checks the arguments alike.
@@ -183,7 +207,9 @@ class MegaMoE(LayerTensors):
         if bias is not None:
             if biases is None:
                 raise ValueError(f"bias is given, but this layer has none for {projection!r}; make the layer with one")
-            biases = biases.chunk(2, 1)[projection == "up"] if projection in ("gate", "up") else biases
+            biases = (
+                biases.chunk(2, 1)[projection == "up"] if self.is_gated and projection in ("gate", "up") else biases
+            )
             check_tensor("bias", bias, FLOATS, (biases.shape[1],))
         write = prepare_replacement(self.l1_weights, self.l2_weights, projection, weights)
         for slot, held in enumerate(self.local_experts()):
@@ -215,7 +241,7 @@ class MegaMoE(LayerTensors):
         Every rank must call, with the same placement. Returns the number of slots that changed.
         """
         group, device = collectives.group_of(self.buffer, "move experts"), self.buffer.device
-        parts = (*self.l1_weights, *self.l2_weights, self.l1_bias, self.l2_bias)
+        parts = (*parts_of(self.l1_weights), *parts_of(self.l2_weights), self.l1_bias, self.l2_bias)
 
         def propose() -> moves.Proposal:
             loading.check_own_slots(self.slots.tolist(), self, "")
@@ -261,13 +287,13 @@ class MegaMoE(LayerTensors):
         sharding.unshard(self, state, prefix)
         loading.check_slots(self, state, prefix)
         with torch.inference_mode(False):
-            is_open = self._was_made_empty and self.shared_l1_blocks is None
-            room = loading.room_for_shared_expert(self, state, prefix) if is_open else {}
-        loading.check_weights(self, state, prefix, gains_shared_expert=bool(room))
+            room = loading.make_room(self, state, prefix, self._has_loaded) if self._was_made_empty else {}
+        loading.check_weights(self, state, prefix, room)
         saved_placement = state.get(prefix + "placement")
         experts = None if saved_placement is None or self.placement is None else self._check_new(saved_placement)
-        for name, pair in room.items():
-            self._register_pair(name, pair)
+        for name, packed in room.items():
+            self._register_packed(name, packed)
+        self._has_loaded |= prefix + "l1_blocks" in state
         super()._load_from_state_dict(state, prefix, *arguments)
         if self.recv_stats.is_meta and not self.l1_blocks.is_meta:  # With assign=True, only the state has left "meta".
             with torch.inference_mode(False):
@@ -285,10 +311,10 @@ class MegaMoE(LayerTensors):
         )
 
 
-def _zero_expert(buffer: SymmBuffer, intermediate: int, encoding: str) -> Iterator[Pair]:
+def _zero_expert(buffer: SymmBuffer, intermediate: int, encoding: str, gated: bool) -> Iterator[Packed]:
     widest = buffer.config.widest_intermediate
     width = check_range("shared_intermediate_hidden", intermediate, FEATURE_STEP, widest, FEATURE_STEP)
-    return (shape.zeros(buffer.device, encoding) for shape in layer_shapes(1, buffer.hidden, width))
+    return (shape.zeros(buffer.device, encoding) for shape in layer_shapes(1, buffer.hidden, width, gated))
 
 
 def _as_the_kernel_reads(bias: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,11 @@
 """The layer in float64 and plain PyTorch. It shares no code with the kernels, and so none of their mistakes."""
 
+from collections.abc import Callable
+
 import torch
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
+_Weights = torch.Tensor | tuple[torch.Tensor, ...]
 _FP4_VALUES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
 
 
@@ -25,11 +28,40 @@ def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return values * factors.repeat_interleave(covered // factors.shape[-1], -1)[..., :k]
 
 
+def _nibbles(codes: torch.Tensor) -> torch.Tensor:
+    packed = codes.view(torch.uint8).long()
+    return torch.stack([packed % 16, packed // 16], -1).flatten(-2)
+
+
+def _fp4_values(codes: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(_FP4_VALUES, dtype=torch.float64, device=codes.device)[_nibbles(codes)]
+
+
 def dequantize_mxfp4(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """[..., K / 2] codes and their scales as float64 [..., K]."""
-    packed = codes.view(torch.uint8).long()
-    nibbles = torch.stack([packed % 16, packed // 16], -1).flatten(-2)
-    return _scaled(torch.tensor(_FP4_VALUES, dtype=torch.float64, device=codes.device)[nibbles], scales)
+    return _scaled(_fp4_values(codes), scales)
+
+
+def dequantize_nvfp4(codes: torch.Tensor, scales: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """[..., N, K / 2] codes, a scale each 16, and factors [..., 1] or [..., N]."""
+    return _fp4_values(codes) * scales.double().repeat_interleave(16, -1) * factors.double()[..., None]
+
+
+def dequantize_int4(codes: torch.Tensor, scales: torch.Tensor, zero_points: torch.Tensor | None = None) -> torch.Tensor:
+    """[..., K / 2] codes, with a scale and perhaps a zero point for each equal part of K."""
+    groups = _nibbles(codes).double().unflatten(-1, (scales.shape[-1], -1))
+    zeros = 8 if zero_points is None else zero_points.double()[..., None]
+    return ((groups - zeros) * scales.double()[..., None]).flatten(-2)
+
+
+def dequantize_row_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return values.double() * scales.double()
+
+
+def dequantize_mxfp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """[..., N, K] E4M3 values, with a power of two for each 32 of K in each row, or in each 32 rows."""
+    factors = _scale_values(scales).repeat_interleave(32, -1)[..., : values.shape[-1]]
+    return values.double() * factors.repeat_interleave(values.shape[-2] // factors.shape[-2], -2)
 
 
 def dequantize_block_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -38,9 +70,15 @@ def dequantize_block_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Te
     return values.double() * factors[..., : values.shape[-2], : values.shape[-1]]
 
 
-def dequantize_weights(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """MXFP4 or block FP8, by the dtype of the codes."""
-    return (dequantize_block_fp8 if codes.dtype == torch.float8_e4m3fn else dequantize_mxfp4)(codes, scales)
+def dequantize_weights(
+    codes: torch.Tensor,
+    scales: torch.Tensor | None = None,
+    *others: torch.Tensor,
+    encoding: str | None = None,
+) -> torch.Tensor:
+    """Without `encoding`, one tensor is itself, and a pair is MXFP4 or block FP8, by the dtype of the codes."""
+    parts = (codes,) if scales is None else (codes, scales, *others)
+    return _encoding_of(parts, encoding)[0](*parts)
 
 
 def dequantize_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -59,7 +97,11 @@ def activate(
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
 ) -> torch.Tensor:
+    if activation == "relu2":
+        return gate_up.double().relu().square()
     gate, up = gate_up.double().chunk(2, -1)
+    if activation == "geglu":
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
     limit, alpha, beta = torch.inf if activation_clamp is None else activation_clamp, activation_alpha, activation_beta
     if activation == "swiglu":
         gate = gate.clamp(max=limit)
@@ -68,7 +110,7 @@ def activate(
         return (gate * torch.sigmoid(gate)).clamp(max=limit) * up.clamp(-limit, limit)
     if activation == "situ":
         return alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate) * (beta * torch.tanh(up / beta) if beta else up)
-    raise ValueError(f"activation is {activation!r}; use 'swiglu' or 'swiglustep' or 'situ'")
+    raise ValueError(f"activation is {activation!r}; use 'swiglu' or 'swiglustep' or 'situ' or 'geglu' or 'relu2'")
 
 
 def _round_to_e4m3(values: torch.Tensor, group_size: int) -> torch.Tensor:
@@ -91,15 +133,48 @@ class _Exact:
         return rows
 
 
-class _Rounded(_Exact):
+class _RoundedToBf16(_Exact):
+    def store(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.bfloat16().double()
+
+    quantize = store
+
+
+class _RoundedToFp8(_RoundedToBf16):
     def quantize(self, rows: torch.Tensor) -> torch.Tensor:
         return _round_to_e4m3(rows, 32)
 
     def stage(self, rows: torch.Tensor) -> torch.Tensor:
         return _round_to_e4m3(rows, rows.shape[-1])
 
-    def store(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.bfloat16().double()
+
+_Reader = tuple[Callable[..., torch.Tensor], _Exact]
+_ENCODINGS: dict[str, _Reader] = {
+    "mxfp4": (dequantize_mxfp4, _RoundedToFp8()),
+    "block_fp8": (dequantize_block_fp8, _RoundedToFp8()),
+    "row_fp8": (dequantize_row_fp8, _RoundedToFp8()),
+    "mxfp8": (dequantize_mxfp8, _RoundedToFp8()),
+    "mxfp4_bf16": (dequantize_mxfp4, _RoundedToBf16()),
+    "bf16": (torch.Tensor.double, _RoundedToBf16()),
+    "int4": (dequantize_int4, _RoundedToBf16()),
+    "nvfp4": (dequantize_nvfp4, _RoundedToBf16()),
+}
+
+
+def _parts(weights: _Weights) -> tuple[torch.Tensor, ...]:
+    return (weights,) if isinstance(weights, torch.Tensor) else tuple(weights)
+
+
+def _encoding_of(parts: tuple[torch.Tensor, ...], name: str | None) -> _Reader:
+    if name is None and len(parts) == 1 and parts[0].is_floating_point() and parts[0].itemsize > 1:
+        name = "bf16"
+    elif name is None and len(parts) == 2 and parts[0].dtype == torch.float8_e4m3fn:
+        name = "block_fp8" if parts[1].shape[-2:] == tuple(-(-size // 128) for size in parts[0].shape[-2:]) else None
+    elif name is None and len(parts) == 2 and parts[1].dtype not in (torch.bfloat16, torch.float16):
+        name = "mxfp4"
+    if name not in _ENCODINGS:
+        raise ValueError(f"encoding is {name!r}, which does not say what these weights are; use one of {[*_ENCODINGS]}")
+    return _ENCODINGS[name]
 
 
 @torch.no_grad()
@@ -107,8 +182,8 @@ def moe(
     x: torch.Tensor | _Pair,
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor,
-    w1: _Pair,
-    w2: _Pair,
+    w1: _Weights,
+    w2: _Weights,
     *,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
@@ -116,43 +191,49 @@ def moe(
     activation_beta: float = 0.0,
     l1_bias: torch.Tensor | None = None,
     l2_bias: torch.Tensor | None = None,
-    shared_l1_weights: _Pair | None = None,
-    shared_l2_weights: _Pair | None = None,
+    shared_l1_weights: _Weights | None = None,
+    shared_l2_weights: _Weights | None = None,
+    shared_gate: torch.Tensor | None = None,
+    encoding: str | None = None,
+    shared_encoding: str | None = None,
     first_expert: int = 0,
     rounded: bool = False,
 ) -> torch.Tensor:
     """What the experts in unpacked `w1` and `w2` add to each token, as float64 [tokens, H].
 
     They have ids from `first_expert` on, and other ids add nothing. The layer is the sum over ranks, one of
-    which is given the shared expert, also unpacked. With `rounded`, tokens, activations and outputs are rounded where
-    the kernel rounds them, so that only the order and precision of its sums are left to differ.
+    which is given the shared expert, also unpacked, and in `encoding` too unless it has its own. With `rounded`,
+    tokens, activations and outputs are rounded where the kernel rounds them,
+    so that only the order and precision of its sums are left to differ.
     """
     if (shared_l1_weights is None) != (shared_l2_weights is None):
         raise TypeError("one of shared_l1_weights and shared_l2_weights is None; pass both, or neither")
-    rounding = _Rounded() if rounded else _Exact()
-    tokens = rounding.stage(rounding.quantize(x.double()) if isinstance(x, torch.Tensor) else dequantize_fp8(*x))
+    tokens = x.double() if isinstance(x, torch.Tensor) else dequantize_fp8(*x)
 
     def run_expert(
-        rows: torch.Tensor, factors: torch.Tensor, up: _Pair, down: _Pair, expert: int | None
+        rows: torch.Tensor, factors: torch.Tensor, up: _Weights, down: _Weights, name: str | None, expert: int | None
     ) -> torch.Tensor:
         """The shared one has no number, and no biases."""
-        gate_up = rows @ dequantize_weights(*up).squeeze(0).T
+        rounding = _encoding_of(_parts(up), name)[1] if rounded else _Exact()
+        l1, l2 = (dequantize_weights(*_parts(each), encoding=name).squeeze(0) for each in (up, down))
+        gate_up = rounding.stage(rounding.quantize(rows) if isinstance(x, torch.Tensor) else rows) @ l1.T
         if expert is not None and l1_bias is not None:
             gate_up += l1_bias[expert].double()
         hidden = activate(rounding.store(gate_up), activation, activation_clamp, activation_alpha, activation_beta)
-        outputs = rounding.stage(rounding.quantize(hidden * factors)) @ dequantize_weights(*down).squeeze(0).T
+        outputs = rounding.stage(rounding.quantize(hidden * factors)) @ l2.T
         if expert is not None and l2_bias is not None:
             outputs += l2_bias[expert].double() * factors
         return rounding.store(outputs)
 
     y = torch.zeros_like(tokens)
-    for expert in range(len(w1[0])):
+    for expert in range(len(_parts(w1)[0])):
         rows, choices = (topk_idx == first_expert + expert).nonzero(as_tuple=True)
         if len(rows):
-            up, down = (w1[0][expert], w1[1][expert]), (w2[0][expert], w2[1][expert])
-            y.index_add_(
-                0, rows, run_expert(tokens[rows], topk_weights[rows, choices, None].double(), up, down, expert)
-            )
+            up, down = (tuple(part[expert] for part in _parts(weights)) for weights in (w1, w2))
+            factors = topk_weights[rows, choices, None].double()
+            y.index_add_(0, rows, run_expert(tokens[rows], factors, up, down, encoding, expert))
     if shared_l1_weights is not None and shared_l2_weights is not None:
-        y += run_expert(tokens, tokens.new_ones(1), shared_l1_weights, shared_l2_weights, None)
-    return rounding.store(y)
+        name = shared_encoding or (None if isinstance(shared_l1_weights, torch.Tensor) else encoding)
+        shared = run_expert(tokens, tokens.new_ones(1), shared_l1_weights, shared_l2_weights, name, None)
+        y += shared if shared_gate is None else shared * shared_gate.double().reshape(-1, 1)
+    return y.bfloat16().double() if rounded else y

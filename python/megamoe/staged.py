@@ -16,7 +16,6 @@ from megamoe._runtime.checks import (
     check_rows,
     check_tensor,
     check_tokens,
-    k_blocks_in,
 )
 from megamoe._runtime.devices import backend_for, require_supported
 from megamoe._runtime.memory import awaiting_collectives

@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 
 from megamoe import _native
-from megamoe._runtime.checks import Pair
+from megamoe._runtime.checks import Pair, Tokens, Weights, parts_of
 from megamoe.buffer import SymmBuffer
-from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS, encoding_named
+from megamoe.formats.block_fp8 import BlockFp8
+from megamoe.formats.mxfp4 import Mxfp4
+from megamoe.formats.table import DEFAULT_ENCODING, encoding_named, tokens_for
 
 # Against the float64 reference. Rounding the activations costs about 3e-2, and the tokens too about 4.6e-2.
 REFERENCE_LIMIT = 6e-2
+BF16_REFERENCE_LIMIT = 8e-3  # The same, if every expert takes BF16 tokens.
 # Against the reference with `rounded=True`. What is left: a sum's last bits tip a few activations to the next code.
 ROUNDED_REFERENCE_LIMIT = 1e-2
 
@@ -28,19 +31,31 @@ class Inputs(NamedTuple):
 
 def random_mxfp4(experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
     """Weights that map unit noise to outputs of a few units, so that a clamp at 10 sometimes acts."""
-    return ENCODINGS["mxfp4"].random(experts, rows, k, generator)
+    return Mxfp4().random(experts, rows, k, generator)
 
 
 def random_block_fp8(experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
     """Like `random_mxfp4`. The scales span a factor of four, and are no powers of two."""
-    return ENCODINGS["block_fp8"].random(experts, rows, k, generator)
+    return BlockFp8().random(experts, rows, k, generator)
 
 
 def random_experts(
-    experts: int, hidden: int, intermediate: int, generator: torch.Generator, encoding: str = DEFAULT_ENCODING
-) -> tuple[Pair, Pair]:
+    experts: int,
+    hidden: int,
+    intermediate: int,
+    generator: torch.Generator,
+    encoding: str = DEFAULT_ENCODING,
+    gated: bool = True,
+) -> tuple[Weights, Weights]:
     make = encoding_named(encoding).random
-    return make(experts, 2 * intermediate, hidden, generator), make(experts, hidden, intermediate, generator)
+    rows = (2 if gated else 1) * intermediate
+    return make(experts, rows, hidden, generator), make(experts, hidden, intermediate, generator)
+
+
+def reference_limit(*encodings: str) -> float:
+    """For a layer whose experts have these."""
+    takes_fp8 = any(tokens_for(encoding_named(name).first_packing).has_scales for name in encodings)
+    return REFERENCE_LIMIT if takes_fp8 else BF16_REFERENCE_LIMIT
 
 
 def random_inputs(
@@ -54,10 +69,10 @@ def random_inputs(
     return Inputs(x, ids.masked_fill(masked, -1), scores.softmax(1))
 
 
-def fill_buffer(buffer: SymmBuffer, x: Pair, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> None:
-    """Copies quantized tokens and their routing to where `fp8_fp4_mega_moe` reads them."""
-    targets = (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights)
-    for target, source in zip(targets, (*x, topk_idx, topk_weights), strict=True):
+def fill_buffer(buffer: SymmBuffer, x: Tokens, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> None:
+    """Copies tokens, in the buffer's type, and their routing to where `fp8_fp4_mega_moe` reads them."""
+    targets = [each for each in (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights) if each is not None]
+    for target, source in zip(targets, (*parts_of(x), topk_idx, topk_weights), strict=True):
         target[: len(source)].copy_(source)
 
 

@@ -13,22 +13,22 @@ import torch
 from megamoe import _native
 from megamoe._call.activation import Activation
 from megamoe._call.checks import (
-    check_room_for,
-    check_shared_gate,
     check_buffer,
     check_capacity,
     check_inputs,
+    check_room_for,
+    check_shared_gate,
     check_statistics,
     make_output,
 )
 from megamoe._call.gradients import refuse_gradient
 from megamoe._call.identity import Identity
+from megamoe._call.layer_weights import LayerFacts, LayerWeights, check_one_expert, clear_of
 from megamoe._native import ROW_ALIGNMENT
 from megamoe._runtime.checks import (
     FLOATS,
     Inputs,
     Packed,
-    parts_of,
     Tokens,
     check_dense,
     check_features,
@@ -36,17 +36,17 @@ from megamoe._runtime.checks import (
     check_rows,
     check_tensor,
     check_tokens,
+    parts_of,
 )
 from megamoe._runtime.devices import backend_for, require_supported, resolve_num_sms
 from megamoe._runtime.memory import awaiting_collectives, overlap_error, overlaps, span_of, spared
 from megamoe._runtime.operands import Operands, optional_address
 from megamoe.buffer import SymmBuffer
 from megamoe.formats.packed import check_packed, native_weights
-from megamoe._call.layer_weights import LayerFacts, LayerWeights, check_one_expert, clear_of
 from megamoe.formats.table import DEFAULT_TOKENS, token_type_of, tokens_for
 from megamoe.formats.token_type import TokenType
-from megamoe.transports.protocol import SharedRows
 from megamoe.staged import StagedTokens, stage_tokens
+from megamoe.transports.protocol import SharedRows
 from megamoe.transports.workspace import Workspace
 
 __all__ = [
@@ -100,7 +100,11 @@ def dispatch(
 
 
 def _dispatch(
-    inputs: Inputs, tokens: TokenType, on: SymmBuffer | Workspace, statistics: torch.Tensor | None, identity: _native.IdentitySource
+    inputs: Inputs,
+    tokens: TokenType,
+    on: SymmBuffer | Workspace,
+    statistics: torch.Tensor | None,
+    identity: _native.IdentitySource,
 ) -> Dispatched:
     x, topk_idx, topk_weights = inputs
     config, device, num_tokens = on.config, on.device, len(topk_idx)
@@ -230,7 +234,11 @@ def swiglu(
 
 
 def _activate(
-    gate_up: torch.Tensor, routing_weights: torch.Tensor, rows_per_expert: torch.Tensor, activation: _native.Activation, tokens: TokenType
+    gate_up: torch.Tensor,
+    routing_weights: torch.Tensor,
+    rows_per_expert: torch.Tensor,
+    activation: _native.Activation,
+    tokens: TokenType,
 ) -> StagedTokens:
     rows, intermediate, device = len(gate_up), gate_up.shape[1] // (1 + activation.is_gated), gate_up.device
     staged = StagedTokens.empty(rows, intermediate, device, tokens.dtype)
@@ -278,7 +286,12 @@ def shared_rows_of(
 
 
 def _run_one_expert(
-    x: Tokens, token_type: TokenType, l1_weights: Packed, l2_weights: Packed, activation: _native.Activation, num_sms: int | None
+    x: Tokens,
+    token_type: TokenType,
+    l1_weights: Packed,
+    l2_weights: Packed,
+    activation: _native.Activation,
+    num_sms: int | None,
 ) -> torch.Tensor:
     tokens = stage_tokens(x, token_dtype=token_type.dtype)
     num_rows, device = tokens.num_rows, tokens.codes.device

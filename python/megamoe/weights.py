@@ -139,10 +139,14 @@ def prepare_replacement(
     gated = up.shape.gated
     shapes = layer_shapes(up.shape.experts, down.shape.rows, up.shape.rows // (1 + gated), gated)
     if not (up.holds(shapes[0]) and down.holds(shapes[1])):
-        raise ValueError(f"l1_weights holds {up.shape} and l2_weights {down.shape}; pass l1 before l2, both of one layer")
+        raise ValueError(
+            f"l1_weights holds {up.shape} and l2_weights {down.shape}; pass l1 before l2, both of one layer"
+        )
     if not gated and projection.startswith("gate"):
         raise ValueError(f"projection is {projection!r}, but l1_weights has no gate; use 'up' or 'down'")
-    shape, packed, packing = (shapes[1], l2_weights, down[1]) if projection == "down" else (shapes[0], l1_weights, up[1])
+    shape, packed, packing = (
+        (shapes[1], l2_weights, down[1]) if projection == "down" else (shapes[0], l1_weights, up[1])
+    )
     device = parts_of(packed)[0].device
     require_supported("the device of the packed weights", device)
     rows = shape.rows // 2 if gated and projection in ("gate", "up") else shape.rows
@@ -168,10 +172,14 @@ def _as_one_expert(
     parts = encoding.parts("weights", weights)
     remedy = f"pass {packing} or floating weights, or transform the layer again"
     if parts[0].dtype not in encoding.code_dtypes:
-        raise TypeError(f"weights has codes of dtype {parts[0].dtype}, but the packed {projection!r} is {packing}; {remedy}")
+        raise TypeError(
+            f"weights has codes of dtype {parts[0].dtype}, but the packed {projection!r} is {packing}; {remedy}"
+        )
     encoding.check_matrices("weights", parts, sizes)
     if not encoding.can_pack_as(parts, packing):
-        raise ValueError(f"weights is {encoding.packing_of(parts)}, but the packed {projection!r} is {packing}; {remedy}")
+        raise ValueError(
+            f"weights is {encoding.packing_of(parts)}, but the packed {projection!r} is {packing}; {remedy}"
+        )
     return tuple(part.to(device)[None] for part in parts)
 
 

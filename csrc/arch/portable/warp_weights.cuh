@@ -47,7 +47,8 @@ class WarpWeights<Fp8, kSlabs, kIsScaled> {
           ptx::mma(products[slab], chunks_[slab][first + i][0], chunks_[slab][first + i][1], tokens);
       }
     }
-    for_each_sum([](float& sum, float product, float scale) { sum = kIsScaled ? add_k_block(sum, product, scale) : product; });
+    for_each_sum(
+        [](float& sum, float product, float scale) { sum = kIsScaled ? add_k_block(sum, product, scale) : product; });
   }
 
  private:

@@ -1,6 +1,6 @@
 // The loop for encodings whose products need no scaling along K, so that each wgmma adds to the one before. Weights are
-// its A operand, expanded to the tokens' type in registers. Tokens are its N dimension, so a tile pads an expert to 8 or
-// 16 rows.
+// its A operand, expanded to the tokens' type in registers. Tokens are its N dimension, so a tile pads an expert to 8
+// or 16 rows.
 #pragma once
 
 #include "arch/sm90/carry.cuh"
@@ -63,15 +63,17 @@ class Multiplier {
  private:
   static_assert(kLevels == 1 || kSlabs == 1);
   // As long as the registers allow: two bursts of A operands are live at once.
-  static constexpr int kBurst = kCarries<Format> && kWidth * kSlabs > 224 ? 1 : kLevels > 1 || (kSlabs == 2 && kWidth <= 96) ? 4 : 2;
+  static constexpr int kBurst = kCarries<Format> && kWidth * kSlabs > 224      ? 1
+                                : kLevels > 1 || (kSlabs == 2 && kWidth <= 96) ? 4
+                                                                               : 2;
 
   MEGAMOE_DEVICE void prepare(int first) {
     const int level = first / (kSlabs * kSteps), slab = first / kSteps % kSlabs;
     if (first % kSteps == 0 && level == 0) {
 #pragma unroll
       for (int i = 0; i < kLevels; ++i)
-        fragments_[i] =
-            load_fragment<Format>(blocks_ + i * Format::kBlockBytes, kSlabs == 1 ? self_.group : slab, self_.thread, window_, level_ + i);
+        fragments_[i] = load_fragment<Format>(blocks_ + i * Format::kBlockBytes, kSlabs == 1 ? self_.group : slab,
+                                              self_.thread, window_, level_ + i);
     }
 #pragma unroll
     for (int j = 0; j < kBurst; ++j) {
@@ -145,7 +147,8 @@ MEGAMOE_DEVICE void multiply_chained(const Pipeline& pipeline, StageCursor& curs
     // Whole stages, and then the K blocks of a short last one in turn.
     constexpr uint32_t kDepth = KStage{kWidth, kSlabs, Format::traits()}.depth();
     const int rest = k_blocks % kDepth, whole = k_blocks - rest;
-    if (whole > 0) add_k_blocks<Format, kWidth, kDepth>(pipeline, cursor, self.rematerialized(), whole, accumulators, started);
+    if (whole > 0)
+      add_k_blocks<Format, kWidth, kDepth>(pipeline, cursor, self.rematerialized(), whole, accumulators, started);
     if (rest == 0) return;
     if constexpr (kCarries<Format>)
       if (whole > 0 && whole % kCarryPeriod == 0) accumulators[0].carry();

@@ -75,7 +75,8 @@ MEGAMOE_DEVICE void add_scaled_block(uint32_t block, uint32_t tokens, MathThread
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
-        ptx::wgmma<Fp8, kColumns>(products, a[step], ptx::swizzled_descriptor(tokens, first * kLineBytes + step * kStepBytes), step > 0);
+        ptx::wgmma<Fp8, kColumns>(products, a[step],
+                                  ptx::swizzled_descriptor(tokens, first * kLineBytes + step * kStepBytes), step > 0);
       ptx::wgmma_commit();
       ptx::wgmma_wait<0>();
 #pragma unroll

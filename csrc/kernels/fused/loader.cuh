@@ -25,8 +25,10 @@ struct ItemSource {
     const Inbox inbox = block.rank.ring_inbox(block.schedule().ring_capacity());
     const bool is_shared = Build::has(kSharedExpert) && task.is_shared;
     if (task.layer == Layer::kUp)
-      return {
-          .weights = block.call.weights(Layer::kUp, is_shared), .map = block.call.maps[is_shared][int(Layer::kUp)], .tokens = inbox.tokens, .tags = inbox.routing_weights};
+      return {.weights = block.call.weights(Layer::kUp, is_shared),
+              .map = block.call.maps[is_shared][int(Layer::kUp)],
+              .tokens = inbox.tokens,
+              .tags = inbox.routing_weights};
     return {.weights = block.call.weights(Layer::kDown, is_shared),
             .map = block.call.maps[is_shared][int(Layer::kDown)],
             .tokens = block.rank.ring_staged_activations(inbox.tokens.capacity),
@@ -38,7 +40,8 @@ struct ItemSource {
   MEGAMOE_DEVICE void await_tokens(const gemm::Task& task, Meanwhile meanwhile) const {
     block.record(Activity::kAwaitTokens, task.tile);
     const int up_blocks = block.schedule().up_of(Build::has(kSharedExpert) && task.is_shared).row_blocks;
-    block.protocol().template await_operand<typename Build::Tokens>(task.layer, task.tile, task.num_rows, up_blocks, meanwhile);
+    block.protocol().template await_operand<typename Build::Tokens>(task.layer, task.tile, task.num_rows, up_blocks,
+                                                                    meanwhile);
     block.record(Activity::kLoad, task.tile);
   }
 };
@@ -53,7 +56,8 @@ MEGAMOE_DEVICE gemm::Task code_prefetch(const Block<Build>& block) {
     const PackedWeights& weights =
         block.call.weights(Layer(worker / 4 % 2), Build::has(kSharedExpert) && block.call.has_shared() && worker & 16);
     return gemm::Task::code_prefetch<Build>(Layer::kDown, block.call.estimate.tile_rows[worker & 1],
-                                            worker & 8 ? 0 : lines_in<typename Build::Tokens>(weights.k), Build::known(weights.encoding));
+                                            worker & 8 ? 0 : lines_in<typename Build::Tokens>(weights.k),
+                                            Build::known(weights.encoding));
   }
   // SwiGLU is long, and in a light call would keep a puller from its first GEMM.
   const bool activates = worker % 4 == 0 && (is_free || !block.call.estimate.is_light);

@@ -31,8 +31,9 @@ MEGAMOE_DEVICE void plan(const Block<Build>& block) {
     block.tables().routes().tile(WarpTeam(), block.rank.shape, !block.shared.routing_lost, block.tables().tiles(),
                                  Build::MainLoop::kTileRows, block.call.shared_rows());
     if (thread == 0)
-      block.shared.schedule = Schedule::of(block.rank.shape, block.tables().tiles(), block.rank.layout.ring_rows,
-                                           block.rank.num_workers, block.call.up.num_rows, block.call.shared_up.num_rows, Build::pairing());
+      block.shared.schedule =
+          Schedule::of(block.rank.shape, block.tables().tiles(), block.rank.layout.ring_rows, block.rank.num_workers,
+                       block.call.up.num_rows, block.call.shared_up.num_rows, Build::pairing());
     __syncwarp();
     block.pipeline.planned().arrive(0);
   }

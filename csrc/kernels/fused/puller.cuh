@@ -8,7 +8,7 @@ namespace megamoe::kernels::fused {
 template <int kBatch, class Lanes, class Build>
 MEGAMOE_DEVICE void pull(const Block<Build>& block, const RowTurn& turn, Lanes lanes) {
   pull_rows<typename Build::Tokens, kBatch>(block.rank, block.tables().routes(), turn, lanes,
-                    block.rank.ring_inbox(block.schedule().ring_capacity()));
+                                            block.rank.ring_inbox(block.schedule().ring_capacity()));
 }
 
 template <class Build>

@@ -7,8 +7,8 @@ namespace megamoe::kernels::fused {
 
 template <class Build>
 MEGAMOE_DEVICE void publish_inputs(const Block<Build>& block) {
-  megamoe::publish_inputs<typename Build::Tokens, gemm::kMathWarps>(block.rank, block.protocol(), block.call.inputs, block.shared.inputs,
-                                            block.tables(), block.record);
+  megamoe::publish_inputs<typename Build::Tokens, gemm::kMathWarps>(block.rank, block.protocol(), block.call.inputs,
+                                                                    block.shared.inputs, block.tables(), block.record);
 }
 
 template <class Build>

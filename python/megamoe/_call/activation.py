@@ -18,6 +18,7 @@ _KINDS = {
 }
 _WITHOUT_OPTIONS = ("geglu", "relu2")
 ACTIVATIONS = tuple(_KINDS)
+WITH_CLAMP = ("swiglu", "swiglustep")
 _KEYWORDS = ("activation", "activation_clamp", "activation_alpha", "activation_beta")
 
 # An option and its inverse must both be normal in FP32.

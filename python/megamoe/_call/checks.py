@@ -2,7 +2,7 @@
 
 import torch
 
-from megamoe._runtime.checks import FLOATS, Inputs, Pair, Tokens, check_dense, check_tensor, check_tokens
+from megamoe._runtime.checks import FLOATS, Inputs, Tokens, check_dense, check_tensor, check_tokens
 from megamoe.buffer import SymmBuffer
 
 

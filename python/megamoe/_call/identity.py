@@ -60,6 +60,8 @@ def _address_of(name: str, words: torch.Tensor, length: int, buffer: SymmBuffer)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)  # This is on the path of every call.
-def _describe(tag: int, ordinal: int, num_layers: int, token_type: int, digest: int, slots: int) -> _native.IdentitySource:
+def _describe(
+    tag: int, ordinal: int, num_layers: int, token_type: int, digest: int, slots: int
+) -> _native.IdentitySource:
     ordinals = ordinal % _native.ORDINALS, num_layers % _native.ORDINALS
     return _native.IdentitySource(check_tag(tag), *ordinals, token_type, digest, slots)

@@ -56,6 +56,9 @@ def _key(packed: Packed) -> tuple[Any, ...]:
 def _describe(weights: LayerWeights, buffer: SymmBuffer, gated: bool) -> KernelWeights:
     facts, shared = weights.check(buffer, gated), None
     if facts.shared and weights.shared_l1 is not None and weights.shared_l2 is not None:
-        shared = native_weights(weights.shared_l1, *facts.shared.up), native_weights(weights.shared_l2, *facts.shared.down)
+        shared = (
+            native_weights(weights.shared_l1, *facts.shared.up),
+            native_weights(weights.shared_l2, *facts.shared.down),
+        )
     routed = native_weights(weights.l1, *facts.routed.up), native_weights(weights.l2, *facts.routed.down)
     return KernelWeights(facts, routed, shared, weights.spans())

@@ -86,7 +86,9 @@ def _say_what_the_activation_needs(gated: bool) -> str:
     return "the activation has no gate, so pass [experts, I, H] transformed with gated=False, or another activation"
 
 
-def check_one_expert(l1: Packed, l2: Packed, hidden: int, device: torch.device, gated: bool, prefix: str) -> ExpertFacts:
+def check_one_expert(
+    l1: Packed, l2: Packed, hidden: int, device: torch.device, gated: bool, prefix: str
+) -> ExpertFacts:
     up, down = check_packed(f"{prefix}l1_weights", l1, device, gated), check_packed(f"{prefix}l2_weights", l2, device)
     if up.shape.experts > 1:
         raise ValueError(

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megamoe._call.checks import check_shared_weights
+from megamoe._call.layer_weights import check_shared_weights
 from megamoe._layer.tensors import PACKED, LayerTensors
-from megamoe._runtime.checks import Pair
+from megamoe._runtime.checks import Packed
 from megamoe.failures import OWN_STATE
-from megamoe.formats.packed import encoding_of, packed_shape
+from megamoe.formats.packed import Description, describe_packed, encoding_of, is_read_in_place
 
 _VOTE_TIMEOUT_S, _POLL_INTERVAL_S = 2.0, 0.002
 _votes: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
@@ -49,42 +49,66 @@ def _ranks_that_refuse(group: dist.ProcessGroup, refuses: bool) -> list[int]:
     return [rank for rank, key in enumerate(keys) if store.check([key]) and store.get(key) == b"refuses"]
 
 
-def saved_pair(state: dict[str, Any], name: str) -> Pair | None:
-    keys = f"{name}_blocks", f"{name}_row_scales"
-    return (state[keys[0]], state[keys[1]]) if keys[0] in state and keys[1] in state else None
+def _saved(state: dict[str, Any], name: str) -> Packed | None:
+    blocks, row_scales = state.get(f"{name}_blocks"), state.get(f"{name}_row_scales")
+    if blocks is None or row_scales is None:
+        return blocks if is_read_in_place(blocks) else None
+    return blocks, row_scales
 
 
-def room_for_shared_expert(layer: LayerTensors, state: dict[str, Any], prefix: str) -> dict[str, Pair]:
-    """Zeros in the shape of the state's shared expert, if it has one."""
-    pairs = {name: saved_pair(state, prefix + name) for name in ("shared_l1", "shared_l2")}
-    room = {
-        name: packed_shape(prefix + name, pair).zeros(layer.buffer.device, encoding_of(pair))
-        for name, pair in pairs.items()
-        if pair is not None
-    }
-    if room:
-        check_shared_weights(room.get("shared_l1"), room.get("shared_l2"), layer.buffer)
+def _describe(layer: LayerTensors, name: str, packed: Packed) -> Description:
+    is_first = name.endswith("l1")
+    return describe_packed(f"{name}_blocks with {name}_row_scales", packed, layer.is_gated and is_first)
+
+
+def make_room(layer: LayerTensors, state: dict[str, Any], prefix: str, has_loaded: bool) -> dict[str, Packed]:
+    """For a layer that was made empty: zeros for what its arguments could not say of the state.
+
+    That is a shared expert, and for the first state, which of its encoding's layouts it has.
+    """
+    room = {}
+    for name in PACKED:
+        own, saved = getattr(layer, f"{name}_weights"), _saved(state, prefix + name)
+        if saved is None:
+            continue
+        shape, packing = _describe(layer, prefix + name, saved)
+        if own is not None:
+            wanted = _describe(layer, name, own)
+            if has_loaded or encoding_of(saved) != encoding_of(own) or shape != wanted.shape or packing == wanted[1]:
+                continue
+        room[name] = shape.zeros(layer.buffer.device, packing)
+    if layer.shared_l1_blocks is None and {"shared_l1", "shared_l2"} & set(room):
+        check_shared_weights(room.get("shared_l1"), room.get("shared_l2"), layer.buffer, layer.is_gated)
     return room
 
 
-def check_weights(layer: LayerTensors, state: dict[str, Any], prefix: str, gains_shared_expert: bool) -> None:
-    if any([_check_pair(layer, state, prefix, name) for name in PACKED]):
-        for name in ("l1_bias", "l2_bias", "placement", *(() if gains_shared_expert else ["shared_l1_blocks"])):
+def check_weights(layer: LayerTensors, state: dict[str, Any], prefix: str, room: dict[str, Packed]) -> None:
+    if any([_check_packed(layer, state, prefix, name, room) for name in PACKED]):
+        for name in ("l1_bias", "l2_bias", "placement", *(() if "shared_l1" in room else ["shared_l1_blocks"])):
             _check_both_have(layer, state, prefix, name)
 
 
-def _check_pair(layer: LayerTensors, state: dict[str, Any], prefix: str, name: str) -> bool:
+def _check_packed(layer: LayerTensors, state: dict[str, Any], prefix: str, name: str, room: dict[str, Packed]) -> bool:
     """Returns whether the state and the layer both have it."""
-    key, own, saved = f"{prefix}{name}_blocks", getattr(layer, f"{name}_weights"), saved_pair(state, prefix + name)
-    if own is None or saved is None:
+    key, own, saved = f"{prefix}{name}_blocks", getattr(layer, f"{name}_weights"), _saved(state, prefix + name)
+    if own is None or key not in state:
         return False
-    found, wanted = packed_shape(f"{key} with {prefix}{name}_row_scales", saved), packed_shape(name, own)
-    if found != wanted:
-        raise ValueError(f"{key} holds {found} but the layer needs {wanted}; load a state that fits")
+    if saved is None and isinstance(own, torch.Tensor):  # Loading would round it in silence.
+        raise TypeError(f"{key} has dtype {state[key].dtype} but the layer's is {own.dtype}; load a state that fits")
+    if saved is None:
+        return False
+    found, wanted = _describe(layer, prefix + name, saved), _describe(layer, name, room.get(name, own))
     if encoding_of(saved) != encoding_of(own):
         raise ValueError(
-            f"{key} is {encoding_of(saved)} but the layer's is {encoding_of(own)}; "
-            f"make the layer from the state's own tensors, or an empty one with encoding={encoding_of(saved)!r}"
+            f"{key} is {encoding_of(saved)} but the layer's is {encoding_of(own)}; make the layer from the state's own "
+            f"tensors, or an empty one with {'shared_' * name.startswith('shared')}encoding={encoding_of(saved)!r}"
+        )
+    if found.shape != wanted.shape:
+        raise ValueError(f"{key} holds {found.shape} but the layer needs {wanted.shape}; load a state that fits")
+    if found.packing != wanted.packing:
+        raise ValueError(
+            f"{key} is {found.packing} but the layer's is {wanted.packing}; "
+            "make the layer from the state's own tensors, or load it into a new empty one"
         )
     return True
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from megamoe._runtime.checks import Pair
+from megamoe._runtime.checks import Packed
 from megamoe.buffer import SymmBuffer
 
 PACKED = ("l1", "l2", "shared_l1", "shared_l2")
@@ -15,10 +15,11 @@ class LayerTensors(torch.nn.Module):
     """The part of MegaMoE that loading and sharding see."""
 
     # The state. Users store these names and formats, so a change needs a migration.
+    # Weights that the kernel reads in place stand under the name of the blocks, and have no row scales.
     l1_blocks: torch.Tensor
-    l1_row_scales: torch.Tensor
+    l1_row_scales: torch.Tensor | None
     l2_blocks: torch.Tensor
-    l2_row_scales: torch.Tensor
+    l2_row_scales: torch.Tensor | None
     l1_bias: torch.Tensor | None
     l2_bias: torch.Tensor | None
     shared_l1_blocks: torch.Tensor | None
@@ -29,42 +30,44 @@ class LayerTensors(torch.nn.Module):
     placement: torch.Tensor | None
 
     recv_stats: torch.Tensor  # int32 [local experts]: rows received
+    is_gated: bool
 
     def __init__(self, buffer: SymmBuffer) -> None:
         super().__init__()
         self.buffer = buffer
         self._first_slot = buffer.rank * buffer.num_local_experts
 
-    def _register_pair(self, name: str, pair: Pair | None) -> None:
-        self.register_buffer(f"{name}_blocks", None if pair is None else pair[0].detach())
-        self.register_buffer(f"{name}_row_scales", None if pair is None else pair[1].detach())
+    def _register_packed(self, name: str, packed: Packed | None) -> None:
+        blocks = row_scales = None
+        if isinstance(packed, torch.Tensor):
+            blocks = packed.detach().view(-1, *packed.shape[-2:])
+        elif packed is not None:
+            blocks, row_scales = packed[0].detach(), packed[1].detach()
+        self.register_buffer(f"{name}_blocks", blocks)
+        self.register_buffer(f"{name}_row_scales", row_scales)
 
     def own_slots(self) -> list[int]:
         """What `slots` holds in this rank's own state."""
         return [self._first_slot, self.buffer.num_experts]
 
     @property
-    def l1_weights(self) -> Pair:
-        return self.l1_blocks, self.l1_row_scales
+    def l1_weights(self) -> Packed:
+        return _joined(self.l1_blocks, self.l1_row_scales)
 
     @property
-    def l2_weights(self) -> Pair:
-        return self.l2_blocks, self.l2_row_scales
+    def l2_weights(self) -> Packed:
+        return _joined(self.l2_blocks, self.l2_row_scales)
 
     @property
-    def shared_l1_weights(self) -> Pair | None:
-        return self._pair("shared_l1")
+    def shared_l1_weights(self) -> Packed | None:
+        return None if self.shared_l1_blocks is None else _joined(self.shared_l1_blocks, self.shared_l1_row_scales)
 
     @property
-    def shared_l2_weights(self) -> Pair | None:
-        return self._pair("shared_l2")
-
-    def _pair(self, name: str) -> Pair | None:
-        blocks = getattr(self, f"{name}_blocks")
-        return None if blocks is None else (blocks, getattr(self, f"{name}_row_scales"))
+    def shared_l2_weights(self) -> Packed | None:
+        return None if self.shared_l2_blocks is None else _joined(self.shared_l2_blocks, self.shared_l2_row_scales)
 
     def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Keeps `model.half()` and the like from rounding the row scales and biases, by showing them as integers."""
+        """Keeps `model.half()` and the like from rounding the weights and biases, by showing them as integers."""
 
         def keeping_dtype(tensor: torch.Tensor) -> torch.Tensor:
             return (
@@ -82,3 +85,7 @@ class LayerTensors(torch.nn.Module):
                 counts = torch.zeros_like(statistics, device="cpu") if statistics.is_meta else statistics
                 self.recv_stats = counts.to(self.recv_stats.device, copy=True)
         return self
+
+
+def _joined(blocks: torch.Tensor, row_scales: torch.Tensor | None) -> Packed:
+    return blocks if row_scales is None else (blocks, row_scales)

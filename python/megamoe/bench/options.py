@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from megamoe import _native
-from megamoe._call.activation import ACTIVATIONS, Activation
+from megamoe._call.activation import ACTIVATIONS, WITH_CLAMP, Activation
 from megamoe._runtime.checks import check_range
 from megamoe._runtime.devices import require_supported, why_unsupported
 from megamoe._runtime.processes import pick_ranks, ranks_here, under_torchrun
@@ -166,17 +166,19 @@ def _pick_model(arguments: argparse.Namespace, device: str, ranks: int, notes: l
 def _pick_variant(arguments: argparse.Namespace) -> Variant:
     given = {name: getattr(arguments, name) for name in Variant._fields if getattr(arguments, name) is not None}
     variant = VARIANTS.get(arguments.model, Variant())
-    # Flags that rule out the model's activation start from the plain one. SiTU has no clamp.
+    # Flags that rule out the model's activation start from the plain one.
     wanted = given.get("activation", "swiglu" if "activation_clamp" in given else variant.activation)
     if wanted != variant.activation:
-        variant = Variant(wanted, None if wanted == "situ" else Variant().activation_clamp, biases=variant.biases)
+        variant = Variant(wanted, Variant().activation_clamp if wanted in WITH_CLAMP else None, biases=variant.biases)
     return variant._replace(activation_clamp=variant.activation_clamp or math.inf)._replace(**given)
 
 
 def _check(options: Options) -> None:
     capacity = options.num_max_tokens_per_rank
     shape = (options.num_experts, capacity, options.num_topk, options.hidden, options.intermediate_hidden)
-    BufferConfig(options.num_processes, *shape, x_sf_format="ue8m0", ring_rows=None).validate()
+    BufferConfig(
+        options.num_processes, *shape, x_sf_format="ue8m0", ring_rows=None, token_dtype=options.storage.token_type.dtype
+    ).validate()
     Activation.of_keywords(options.variant._asdict()).check()
     check_timeout(options.timeout_s)
     if options.transport == "nvshmem":

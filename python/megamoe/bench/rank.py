@@ -14,7 +14,6 @@ from megamoe.bench import report
 from megamoe.bench.options import Options
 from megamoe.bench.report import Checks, Timing
 from megamoe.bench.workload import Workload
-from megamoe.testing import REFERENCE_LIMIT
 from megamoe.transports.topology import group_for_buffer
 
 T = TypeVar("T")
@@ -28,6 +27,7 @@ class RankRun:
     def __init__(self, options: Options, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self.options, self.group, self.device = options, group, device
         self.rank = group.rank() if group else 0
+        self.error_limit = testing.reference_limit(*options.storage.encodings)
         # A rank started by hand has a terminal of its own.
         self.speaks = self.rank == 0 or options.local_rank_idx is not None
         self.say(report.describe_run(options, device))
@@ -41,6 +41,7 @@ class RankRun:
             device=device,
             timeout_s=options.timeout_s,
             transport=options.transport,
+            token_dtype=options.storage.token_type.dtype,
         )
         self.say(report.describe_buffer(self.buffer))
 
@@ -67,7 +68,7 @@ class RankRun:
                 return 0
 
             checks = self.check()
-            self.say(report.describe_checks(checks, REFERENCE_LIMIT))
+            self.say(report.describe_checks(checks, self.error_limit))
             timings = [] if checks.problems else self.gather(self.measure())
             if timings:
                 self.say(report.describe_timings(self.options, timings))
@@ -96,8 +97,8 @@ class RankRun:
         self.barrier()
         problems = self.compare_with_unfused(workload)
         error, sampled = self.compare_with_reference(workload)
-        if not error <= REFERENCE_LIMIT:
-            problems.append(f"output is {error:.2e} from the float64 reference; the limit is {REFERENCE_LIMIT:.0e}")
+        if not error <= self.error_limit:
+            problems.append(f"output is {error:.2e} from the float64 reference; the limit is {self.error_limit:.0e}")
         return problems, error, sampled
 
     def compare_with_unfused(self, workload: Workload) -> list[str]:
@@ -126,8 +127,11 @@ class RankRun:
         """Each rank works out what its own experts add to every rank's sample."""
         count = min(_SAMPLE_TOKENS, workload.num_tokens)
         sample = torch.linspace(0, workload.num_tokens - 1, count, dtype=torch.float64).long().to(self.device)
-        values, scales = workload.x_fp8
-        x = megamoe.reference.dequantize_fp8(values.view(torch.uint8)[sample].view(values.dtype), scales[sample])
+        if isinstance(workload.tokens, torch.Tensor):
+            x = workload.tokens[sample].double()
+        else:
+            values, scales = workload.tokens
+            x = megamoe.reference.dequantize_fp8(values.view(torch.uint8)[sample].view(values.dtype), scales[sample])
         samples = self.gather(
             (x.cpu(), workload.inputs.topk_idx[sample].cpu(), workload.inputs.topk_weights[sample].cpu())
         )
@@ -142,6 +146,7 @@ class RankRun:
             topk_weights,
             workload.w1,
             workload.w2,
+            encoding=self.options.weights,
             first_expert=self.rank * self.buffer.num_local_experts,
             **workload.variant,
         ).cpu()

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 import megamoe
-from megamoe._native import BLOCK_K, BLOCK_ROWS
 from megamoe._runtime.devices import backend_name
 from megamoe.bench.options import Options
-from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS
+from megamoe.formats.packed import layer_shapes
+from megamoe.formats.table import DEFAULT_ENCODING, widest_tokens
 
 
 @dataclass
@@ -44,14 +44,16 @@ class Timing:
         received, sent = int(counts[:, rank].sum()), int(counts[rank].sum())
         from_peers = received - int(counts[rank, rank].sum())
         routed, shared = options.storage
-        block_bytes = int(counts[:, rank].sum(0).count_nonzero()) * ENCODINGS[routed].block_bytes
-        shared_rows = tokens if shared else 0
+        shapes = layer_shapes(1, hidden, inner, options.variant.is_gated)
+        touched, shared_rows = int(counts[:, rank].sum(0).count_nonzero()), tokens if shared else 0
+        weight_bytes = touched * sum(shape.packed_bytes(routed) for shape in shapes)
         if shared and tokens:
-            block_bytes += ENCODINGS[shared].block_bytes
+            weight_bytes += sum(shape.packed_bytes(shared) for shape in shapes)
+        value_bytes = widest_tokens(routed).dtype.itemsize
         memory = (
-            3 * hidden * inner * block_bytes / (BLOCK_ROWS * BLOCK_K)
-            + (received + shared_rows) * (hidden + 2 * inner)
-            + (4 * (sent + shared_rows) + 3 * tokens) * hidden
+            weight_bytes
+            + (received + shared_rows) * (hidden + 2 * inner) * value_bytes
+            + (4 * (sent + shared_rows) + (2 + value_bytes) * tokens) * hidden
         )
         return Timing(
             rank=rank,
@@ -60,9 +62,9 @@ class Timing:
             fused_us=fused_us,
             unfused_us=unfused_us,
             speedup=unfused_us / fused_us,
-            tflops=6 * (received + shared_rows) * hidden * inner / fused_us / 1e6,
+            tflops=2 * (received + shared_rows) * sum(shape.rows * shape.k for shape in shapes) / fused_us / 1e6,
             memory_gb_s=memory / fused_us / 1e3,
-            link_gb_s=3 * from_peers * hidden / fused_us / 1e3,
+            link_gb_s=(2 + value_bytes) * from_peers * hidden / fused_us / 1e3,
         )
 
 

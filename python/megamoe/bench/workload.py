@@ -23,13 +23,16 @@ class Workload:
             self.num_tokens, options.hidden, options.num_experts, options.num_topk, generator, options.masked_ratio
         )
         sizes = buffer.num_local_experts, options.hidden, options.intermediate_hidden
-        self.w1, self.w2 = testing.random_experts(*sizes, generator, options.weights)
-        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(self.w1, self.w2)
+        gated = options.variant.is_gated
+        self.w1, self.w2 = testing.random_experts(*sizes, generator, options.weights, gated)
+        self.l1, self.l2 = megamoe.transform_weights_for_mega_moe(
+            self.w1, self.w2, encoding=options.weights, gated=gated
+        )
         self.variant = options.variant.keywords(*sizes, generator)
-        self.stored_shared, self.shared = options.storage.shared_keywords(*sizes[1:], generator)
-        self.x_fp8 = megamoe.quantize_fp8(self.inputs.x)
+        self.stored_shared, self.shared = options.storage.shared_keywords(*sizes[1:], generator, gated)
+        self.tokens = buffer.token_type.quantize(self.inputs.x, buffer.x_sf_format)
         self.y = torch.full_like(self.inputs.x, torch.nan)
-        testing.fill_buffer(buffer, self.x_fp8, self.inputs.topk_idx, self.inputs.topk_weights)
+        testing.fill_buffer(buffer, self.tokens, self.inputs.topk_idx, self.inputs.topk_weights)
 
     def fused(self, statistics: torch.Tensor | None = None) -> torch.Tensor:
         megamoe.fp8_fp4_mega_moe(self.y, self.l1, self.l2, self.buffer, **self._keywords(statistics))
@@ -41,7 +44,7 @@ class Workload:
     def unfused(self, statistics: torch.Tensor | None = None) -> torch.Tensor:
         _, topk_idx, topk_weights = self.inputs
         return megamoe.unfused.moe(
-            self.x_fp8, topk_idx, topk_weights, self.l1, self.l2, self.buffer, **self._keywords(statistics)
+            self.tokens, topk_idx, topk_weights, self.l1, self.l2, self.buffer, **self._keywords(statistics)
         )
 
     def _keywords(self, statistics: torch.Tensor | None) -> dict[str, Any]:

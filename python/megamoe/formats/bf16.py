@@ -29,7 +29,7 @@ class PlainBf16(Encoding):
 
     def quantize(self, weights: torch.Tensor) -> Stored:
         check_floating(weights)
-        return (weights.detach().bfloat16(),)
+        return (weights.detach().to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format),)
 
     def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> torch.Tensor:
         weights = torch.empty((experts, rows, k), dtype=torch.bfloat16, device=generator.device)

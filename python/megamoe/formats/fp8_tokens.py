@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 
 from megamoe._native import BLOCK_K, FEATURE_STEP, GROUP_K
-from megamoe._runtime.checks import FLOATS, Pair, check_choice, check_tensor, k_blocks_in
+from megamoe._runtime.checks import FLOATS, Pair, check_choice, check_tensor
 from megamoe.formats.rounding import exponent_bytes, round_to_fp8
 from megamoe.formats.token_type import TokenType
 

@@ -12,7 +12,7 @@ format 1 began with have none, and differ in the bytes of a block. Where a layou
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 
@@ -49,6 +49,9 @@ class WeightShape(NamedTuple):
             (self.experts, -(-self.rows // BLOCK_ROWS), *along_k),
             (self.experts, WEIGHT_FORMAT_VERSION, *(1,) * (facts.id - 1), halves, self.rows // halves),
         )
+
+    def packed_bytes(self, packing: Packing | str) -> int:
+        return sum(part.nbytes for part in parts_of(self.zeros(torch.device("meta"), packing)))
 
     def padded(self, packing: Packing | str = DEFAULT_ENCODING) -> "WeightShape":
         """What packed weights say of themselves. A layer's true K is the other projection's N."""
@@ -88,9 +91,13 @@ def layer_shapes(experts: int, hidden: int, intermediate: int, gated: bool = Tru
     return up, WeightShape(experts, hidden, intermediate, False)
 
 
+def is_read_in_place(weights: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(weights, torch.Tensor) and weights.dtype in _IN_PLACE
+
+
 def describe_packed(name: str, weights: Packed, gated: bool = False) -> Description:
     """`gated` is for a tensor that is read in place, whose shape does not say."""
-    if isinstance(weights, torch.Tensor) and weights.dtype in _IN_PLACE:
+    if is_read_in_place(weights):
         return _read_shape(name, weights.shape, weights.dtype, gated)
     blocks, row_scales = check_pair(name, weights, f"{_PACK_IT}, or one tensor of {' or '.join(map(str, _IN_PLACE))}")
     return _read_shapes(name, blocks.shape, blocks.dtype, row_scales.shape, row_scales.dtype)

@@ -26,7 +26,9 @@ ENCODING_OF_LAYOUT = {layout: each for each in ENCODINGS.values() for layout in 
 DEFAULT_ENCODING = "mxfp4"
 _UNNAMED = ENCODINGS["mxfp4"], ENCODINGS["block_fp8"]  # what weights are taken for if their caller names no encoding
 _BY_DTYPE = {each.dtype: each for each in TOKEN_TYPES.values()}
-_OR_NAME_IT = f"for {' or '.join(repr(name) for name, each in ENCODINGS.items() if each not in _UNNAMED)}, pass encoding"
+_OR_NAME_IT = (
+    f"for {' or '.join(repr(name) for name, each in ENCODINGS.items() if each not in _UNNAMED)}, pass encoding"
+)
 
 
 def token_type_of(dtype: torch.dtype) -> TokenType:
@@ -36,6 +38,13 @@ def token_type_of(dtype: torch.dtype) -> TokenType:
 
 def tokens_for(packing: Packing) -> TokenType:
     return TOKEN_TYPES[packing.facts.token_type]
+
+
+def widest_tokens(*encodings: str) -> TokenType:
+    """What a buffer needs to serve all of these."""
+    return max(
+        (tokens_for(encoding_named(name).first_packing) for name in encodings), key=lambda each: each.dtype.itemsize
+    )
 
 
 def encoding_named(name: str, argument: str = "encoding") -> Encoding:

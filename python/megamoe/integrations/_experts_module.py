@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 from megamoe import reference
 from megamoe._call.activation import Activation
 from megamoe._native import BLOCK_K, BLOCK_ROWS
-from megamoe._runtime.checks import FLOATS, Pair, check_features
+from megamoe._runtime.checks import FLOATS, Stored, check_features
+from megamoe.formats.encoding import Encoding
 from megamoe.formats.table import encoding_with_codes
-from megamoe.quantize import quantize_mxfp4
 
 WEIGHT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_scale_inv", "down_proj_scale_inv")
 BIAS_NAMES = ("gate_up_proj_bias", "down_proj_bias")
@@ -61,16 +61,16 @@ class ExpertsModule:
         if not self.module.is_concatenated:
             raise self._refusal("has FP8 blocks in which gates and ups alternate")
 
-    def quantized(self, experts: slice, device: torch.device) -> tuple[Pair, Pair]:
+    def quantized(self, experts: slice, device: torch.device, encoding: Encoding) -> tuple[Stored, Stored]:
         """Both projections, with the gate rows first. Those that are quantized already are used as they are."""
 
         def read(name: str) -> torch.Tensor:
             return self._read(name, experts, device)
 
-        def projection(name: str) -> Pair:
+        def projection(name: str) -> Stored:
             if self.encoding:
                 return read(name), read(f"{name}_scale_inv")
-            return quantize_mxfp4(read(name))
+            return encoding.quantize(read(name))
 
         return projection("gate_up_proj"), projection("down_proj")
 
@@ -119,7 +119,7 @@ class ExpertsModule:
 
     def _refusal(self, reason: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{self._title} {reason}, and megamoe runs floating, MXFP4 or block-FP8 experts with a form of SwiGLU; "
+            f"{self._title} {reason}, and megamoe runs floating, MXFP4 or block-FP8 experts with GeGLU or a form of SwiGLU; "
             "keep this model on another experts implementation"
         )
 
@@ -132,7 +132,7 @@ def _fit_activations(apply_gate: Callable[[torch.Tensor, torch.Tensor], torch.Te
     fits = -torch.logit(-slope), at_zero / slope, (beyond - at_zero) / slope
     alpha, beta, limit = (float(f"{fit:.7g}") + 0.0 for fit in map(float, fits))
     clamp = limit if 0 < limit < _BEYOND_ANY_CLAMP / 2 else None
-    return [Activation("swiglu", clamp, alpha, beta), Activation("swiglustep", clamp)]
+    return [Activation("swiglu", clamp, alpha, beta), Activation("swiglustep", clamp), Activation("geglu")]
 
 
 def _activation_name(module: Any) -> str:

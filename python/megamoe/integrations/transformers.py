@@ -9,10 +9,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from megamoe._runtime import groups
+from megamoe._runtime.checks import parts_of
 from megamoe._runtime.devices import DeviceLike, resolve_device
 from megamoe._runtime.extras import needing_extra
 from megamoe._runtime.tags import tag_for
 from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
+from megamoe.formats.encoding import Encoding
+from megamoe.formats.packed import encoding_of
+from megamoe.formats.table import DEFAULT_ENCODING, encoding_named, widest_tokens
 from megamoe.integrations._experts_module import BIAS_NAMES, WEIGHT_NAMES, ExpertsModule, find_experts
 from megamoe.module import MegaMoE
 from megamoe.transports.config import DEFAULT_TIMEOUT_S
@@ -51,8 +55,9 @@ def convert(
     num_topk: int | None = None,
     device: DeviceLike = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
+    encoding: str = DEFAULT_ENCODING,
 ) -> Conversion:
-    """Moves a loaded model's routed experts to megamoe, in place, rounding floating ones to MXFP4.
+    """Moves a loaded model's routed experts to megamoe, in place. Floating ones are rounded to `encoding`.
 
     With a `group`, every rank calls with the same whole model, keeps its share of the experts, and then runs its own
     batches, in step with the others. `chunked` lets a batch exceed the capacity. `device` is where the experts go,
@@ -63,20 +68,21 @@ def convert(
     rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
 
     def pack_all() -> list[tuple[ExpertsModule, dict[str, Any]]]:
-        found = find_experts(model, num_topk)
+        target, found = encoding_named(encoding), find_experts(model, num_topk)
         for experts in found:
             _check_split(experts, num_ranks)
-        return [(experts, _pack(experts, rank, num_ranks, device)) for experts in found]
+        return [(experts, _pack(experts, rank, num_ranks, device, target)) for experts in found]
 
     layers: dict[str, MegaMoE] = {}
     buffers: dict[tuple[object, ...], SymmBuffer] = {}
     packed = groups.on_every_rank(group, pack_all, _meeting_device(model, device), step_name="the conversion")
+    token_dtype = widest_tokens(*(encoding_of(weights["l1_weights"]) for _, weights in packed)).dtype
     for experts, weights in packed:
-        place = weights["l1_weights"][0].device
+        place = parts_of(weights["l1_weights"])[0].device
         sizes = experts.num_experts, num_max_tokens_per_rank, experts.topk, experts.hidden, experts.intermediate
         key = (*sizes, place)
         if key not in buffers:
-            buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, place, timeout_s)
+            buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, place, timeout_s, token_dtype=token_dtype)
         layers[experts.name] = MegaMoE(
             buffers[key], **weights, **experts.activation.keywords(), tag=tag_for(experts.name)
         )
@@ -109,13 +115,14 @@ def _check_split(experts: ExpertsModule, num_ranks: int) -> None:
         raise ValueError(f"group has {num_ranks} ranks; use a divisor of the {experts.num_experts} of {experts.name}")
 
 
-def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike) -> dict[str, Any]:
+def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike, target: Encoding) -> dict[str, Any]:
     """This rank's weights and biases, as keywords of MegaMoE."""
     share = experts.num_experts // num_ranks
     own = slice(rank * share, (rank + 1) * share)
     resolved = resolve_device(experts.device if device is None else device)
+    encoding = experts.encoding or target
     try:
-        l1, l2 = transform_weights_for_mega_moe(*experts.quantized(own, resolved))
+        l1, l2 = transform_weights_for_mega_moe(*experts.quantized(own, resolved, encoding), encoding=encoding.name)
     except ValueError as error:
         raise ValueError(f"{experts.name}: {error}") from error
     return {"l1_weights": l1, "l2_weights": l2, **experts.biases(own, resolved)}

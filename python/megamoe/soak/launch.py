@@ -34,7 +34,7 @@ def run(options: Options) -> int:
     print(
         f"Soaking {ranks} ranks, {place}, on {hardware}: {options.num_calls:,} calls of up to "
         f"{options.config.num_max_tokens_per_rank} tokens, H {options.config.hidden}, "
-        f"I {options.config.intermediate_hidden}, seed {options.seed}",
+        f"I {options.config.intermediate_hidden}, {options.weights} experts, seed {options.seed}",
         flush=True,
     )
     if not options.in_processes:
@@ -64,7 +64,7 @@ def _buffer_arguments(options: Options, device: torch.device) -> dict[str, Any]:
 
 def _soak_local_ranks(options: Options) -> int:
     device = device_of(0, options.device)
-    pool = Pool(options.config, device, options.seed)
+    pool = Pool(options.config, device, options.seed, options.weights)
     with megamoe.LocalRanks(options.config.num_ranks, **_buffer_arguments(options, device)) as ranks:
         soakers = [Soaker(pool, buffer, options.seed) for buffer in ranks.buffers]
         return _run_rounds(options, None, soakers, lambda: ranks.run(lambda buffer: soakers[buffer.rank].make_calls()))
@@ -73,7 +73,7 @@ def _soak_local_ranks(options: Options) -> int:
 def _soak_one_rank(options: Options, rank: int, meeting_point: str) -> int:
     device = device_of(rank, options.device)
     with meet(meeting_point, rank, options.config.num_ranks) as group:
-        pool = Pool(options.config, device, options.seed)
+        pool = Pool(options.config, device, options.seed, options.weights)
         with megamoe.get_symm_buffer_for_mega_moe(group, **_buffer_arguments(options, device)) as buffer:
             soaker = Soaker(pool, buffer, options.seed)
 

@@ -9,6 +9,7 @@ import torch
 from megamoe import _native
 from megamoe._runtime.checks import check_range
 from megamoe._runtime.devices import require_supported, why_unsupported
+from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS, widest_tokens
 from megamoe.local import CONNECTIONS_VARIABLE, MOST_CONNECTIONS
 from megamoe.transports.config import BufferConfig, check_timeout
 
@@ -24,6 +25,7 @@ class Options:
     num_calls: int
     seed: int
     timeout_s: float
+    weights: str = DEFAULT_ENCODING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hidden", type=int, help="H (default: 2,048, or 128 on the CPU)")
     add("--intermediate-hidden", type=int, help="I (default: 256, or 128 on the CPU)")
     add("--num-max-tokens-per-rank", type=int, help="the most tokens in a call (default: 512, or 128 on the CPU)")
+    add("--weights", choices=list(ENCODINGS), default=DEFAULT_ENCODING, help="their encoding (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the inputs, sizes and delays")
     add("--timeout-s", type=float, default=60.0, help="the limit on each wait for a peer (default: 60)")
 
@@ -69,9 +72,16 @@ def resolve(arguments: argparse.Namespace) -> Options:
         x_sf_format="ue8m0",
         # Small, so that the larger calls go round it.
         ring_rows=_native.MAX_TILE_ROWS * (6 if on_gpu else 1),
+        token_dtype=widest_tokens(arguments.weights).dtype,
     )
     options = Options(
-        device, config, in_processes, given("num_calls", 100_000, 500), arguments.seed, arguments.timeout_s
+        device,
+        config,
+        in_processes,
+        given("num_calls", 100_000, 500),
+        arguments.seed,
+        arguments.timeout_s,
+        arguments.weights,
     )
     config.validate()
     check_timeout(options.timeout_s)

@@ -22,7 +22,7 @@ class Call(NamedTuple):
     routing: str
     rows: slice  # of the pool
     output_rows: slice
-    from_fp8: bool
+    is_quantized: bool
     device_delay_cycles: int
     host_delay_s: float
 
@@ -53,7 +53,7 @@ class Soaker:
                     ROUTINGS[routing],
                     rows=slice(first, first + tokens),
                     output_rows=slice(filled, filled + tokens),
-                    from_fp8=own.random() < 0.3,
+                    is_quantized=own.random() < 0.3,
                     device_delay_cycles=own.randrange(_MOST_DEVICE_DELAY_CYCLES) if own.random() < 0.05 else 0,
                     host_delay_s=own.uniform(0, _MOST_HOST_DELAY_S) if own.random() < 0.002 else 0.0,
                 )
@@ -64,12 +64,12 @@ class Soaker:
             testing.dirty_buffer(self.buffer)
 
     def make_calls(self) -> None:
-        (x, topk_idx, topk_weights), (codes, scales) = self.pool.inputs, self.pool.x_fp8
+        x, topk_idx, topk_weights = self.pool.inputs
         for call in self.calls:
             self._delay(call.device_delay_cycles, call.host_delay_s)
             rows = call.rows
             (megamoe.moe if call.is_fused else megamoe.unfused.moe)(
-                (codes[rows], scales[rows]) if call.from_fp8 else x[rows],
+                self.pool.quantized(rows) if call.is_quantized else x[rows],
                 topk_idx[rows],
                 topk_weights[rows],
                 *self.weights,

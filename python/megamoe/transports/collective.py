@@ -24,7 +24,6 @@ from megamoe.transports.protocol import Experts, RankSetup, SharedRows, Transpor
 from megamoe.transports.workspace import NO_IDENTITY, InputViews, Workspace
 
 
-
 def connect(setup: RankSetup) -> Transport:
     transport = on_every_rank(setup.group, lambda: CollectiveTransport(setup), setup.device)
     transport.link.connect()

@@ -79,7 +79,9 @@ class BufferConfig:
     def shape(self, max_tokens: int | None = None) -> _native.Shape:
         tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens
         widths = self.hidden, self.intermediate_hidden, self.widest_intermediate
-        return _native.Shape(self.num_ranks, self.num_experts, tokens, self.num_topk, *widths, self.token_dtype.itemsize)
+        return _native.Shape(
+            self.num_ranks, self.num_experts, tokens, self.num_topk, *widths, self.token_dtype.itemsize
+        )
 
     def layout(self) -> _native.Layout:
         shape = self.shape()

@@ -84,7 +84,9 @@ class Messages:
 
     def read(self, lines: torch.Tensor, num_tokens: int, is_fixed: bool) -> Inputs:
         """Into the workspace's own inputs."""
-        self._backend.read_lines(self._local.native(), self._form, lines.data_ptr(), num_tokens, is_fixed, self._is_quantized)
+        self._backend.read_lines(
+            self._local.native(), self._form, lines.data_ptr(), num_tokens, is_fixed, self._is_quantized
+        )
         return self._received.first(num_tokens)
 
     def reply(self, lines: torch.Tensor, counts: list[int]) -> torch.Tensor:

@@ -35,7 +35,9 @@ class SharedRows(NamedTuple):
 
     def addresses(self, operands: Operands) -> tuple[int, int]:
         rows, gates = self
-        return 0 if rows is None else operands.address(rows), 0 if gates is None else operands.words(gates, torch.float32)
+        return 0 if rows is None else operands.address(rows), 0 if gates is None else operands.words(
+            gates, torch.float32
+        )
 
 
 class Experts(Protocol):

@@ -9,8 +9,8 @@ import torch
 
 from megamoe import _native, failures
 from megamoe._runtime import waiting
-from megamoe._runtime.devices import backend_for, synchronize
 from megamoe._runtime.checks import Inputs
+from megamoe._runtime.devices import backend_for, synchronize
 from megamoe.formats.token_type import TokenType
 from megamoe.transports.config import BufferConfig
 

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 import megamoe
-from megamoe._runtime.checks import Pair
-from megamoe.formats.encoding import with_expert_dimension
+from megamoe._runtime.checks import Packed, parts_of
 from megamoe.formats.packed import WeightShape
-from megamoe.formats.table import stored_encoding
 from megamoe.integrations.vllm.encodings import Stored
 
 _DUMMY_SCALE = 2.0**-12  # vLLM would draw scales of either sign.
@@ -35,7 +33,7 @@ class Projection(NamedTuple):
     def prepare(self, module: torch.nn.Module, config: Any) -> None:
         """Once vLLM has created the parameters."""
         layouts = self.shape.zeros(torch.device("meta"), self.stored.encoding.name)
-        for parameter, layout in zip(self.tensors(module), layouts, strict=True):
+        for parameter, layout in zip(self.tensors(module), parts_of(layouts), strict=True):
             if parameter.untyped_storage().nbytes() < layout.nbytes:
                 parameter.untyped_storage().resize_(layout.nbytes)
             if parameter.dtype == torch.float32:
@@ -48,16 +46,17 @@ class Projection(NamedTuple):
         """After each load. Weights that came from another engine are packed already."""
         if self.is_packed(module):
             return
-        weights = with_expert_dimension(name, self.tensors(module))
+        encoding = self.stored.encoding
+        weights = encoding.with_expert_dimension(name, self.tensors(module))
         if self.is_interleaved:
             weights = _gates_first(weights[0]), _gates_first(weights[1])
-        stored_encoding(name, weights).validate(name, weights)
-        self._overwrite(module, megamoe.pack_weights(weights, gated=self.shape.gated))
+        encoding.validate(name, weights)
+        self._overwrite(module, megamoe.pack_weights(weights, gated=self.shape.gated, encoding=encoding.name))
         if self.is_interleaved and (bias := getattr(module, f"{self.prefix}bias", None)) is not None:
             bias.copy_(_gates_first(bias))
 
-    def _overwrite(self, module: torch.nn.Module, packed: Pair) -> None:
-        for parameter, part in zip(self.tensors(module), packed, strict=True):
+    def _overwrite(self, module: torch.nn.Module, packed: Packed) -> None:
+        for parameter, part in zip(self.tensors(module), parts_of(packed), strict=True):
             storage = parameter.untyped_storage()
             # A direct reload writes the stored layout here again, so it needs all of the memory kept.
             fits = storage.nbytes() >= part.nbytes if hasattr(parameter, "_ckpt") else storage.nbytes() == part.nbytes
