@@ -34,3 +34,15 @@ def test_it_catches_what_the_exact_one_lets_pass(mistake):
     wrong = mistake(layer.expected(inputs).double())
     assert testing.relative_error(wrong, layer.reference(inputs)) <= testing.REFERENCE_LIMIT
     assert testing.relative_error(wrong, layer.reference(inputs, rounded=True)) > testing.ROUNDED_REFERENCE_LIMIT
+
+
+@pytest.mark.parametrize("wrong", ["l1", "l2"])
+def test_a_fault_of_two_percent_in_either_projection_is_caught(device, wrong):
+    layer = Layer(device, variant=VARIANTS["gpt-oss-120b"], storage=Storage("mxfp4", "block_fp8"))
+    inputs = layer.inputs(5)
+    layer.assert_each_half_matches(layer.expected(inputs), inputs)
+    layer.options.update(dict.fromkeys(["shared_l1_weights", "shared_l2_weights"]))
+    layer.stored_shared = {}
+    getattr(layer, wrong)[1].mul_(1.02)
+    with pytest.raises(AssertionError):
+        layer.assert_matches_references(layer.expected(inputs), inputs)

@@ -59,7 +59,7 @@ def test_int4_with_scales_of_either_sign(device, generator, group_size, dtype, h
 
 
 def test_mxfp4_at_any_span_of_scales(device, generator, gated):
-    stored = draw(generator, 256, ROWS, K // 2), draw(generator, 200, ROWS, K // 32, least=40)
+    stored = draw(generator, 256, ROWS, K // 2), draw(generator, 253, ROWS, K // 32)
     assert_comes_back(stored, "mxfp4_bf16", gated)
 
 

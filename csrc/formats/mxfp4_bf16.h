@@ -1,8 +1,7 @@
 // MXFP4 for BF16 tokens. Each group keeps a scale of its own, so no span of scales is too wide.
 //
 // Stored: as mxfp4.h has it.
-// Packed: a NibbleBlock, and then for each quad its upper row's two exponents and its lower row's. They are those of
-// BF16 scales that make up the codes' shortfall. The row scale is 1, unless such a scale would then be infinite.
+// Packed: a NibbleBlock, and then for each quad its upper row's two exponents and its lower row's. Row scales are ones.
 #pragma once
 
 #include "formats/nibble_block.h"
@@ -10,14 +9,11 @@
 namespace megamoe {
 
 class Mxfp4Bf16 : public FormatDefaults {
-  static constexpr int kMostExponent = 254 - Fp4Bits::kShortfall;
+  static constexpr uint32_t kLeastScale = 0x0040;  // 2^-127, which is subnormal
+  static constexpr uint32_t kMakeUp = (127 + Fp4Bits::kShortfall) << 7;
 
   MEGAMOE_INLINE static uint32_t exponent_at(int row, int run) {
     return NibbleBlock::kBytes + NibbleBlock::place_of(row) * NibbleBlock::kRuns + run;
-  }
-  // The upper and the lower row's scales, from a quad's word.
-  MEGAMOE_INLINE static uint32_t scale_pair(uint32_t bytes, int run) {
-    return (run ? bytes >> 1 : bytes << 7) & 0x7F807F80;
   }
 
  public:
@@ -30,32 +26,20 @@ class Mxfp4Bf16 : public FormatDefaults {
   template <class Team>
   MEGAMOE_INLINE static void pack_row(const Team& team, const PackCall& call, PackedRow at) {
     const int num_runs = call.packed.k / kGroupK;
-    const size_t first = call.index_of(at) * num_runs;
-    const uint8_t* exponents = static_cast<const uint8_t*>(call.scales) + first;
-
-    // Quantizers give all-zero groups arbitrary exponents, which must not push the others down.
-    int largest = kMostExponent;
-    for (int run = team.lane(); run < num_runs; run += Team::kSize) {
-      uint8_t magnitudes = 0;
-      for (int i = 0; i < kGroupK / 2; ++i) magnitudes |= call.codes[(first + run) * (kGroupK / 2) + i] & 0x77;
-      if (magnitudes) largest = greater<int>(largest, exponents[run]);
-    }
-    largest = team.max(largest);
-    const int shift = largest - kMostExponent;
-    if (team.lane() == 0) *call.packed.row_scale(at.expert, at.row) = exponent_to_scale(largest) / 2;
-
+    const uint8_t* exponents = static_cast<const uint8_t*>(call.scales) + call.index_of(at) * num_runs;
+    if (team.lane() == 0) *call.packed.row_scale(at.expert, at.row) = 1;
     for (int run = team.lane(); run < num_runs; run += Team::kSize) {
       NibbleBlock::pack_run<Mxfp4Bf16>(call, at, run, [](uint32_t code, int j) { return Fp4Bits::place(code, j); });
       uint8_t* block = call.packed.block<Mxfp4Bf16>(at.expert, at.row / kBlockRows, run / NibbleBlock::kRuns);
-      block[exponent_at(at.row % kBlockRows, run % NibbleBlock::kRuns)] =
-          clamped(exponents[run] - shift + Fp4Bits::kShortfall, 0, 254);
+      block[exponent_at(at.row % kBlockRows, run % NibbleBlock::kRuns)] = exponents[run];
     }
   }
 
   static float decode(BlockRow at, float* values) {
     const uint8_t* block = at.block<Mxfp4Bf16>();
     NibbleBlock::decode(block, at.row_in_block(), values, [&](uint32_t bits, int j, int run) {
-      return Fp4Bits::value(bits, j, scale_pair(block[exponent_at(at.row_in_block(), run)], 0));
+      const Bf16 scale = greater<uint32_t>(block[exponent_at(at.row_in_block(), run)] << 7, kLeastScale);
+      return Fp4Bits::value(bits, j, kMakeUp) * bf16_to_float(scale);
     });
     return 1;
   }
@@ -72,7 +56,8 @@ class Mxfp4Bf16 : public FormatDefaults {
 
     MEGAMOE_DEVICE void expand(int step, uint32_t (&a)[4]) const {
       words.expand(step, a, [&](uint32_t word, int j, int half) {
-        return ptx::multiply_pairs(Fp4Bits::pair(word, j), ptx::twice(scale_pair(exponents, step / 2), half));
+        const uint32_t both = __vmaxu2((step / 2 ? exponents >> 1 : exponents << 7) & 0x7F807F80, kLeastScale * 0x10001);
+        return ptx::multiply_pairs(ptx::multiply_pairs(Fp4Bits::pair(word, j), kMakeUp * 0x10001), ptx::twice(both, half));
       });
     }
   };

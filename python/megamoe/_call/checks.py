@@ -4,6 +4,7 @@ import torch
 
 from megamoe._runtime.checks import FLOATS, Inputs, Tokens, check_dense, check_tensor, check_tokens
 from megamoe.buffer import SymmBuffer
+from megamoe.formats.token_type import TokenType
 
 
 def check_buffer(buffer: SymmBuffer) -> None:

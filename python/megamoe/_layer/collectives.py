@@ -25,6 +25,7 @@ def carrier_of(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     return device if device.type == "cuda" and backend_of(group, "cuda") == "nccl" else torch.device("cpu")
 
 
+@torch.inference_mode(False)  # Gloo's threads cannot write tensors made in that mode.
 def largest(group: dist.ProcessGroup | None, value: int, device: torch.device) -> int:
     if group is None:
         return value

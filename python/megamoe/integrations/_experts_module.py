@@ -119,8 +119,8 @@ class ExpertsModule:
 
     def _refusal(self, reason: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{self._title} {reason}, and megamoe runs floating, MXFP4 or block-FP8 experts with GeGLU or a form of SwiGLU; "
-            "keep this model on another experts implementation"
+            f"{self._title} {reason}, and megamoe runs floating, MXFP4 or block-FP8 experts with GeGLU or a form of "
+            "SwiGLU; keep this model on another experts implementation"
         )
 
 
