@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from cases import CLAMP, Batch, Call, Experts, MakeCall
 from megamoe import testing
-from megamoe._runtime.checks import Packed
+from megamoe._runtime.checks import Packed, Weights
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -43,7 +43,7 @@ def _from_tensors(experts: Experts, function: Callable[..., torch.Tensor], quant
     return make_call
 
 
-def _dequantized(weights: Pair, convert: Callable[[torch.Tensor], Pair | tuple[torch.Tensor]]) -> list[torch.Tensor]:
+def _dequantized(weights: Weights, convert: Callable[[torch.Tensor], Pair | tuple[torch.Tensor]]) -> list[torch.Tensor]:
     converted = [convert(megamoe.reference.dequantize_mxfp4(*expert)) for expert in zip(*weights, strict=True)]
     return [torch.stack(parts) for parts in zip(*converted, strict=True)]
 
@@ -102,7 +102,9 @@ def _deep_gemm(experts: Experts, block_fp8: bool) -> MakeCall:
 def flashinfer(experts: Experts) -> MakeCall:
     peer = importlib.import_module("flashinfer.megamoe")
     if not dist.is_initialized():
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=experts.device)
+        dist.init_process_group(
+            "nccl", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1, device_id=experts.device
+        )
     (w1, l1_factors), (w2, l2_factors) = map(_as_flashinfer_stores, (experts.w1, experts.w2))
     l1, l2 = peer.transform_mxfp4_weights_for_mega_moe(w1, w2)
 
@@ -122,7 +124,7 @@ def flashinfer(experts: Experts) -> MakeCall:
     return make_call
 
 
-def _as_flashinfer_stores(weights: Pair) -> tuple[Pair, torch.Tensor]:
+def _as_flashinfer_stores(weights: Weights) -> tuple[Pair, torch.Tensor]:
     """The same values. Its scales have a narrow range, so a factor for each expert supplies the rest."""
     codes, exponents = weights
     nibbles = torch.stack([codes & 15, codes >> 4], -1).view(*codes.shape[:2], -1, 2, 4)

@@ -42,7 +42,7 @@ def compiled_pytorch(experts: Experts) -> MakeCall:
         ends = torch.searchsorted(sorted_ids, torch.arange(len(w1), device=x.device), right=True, out_int32=True)
         gate, up = grouped_mm(x[slots // ids.shape[1]], w1.mT, offs=ends).chunk(2, 1)
         rows = grouped_mm(silu(gate) * up, w2.mT, offs=ends)
-        return (rows[slots.argsort()].unflatten(0, ids.shape) * weights[:, :, None]).sum(1).bfloat16()
+        return torch.sum(rows[slots.argsort()].unflatten(0, ids.shape) * weights[:, :, None], 1).bfloat16()
 
     def make_call(batch: Batch) -> Call:
         torch.compiler.reset()  # Or it would stop compiling after a few sizes.

@@ -16,9 +16,10 @@ from megamoe import _native
 QUICK_BYTES = 64 << 10
 MOST_BYTES_WITHIN_A_LOOP = 80 * 16  # between two wgmma instructions
 
-# As in csrc/core/features.h. The build with the timeline has everything, and is not held to the rules.
+# As in csrc/core/features.h. Builds with the timeline are the general ones, and are not held to the rules.
 FEATURES = {name: 1 << facts.id for name, facts in _native.ENCODINGS.items()} | {"biases": 1 << 16, "shared": 1 << 17}
 TIMELINE = 1 << 18
+TUNED = {"mxfp4", "block_fp8", "row_fp8", "bf16", "int4", "nvfp4", "biases", "shared"}
 PORTABLE_TARGETS = {"sm_90", "sm_100", "sm_120"}
 
 Code = list[tuple[int, str]]  # each instruction's offset and opcode
@@ -47,7 +48,7 @@ def check_wgmma(name: str, code: Code) -> bool:
     if reporter >= QUICK_BYTES:
         problems.append(f"the reporter lies {reporter} bytes into the kernel, past the first {QUICK_BYTES}")
     reconvergences = offsets("BSYNC", "WARPSYNC")
-    for first, second in pairwise(offsets("QGMMA")):
+    for first, second in pairwise(offsets("QGMMA", "HGMMA")):
         if second - first < MOST_BYTES_WITHIN_A_LOOP and any(first < at < second for at in reconvergences):
             problems.append(f"the main loop at {first:#x} is not known to be converged")
     verdict = "; ".join(problems) or f"the reporter lies {reporter} bytes into it, and its main loops are converged"
@@ -55,20 +56,20 @@ def check_wgmma(name: str, code: Code) -> bool:
     return not problems
 
 
-def check_portable(target: str, code: Code) -> bool:
+def check_portable(target: str, features: int, code: Code) -> bool:
     """The H100 can stand in for the other GPUs only if they have these in hardware too."""
     opcodes = {opcode for _, opcode in code}
-    needed = ("HMMA.16816.F32", "F2FP.F16.E4M3", "UBLKCP", "LDSM", "STSM")
+    needed = ["HMMA.16816.F32", "UBLKCP", "LDSM", "STSM", "UTMALDG" if features & FEATURES["bf16"] else "F2FP.F16.E4M3"]
     missing = [prefix for prefix in needed if not any(opcode.startswith(prefix) for opcode in opcodes)]
     print(f"A portable kernel for {target}: {f'it lacks {missing}' if missing else 'it has the same instructions'}.")
     return not missing
 
 
 def main() -> int:
-    passed, unseen = [], {*FEATURES, *PORTABLE_TARGETS}
+    passed, unseen = [], TUNED | PORTABLE_TARGETS
     for target, main_loop, features, code in read_fused_kernels():
         if main_loop == "portable":
-            passed.append(check_portable(target, code))
+            passed.append(check_portable(target, features, code))
             unseen.discard(target)
         elif not features & TIMELINE:
             names = [name for name, bit in FEATURES.items() if features & bit]

@@ -125,7 +125,8 @@ class Layer:
         outputs = self._first_gemms(inputs, self.options | options)
 
         def activate_ours(gate_up, *arguments):
-            assert testing.relative_error(ours := next(outputs), gate_up) <= limit
+            ours = next(outputs)
+            assert testing.relative_error(ours, gate_up) <= limit
             return activate(ours, *arguments)
 
         with mock.patch.object(megamoe.reference, "activate", activate_ours):

@@ -47,6 +47,11 @@ def test_no_flags_picks_a_run_and_says_which():
         (["--model", "v3"], "block_fp8 experts, and a shared one in block_fp8"),
         (["--model", "v4-flash", "--transport", "collective"], "mxfp4 experts, and a shared one in block_fp8"),
         (["--model", "v4-pro", "--weights", "block_fp8", "--shared-expert", "none"], "block_fp8 experts\n"),
+        (["--model", "qwen3-235b", "--activation", "geglu"], "bf16 experts\n"),
+        (["--model", "kimi-k2.5"], "int4 experts, and a shared one in bf16"),
+        (["--model", "glm-5", "--activation", "relu2"], "nvfp4 experts, and a shared one in nvfp4"),
+        (["--model", "glm-4.7"], "row_fp8 experts, and a shared one in row_fp8"),
+        (["--model", "v4.1-flash", "--weights", "mxfp4_bf16"], "mxfp4_bf16 experts, and a shared one in mxfp8"),
         (["--activation", "swiglustep"], "swiglustep with alpha 1, beta 0 and clamp 10"),
     ],
 )

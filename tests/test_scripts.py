@@ -129,6 +129,16 @@ def test_the_sweep_names_missing_peers_and_writes_json_and_a_plot(tmp_path):
     assert "sweep.json exists" in run("benchmarks/sweep.py", *flags).stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "encoding"), [("published", "bf16"), ("nvfp4", "nvfp4"), ("row_fp8", "row_fp8")])
+def test_the_sweep_takes_other_encodings(tmp_path, weights, encoding):
+    flags = f"--device cpu --models granite-1b --tokens 2 --repeats 1 --rounds 1 --routings hot --weights {weights}"
+    result = run("benchmarks/sweep.py", *flags.split(), "--output", tmp_path / "sweep.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    (row,) = json.loads((tmp_path / "sweep.json").read_text())["rows"]
+    assert row["weights"] == encoding and {"fused-bf16-in", "unfused"} <= set(row["us"])
+
+
 def test_the_sweep_does_not_time_a_wrong_contender(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from cases import Experts

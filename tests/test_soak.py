@@ -15,6 +15,13 @@ def test_local_ranks(device, capsys):
     assert "130 calls on each rank" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("encoding", ["bf16", "int4", "nvfp4", "mxfp4_bf16", "row_fp8", "mxfp8"])
+def test_each_encoding(device, encoding, capsys):
+    flags = ["--num-local-ranks", "2", "--num-calls", "12", "--weights", encoding]
+    assert main(["soak", "--device", device.type, *flags]) == 0
+    assert "12 calls on each rank" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_processes(device, capfd, monkeypatch):
     monkeypatch.setenv(megamoe.transports.symmetric.SHARED_GPU_VARIABLE, "0")  # The command must set it itself.

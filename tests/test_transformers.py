@@ -88,6 +88,20 @@ def test_other_models_generate_and_free_their_weights(device, kind, dtype):
         convert(model)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("hidden_act", ["silu", "gelu_pytorch_tanh"])
+def test_bf16_experts_are_used_as_they_are(device, hidden_act):
+    model = build("mixtral", device, hidden_act=hidden_act)
+    experts, exact = first_experts(model), copy.deepcopy(first_experts(model)).double()
+    address = experts.gate_up_proj.data_ptr()
+    layer = next(iter(convert(model, encoding="bf16").layers.values()))
+    assert layer.l1_blocks.data_ptr() == address
+    x, ids, weights = testing.random_inputs(20, model.config.hidden_size, exact.num_experts, 2, torch.Generator(device))
+    exact.config._experts_implementation = "eager"
+    expected = exact(x.double(), ids, weights.double())
+    assert testing.relative_error(experts(x, ids, weights), expected) <= testing.BF16_REFERENCE_LIMIT
+
+
 @pytest.mark.gpu
 def test_converting_from_the_cpu_and_then_moving(gpu):
     moved, model = build(), build().to(gpu)

@@ -23,6 +23,8 @@ ACTIVATIONS = {
     "situ": Variant("situ", None, 2.0, 3.0),
     "situ with up left alone": Variant("situ", None, 1.5),
 }
+# These lie too near SwiGLU, or have other shapes. test_encodings.py has them in a layer.
+EVERY_ACTIVATION = ACTIVATIONS | {"geglu": Variant("geglu", None), "relu2": Variant("relu2", None)}
 
 
 @pytest.mark.parametrize("fast_math", [True, False])
@@ -38,12 +40,13 @@ def test_activations(device, name, fast_math):
 
 
 @pytest.mark.parametrize("fast_math", [True, False])
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", EVERY_ACTIVATION)
 def test_each_value_of_an_activation(device, name, fast_math):
     """A row is one pair repeated, so that its own scale leaves it four bits however small it is."""
     sizes = torch.tensor([0, 0.01, 0.3, 1, 1.49, 1.6, 1.8, 2.5, 9, 11, 30, 200, 1e4], device=device)
     pairs = torch.cartesian_prod(*[torch.cat([sizes, -sizes, sizes.new_full((1,), torch.nan)])] * 2).bfloat16()
-    gate_up, options = pairs.repeat_interleave(64, 1), ACTIVATIONS[name].keywords(0, 0, 0, None)
+    variant = EVERY_ACTIVATION[name]
+    gate_up, options = pairs[:, : 1 + variant.is_gated].repeat_interleave(64, 1), variant.keywords(0, 0, 0, None)
     counts = torch.tensor([len(pairs)], dtype=torch.int32, device=device)
     staged = unfused.swiglu(gate_up, torch.ones(len(pairs), device=device), counts, **options, fast_math=fast_math)
     got, expected = reference.dequantize_fp8(*staged.to_rows()), reference.activate(gate_up, **options)

@@ -56,8 +56,10 @@ class Mxfp4Bf16 : public FormatDefaults {
 
     MEGAMOE_DEVICE void expand(int step, uint32_t (&a)[4]) const {
       words.expand(step, a, [&](uint32_t word, int j, int half) {
-        const uint32_t both = __vmaxu2((step / 2 ? exponents >> 1 : exponents << 7) & 0x7F807F80, kLeastScale * 0x10001);
-        return ptx::multiply_pairs(ptx::multiply_pairs(Fp4Bits::pair(word, j), kMakeUp * 0x10001), ptx::twice(both, half));
+        const uint32_t both =
+            __vmaxu2((step / 2 ? exponents >> 1 : exponents << 7) & 0x7F807F80, kLeastScale * 0x10001);
+        return ptx::multiply_pairs(ptx::multiply_pairs(Fp4Bits::pair(word, j), kMakeUp * 0x10001),
+                                   ptx::twice(both, half));
       });
     }
   };

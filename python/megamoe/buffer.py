@@ -202,8 +202,8 @@ def get_symm_buffer_for_mega_moe(
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     num_ranks = 1 if group is None else group.size()
     sizes = num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
-    options = x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens, token_dtype
-    config = BufferConfig(*sizes, *options)
+    options = x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens
+    config = BufferConfig(*sizes, *options, token_dtype=token_dtype)
 
     # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
     meeting_device = None

@@ -51,7 +51,7 @@ def dequantize_int4(codes: torch.Tensor, scales: torch.Tensor, zero_points: torc
     """[..., K / 2] codes, with a scale and perhaps a zero point for each equal part of K."""
     groups = _nibbles(codes).double().unflatten(-1, (scales.shape[-1], -1))
     zeros = 8 if zero_points is None else zero_points.double()[..., None]
-    return ((groups - zeros) * scales.double()[..., None]).flatten(-2)
+    return torch.flatten((groups - zeros) * scales.double()[..., None], -2)
 
 
 def dequantize_row_fp8(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -117,7 +117,7 @@ def _round_to_e4m3(values: torch.Tensor, group_size: int) -> torch.Tensor:
     """Each group under the least power of two that clips none of it."""
     groups = values.unflatten(-1, (-1, group_size))
     scales = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-126).exp2()
-    return ((groups / scales).float().to(torch.float8_e4m3fn).double() * scales).flatten(-2)
+    return torch.flatten((groups / scales).float().to(torch.float8_e4m3fn).double() * scales, -2)
 
 
 class _Exact:

@@ -6,10 +6,9 @@
 #include <random>
 
 #include "cpu/backend.h"
-#include "cpu/convert.h"
 #include "cpu/threads.h"
 #include "faults.h"
-#include "formats/mxfp4.h"
+#include "formats/table.h"
 
 using namespace megamoe;
 
@@ -27,16 +26,27 @@ const cpu::CpuBackend backend;
 struct Experts {
   std::vector<uint8_t> blocks;
   std::vector<float> scales;
+  std::vector<Bf16> plain;
   int num_rows;
 
   Experts(int rows, std::mt19937& chance)
       : blocks(kExperts * rows / kBlockRows * Mxfp4::kBlockBytes), scales(kExperts * rows, 1.0f / 64), num_rows(rows) {
     for (uint8_t& byte : blocks) byte = chance() & 0xBB;  // No exponent offset exceeds 11.
+    for (int i = 0; i < kExperts * rows * kWidth; ++i) plain.push_back(to_bf16(chance() % 64 / 256.0f - 0.125f));
   }
 
-  PackedWeights of(const Rank& rank) { return from(rank.index * rank.shape.local_experts); }
+  PackedWeights of(const Rank& rank, bool in_bf16 = false) {
+    return from(rank.index * rank.shape.local_experts, in_bf16);
+  }
 
-  PackedWeights from(int first) {
+  PackedWeights from(int first, bool in_bf16) {
+    if (in_bf16)
+      return {reinterpret_cast<uint8_t*>(&plain[first * num_rows * kWidth]),
+              nullptr,
+              num_rows,
+              kWidth,
+              num_rows > kWidth,
+              PlainBf16::kId};
     PackedWeights all{blocks.data(), scales.data(), num_rows, kWidth, num_rows > kWidth};
     return {all.block<Mxfp4>(first, 0, 0), all.row_scale(first, 0), num_rows, kWidth, all.gated};
   }
@@ -51,7 +61,7 @@ struct Cluster {
   std::vector<Rank> ranks;
 
   Cluster(int num_ranks, int capacity) {
-    const Shape shape{num_ranks, kExperts, kExperts / num_ranks, capacity, kTopk, kWidth, kWidth};
+    const Shape shape{num_ranks, kExperts, kExperts / num_ranks, capacity, kTopk, kWidth, kWidth, kWidth, sizeof(Bf16)};
     const BufferLayout layout = make_layout(shape, kMaxTileRows);
     for (int index = 0; index < num_ranks; ++index)
       ranks.push_back({.shape = shape,
@@ -86,34 +96,36 @@ class Pool {
   explicit Pool(std::mt19937 chance) : up_(2 * kWidth, chance), down_(kWidth, chance) {
     std::normal_distribution<float> noise;
     for (int token = 0; token < kRoutings * kCapacity; ++token) {
-      for (int h = 0; h < kWidth; ++h) x_.push_back(cpu::to_bf16(noise(chance)));
+      for (int h = 0; h < kWidth; ++h) x_.push_back(to_bf16(noise(chance)));
       for (int choice = 0; choice < kTopk; ++choice) {
         const int by_routing[] = {int(chance() % (kExperts + 1)), int(chance() % (kExperts / kRanks)), -1};
         ids_.push_back(by_routing[token / kCapacity]);
         weights_.push_back(0.5f);
       }
     }
-    for (const bool with_shared : {false, true})
-      expected[with_shared] = fused(Cluster(1, kRoutings * kCapacity).ranks[0], 0, kRoutings * kCapacity, with_shared);
+    for (const bool in_bf16 : {false, true})
+      for (const bool with_shared : {false, true})
+        expected[in_bf16][with_shared] =
+            fused(Cluster(1, kRoutings * kCapacity).ranks[0], 0, kRoutings * kCapacity, in_bf16, with_shared);
   }
 
-  std::vector<Bf16> expected[2];  // without a shared expert, and with one
+  std::vector<Bf16> expected[2][2];  // [tokens are BF16][there is a shared expert]
 
-  std::vector<Bf16> fused(const Rank& rank, int first, int count, bool with_shared) {
+  std::vector<Bf16> fused(const Rank& rank, int first, int count, bool in_bf16, bool with_shared) {
     std::vector<Bf16> y(count * kWidth);
     std::vector<int> statistics(rank.shape.local_experts);
-    const Inputs in = inputs(rank, first, count);
+    const Inputs in = inputs(rank, first, count, !in_bf16);
     faults::announce(rank, CallKind::kFused);
     backend.fused(rank, {.inputs = in,
                          .estimate = TileEstimate::of(rank.shape, in.jobs),
-                         .up = up_.of(rank),
-                         .down = down_.of(rank),
+                         .up = up_.of(rank, in_bf16),
+                         .down = down_.of(rank, in_bf16),
                          .activation = kActivation,
                          .y = y.data(),
                          .statistics = statistics.data(),
                          .timeline = {},
-                         .shared_up = with_shared ? up_.from(1) : PackedWeights{},
-                         .shared_down = with_shared ? down_.from(1) : PackedWeights{}});
+                         .shared_up = with_shared ? up_.from(1, in_bf16) : PackedWeights{},
+                         .shared_down = with_shared ? down_.from(1, in_bf16) : PackedWeights{}});
     return y;
   }
 
@@ -124,12 +136,12 @@ class Pool {
     std::vector<Home> homes(rows);
     std::vector<int> counts(rank.shape.local_experts);
     std::vector<Bf16> gate_up(rows * 2 * kWidth), results(rows * kWidth), y(count * kWidth);
-    const Inputs in = inputs(rank, first, count);
+    const Inputs in = inputs(rank, first, count, true);
     const Grouping grouping{counts.data(), int(counts.size()), rows};
     faults::announce(rank, CallKind::kDispatch);
-    backend.dispatch(rank, {in, {tokens.view(), weights.data(), homes.data()}, counts.data(), nullptr});
+    backend.dispatch(rank, {Fp8Tokens::kId, in, {tokens.view(), weights.data(), homes.data()}, counts.data(), nullptr});
     backend.gemm({tokens.view(), up_.of(rank), grouping, gate_up.data(), 1});
-    backend.swiglu({gate_up.data(), weights.data(), kWidth, grouping, kActivation, activations.view()});
+    backend.swiglu({Fp8Tokens::kId, gate_up.data(), weights.data(), kWidth, grouping, kActivation, activations.view()});
     backend.gemm({activations.view(), down_.of(rank), grouping, results.data(), 1});
     faults::announce(rank, CallKind::kCombine);
     backend.combine(rank, {results.data(), homes.data(), grouping, in.routing, y.data()});
@@ -137,9 +149,9 @@ class Pool {
   }
 
  private:
-  Inputs inputs(const Rank& rank, int first, int count) const {
+  Inputs inputs(const Rank& rank, int first, int count, bool quantizes) const {
     return Inputs::of(rank, {x_.data() + first * kWidth, nullptr, TokenFormat::kBf16, kWidth},
-                      {ids_.data() + first * kTopk, false, weights_.data() + first * kTopk, count});
+                      {ids_.data() + first * kTopk, false, weights_.data() + first * kTopk, count}, quantizes);
   }
 
   Experts up_, down_;
@@ -156,10 +168,11 @@ void run_rank(Pool& pool, const Rank& rank, int num_calls, unsigned seed) {
     const int routing = is_large ? kFirstRankOnly : shared() % 2 ? kUniform : shared() % kRoutings;
     const int count = is_large ? kCapacity : own() % 4 * (own() % 4);
     const int first = routing * kCapacity + own() % (kCapacity - count + 1);
-    const bool with_shared = is_fused && own() % 3 == 0;
-    const auto y = is_fused ? pool.fused(rank, first, count, with_shared) : pool.unfused(rank, first, count);
+    // BF16 tokens skip the restaging, and so have other waits. The two types take turns in the same memory.
+    const bool in_bf16 = is_fused && shared() % 2, with_shared = is_fused && own() % 3 == 0;
+    const auto y = is_fused ? pool.fused(rank, first, count, in_bf16, with_shared) : pool.unfused(rank, first, count);
     if (rank.status->cause != 0 ||
-        !std::equal(y.begin(), y.end(), pool.expected[with_shared].begin() + first * kWidth)) {
+        !std::equal(y.begin(), y.end(), pool.expected[in_bf16][with_shared].begin() + first * kWidth)) {
       std::fprintf(stderr, "%s: rank %d, call %d\n", rank.status->cause ? "Failed" : "Wrong result", rank.index, call);
       std::_Exit(1);
     }

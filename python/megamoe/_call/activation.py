@@ -51,19 +51,21 @@ class Activation(NamedTuple):
         self.native()
 
     def native(self) -> _native.Activation:
-        kind, clamp, alpha, beta, fast_math = self
-        check_choice("activation", kind, ACTIVATIONS)
-        if clamp is not None and not (isinstance(clamp, (float, Real)) and clamp > 0):
-            raise ValueError(f"activation_clamp is {clamp!r}; use a positive number, or None for no clamp")
-        limit = math.inf if clamp is None else float(clamp)
-        if kind != "swiglu" or (alpha, beta) != (1.0, 0.0):
-            _check_variant(kind, limit, alpha, beta)
-        return _describe(kind, limit, bool(fast_math), float(alpha), float(beta))
+        try:
+            return _describe(*self)
+        except TypeError:  # An option cannot be hashed, and its check says which.
+            pass
+        return _describe.__wrapped__(*self)
 
 
-@functools.lru_cache(maxsize=256)  # This is on the path of every call.
-def _describe(activation: str, limit: float, fast_math: bool, alpha: float, beta: float) -> _native.Activation:
-    return _native.Activation(limit, fast_math, _KINDS[activation], alpha, beta)
+@functools.lru_cache(maxsize=256, typed=True)  # This is on the path of every call.
+def _describe(kind: str, clamp: float | None, alpha: float, beta: float, fast_math: bool) -> _native.Activation:
+    check_choice("activation", kind, ACTIVATIONS)
+    if clamp is not None and not (isinstance(clamp, Real) and clamp > 0):
+        raise ValueError(f"activation_clamp is {clamp!r}; use a positive number, or None for no clamp")
+    limit = math.inf if clamp is None else float(clamp)
+    _check_variant(kind, limit, alpha, beta)
+    return _native.Activation(limit, bool(fast_math), _KINDS[kind], float(alpha), float(beta))
 
 
 def _check_variant(activation: str, limit: float, alpha: float, beta: float) -> None:

@@ -35,12 +35,12 @@ class _Forward(torch.autograd.Function):
         return None, *(refusal.to(source.dtype).expand_as(source) for source in context.saved_tensors)
 
 
-def refuse_gradient(y: torch.Tensor, x: Tokens, *others: object) -> torch.Tensor:
+def refuse_gradient(y: torch.Tensor, x: Tokens, *others: Any) -> torch.Tensor:
     """Returns y, tied to the inputs that need a gradient. Without that, a residual path would hide the missing part."""
     if not torch.is_grad_enabled():
         return y
     inputs = (x, *others) if isinstance(x, torch.Tensor) else (*x, *others)
-    sources = [tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and tensor.requires_grad]
+    sources = [tensor for tensor in inputs if tensor is not None and getattr(tensor, "requires_grad", False)]
     if not sources or (y.requires_grad and y.is_leaf):  # PyTorch lets nothing mark such a y as written.
         return y
     result: torch.Tensor = _Forward.apply(y, *sources)

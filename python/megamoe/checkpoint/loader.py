@@ -9,7 +9,7 @@ import torch
 
 from megamoe._call.activation import ACTIVATIONS, Activation
 from megamoe._call.checks import check_buffer
-from megamoe._runtime.checks import Pair, check_features, check_range, plain_integer
+from megamoe._runtime.checks import Packed, Pair, check_features, check_range, plain_integer
 from megamoe._runtime.devices import DeviceLike, resolve_device
 from megamoe._runtime.extras import needing_extra
 from megamoe._runtime.tags import tag_for
@@ -33,8 +33,8 @@ _GPT_OSS_ACTIVATION = Activation("swiglu", clamp=7.0, alpha=1.702, beta=1.0)
 class Experts(NamedTuple):
     """Its fields are keywords of `moe` and of MegaMoE."""
 
-    l1_weights: Pair
-    l2_weights: Pair
+    l1_weights: Packed
+    l2_weights: Packed
     l1_bias: torch.Tensor | None = None
     l2_bias: torch.Tensor | None = None
 

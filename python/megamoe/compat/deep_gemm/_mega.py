@@ -76,7 +76,7 @@ class SymmBuffer(megamoe.SymmBuffer, metaclass=_StandsForBuffer):
 
 def transform_weights_for_mega_moe(
     l1_weights: Pair, l2_weights: Pair, activation: str = "swiglu", arch_major: int | None = None
-) -> tuple[Pair, Pair]:
+) -> tuple[Packed, Packed]:
     require("activation", activation, *ACTIVATIONS)
     require("arch_major", arch_major, None, 9)
     return megamoe.transform_weights_for_mega_moe(l1_weights, l2_weights)

@@ -11,6 +11,7 @@ import torch
 import megamoe
 from megamoe._runtime.checks import Packed, parts_of
 from megamoe.formats.packed import WeightShape
+from megamoe.formats.table import ENCODINGS
 from megamoe.integrations.vllm.encodings import Stored
 
 _DUMMY_SCALE = 2.0**-12  # vLLM would draw scales of either sign.
@@ -46,7 +47,7 @@ class Projection(NamedTuple):
         """After each load. Weights that came from another engine are packed already."""
         if self.is_packed(module):
             return
-        encoding = self.stored.encoding
+        encoding = ENCODINGS[self.stored.encoding.name]
         weights = encoding.with_expert_dimension(name, self.tensors(module))
         if self.is_interleaved:
             weights = _gates_first(weights[0]), _gates_first(weights[1])
