@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Several ranks on one GPU need a hardware queue each; CUDA reads this when it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -29,6 +30,15 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason.partition(';')[0]}"))
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_graphs():
+    """Each new buffer is a new graph, and PyTorch stops compiling a function after a few."""
+    yield
+    if (dynamo := sys.modules.get("torch._dynamo")) and dynamo.utils.counters["stats"]:
+        dynamo.reset()
+        dynamo.utils.counters.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -76,7 +76,10 @@ class Layer:
         return [select_experts(packed, own_experts(buffer)) for packed in (self.l1, self.l2)]
 
     def options_of(self, experts):
-        return {name: value[experts] if name.endswith("bias") else value for name, value in self.options.items()}
+        return {
+            name: value[experts] if name.endswith("bias") and value is not None else value
+            for name, value in self.options.items()
+        }
 
     def module(self, buffer, placement=None):
         """With its own copy of the weights."""

@@ -152,7 +152,11 @@ def test_one_flipped_bit_fails_the_check(device, target, monkeypatch, capsys, tm
 
 def test_a_mistake_that_both_paths_share_fails_the_reference(monkeypatch, capsys):
     transform = megamoe.transform_weights_for_mega_moe
-    monkeypatch.setattr(megamoe, "transform_weights_for_mega_moe", lambda w1, w2: transform(w1, (w2[0], w2[1] + 1)))
+    monkeypatch.setattr(
+        megamoe,
+        "transform_weights_for_mega_moe",
+        lambda w1, w2, **options: transform(w1, (w2[0], w2[1] + 1), **options),
+    )
     assert main(ONE_CPU_RANK) == 1
     assert "from the float64 reference" in capsys.readouterr().out
 

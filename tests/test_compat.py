@@ -142,11 +142,11 @@ def test_an_unsupported_option_raises(device, ep_buffer):
         calls = [
             (
                 lambda **options: deep_gemm.get_symm_buffer_for_mega_moe(None, 8, 4, 2, 256, 128, **options),
-                {"num_shared_experts": -1, "mma_type": "bf16xbf16", "activation": "relu2", "use_fp8_dispatch": False},
+                {"num_shared_experts": -1, "mma_type": "bf16xbf16", "activation": "relu", "use_fp8_dispatch": False},
             ),
             (
                 lambda **options: deep_gemm.fp8_fp4_mega_moe(y, layer.l1, layer.l2, buffer, **options),
-                {"activation": "relu2", "recipe": (1, 1, 16), "l1_alphas": weights},
+                {"activation": "relu", "recipe": (1, 1, 16), "l1_alphas": weights},
             ),
             (
                 lambda **options: deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(

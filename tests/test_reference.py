@@ -17,7 +17,7 @@ def test_every_path_is_close_to_it(device, function, transport, encoding):
     inputs = layer.inputs(50, masked_ratio=0.1)
     inputs.topk_idx[::3, 1] = inputs.topk_idx[::3, 0]  # Each slot is rounded apart, also of one expert.
     with layer.buffer(50, transport=transport) as buffer:
-        for x in (inputs.x, megamoe.quantize_fp8(inputs.x), megamoe.quantize_fp8(inputs.x, "fp32")):
+        for x in (inputs.x, *(megamoe.quantize_fp8(inputs.x, name) for name in buffer.token_type.scale_formats)):
             layer.assert_matches_references(layer.call(inputs._replace(x=x), buffer, function), inputs._replace(x=x))
 
 

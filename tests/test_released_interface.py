@@ -18,7 +18,8 @@ def accepts_every_call(new, old):
     (new_positional, new_keywords), (old_positional, old_keywords) = by_kind(new), by_kind(old)
     later = set(new_positional[len(old_positional) :]) | new_keywords
     return (
-        new_positional[: len(old_positional)] == old_positional
+        len(new_positional) >= len(old_positional)
+        and all(was in (now, now.partition("=")[0]) for now, was in zip(new_positional, old_positional, strict=False))
         and old_keywords <= later
         and all("=" in word or word.startswith("*") for word in later - old_keywords)
     )
@@ -35,6 +36,8 @@ def test_nothing_released_has_changed():
     [
         ("a b=1 d=3 * c=2 e=4", True),
         ("a b=1 c=2", True),
+        ("a=0 b=1 * c=2", True),
+        ("a b * c=2", False),
         ("a d=3 b=1 * c=2", False),
         ("a b=2 * c=2", False),
         ("a * b=1 c=2", False),

@@ -39,8 +39,11 @@ def test_includes_point_one_way():
 
 
 def test_only_the_formats_and_the_builds_name_an_encoding():
-    """BF16 is also the type of tokens and outputs, and `uint4` is CUDA's."""
-    patterns = [{"bf16": 'plain.?bf16|"bf16"', "int4": "(?<!u)int4"}.get(name, name) for name in ENCODINGS]
+    """BF16 is also the type of tokens and outputs, `uint4` is CUDA's, and a row of FP8 tokens is no encoding."""
+    patterns = [
+        {"bf16": 'plain.?bf16|(?-i:"bf16")', "int4": "(?<!u)int4", "row_fp8": "row_fp8(?!tokens)"}.get(name, name)
+        for name in ENCODINGS
+    ]
     names = re.compile("|".join(patterns).replace("_", ".?"), re.IGNORECASE)
     python = [
         path for folder in ("_runtime", "_call", "_layer", "transports") for path in (PACKAGE / folder).glob("*.py")

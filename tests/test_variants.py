@@ -162,7 +162,7 @@ def test_bad_variants_are_refused(device, path):
     inputs, bias = layer.inputs(4), torch.zeros(8, 256, device=device)
     with layer.buffer(4) as buffer:
         for options, message in [
-            ({"activation": "relu2"}, "use 'swiglu' or 'swiglustep' or 'situ'"),
+            ({"activation": "relu"}, "use 'swiglu' or 'swiglustep' or 'situ'"),
             ({"activation": "situ"}, "activation_clamp is 10.0, but 'situ'"),
             ({"activation": "situ", "activation_alpha": 0.0}, "activation_alpha is 0.0"),
             ({"activation": "situ", "activation_beta": -1.0}, "activation_beta is -1.0"),

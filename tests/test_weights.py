@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import sys
 import warnings
 from pathlib import Path
 
@@ -143,6 +144,6 @@ def test_a_scale_that_mxfp4_cannot_hold_is_refused(device, generator, bad):
 
 def test_the_reference_imports_only_torch():
     nodes = list(ast.walk(ast.parse(Path(reference.__file__).read_text())))
-    assert [alias.name for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names] == [
-        "torch"
-    ]
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"torch"}

@@ -115,7 +115,9 @@ class Checkpoint:
             raise ValueError("experts is empty; name at least one")
         return self._read(stored, experts, self._check(stored, experts, quantize), resolved, lambda: None)
 
-    def read_shared_expert(self, layer: str, device: DeviceLike = None, *, quantize: bool = False) -> tuple[Pair, Pair]:
+    def read_shared_expert(
+        self, layer: str, device: DeviceLike = None, *, quantize: bool = False
+    ) -> tuple[Packed, Packed]:
         """A layer's `shared_l1_weights` and `shared_l2_weights`. `quantize` rounds a floating one to block FP8."""
         resolved, sizes = resolve_device(device), self._check_shared(layer, quantize)
         return self._read(self._shared[layer], [0], sizes, resolved, lambda: None)[:2]

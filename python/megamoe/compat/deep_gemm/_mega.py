@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import megamoe
-from megamoe._call.activation import ACTIVATIONS
+from megamoe._call.activation import ACTIVATIONS, Activation
 from megamoe._call.checks import check_buffer
-from megamoe._runtime.checks import Pair
+from megamoe._runtime.checks import Packed, Pair
 from megamoe._runtime.devices import DeviceLike
 from megamoe.compat._options import require, require_neutral
 from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
@@ -79,7 +79,7 @@ def transform_weights_for_mega_moe(
 ) -> tuple[Packed, Packed]:
     require("activation", activation, *ACTIVATIONS)
     require("arch_major", arch_major, None, 9)
-    return megamoe.transform_weights_for_mega_moe(l1_weights, l2_weights)
+    return megamoe.transform_weights_for_mega_moe(l1_weights, l2_weights, gated=Activation(activation).is_gated)
 
 
 def fp8_fp4_mega_moe(
