@@ -47,10 +47,8 @@ def _key(packed: Packed) -> tuple[Any, ...]:
     if type(packed) is not tuple and isinstance(packed, torch.Tensor):  # The first test is the quicker.
         return packed.data_ptr(), packed.shape, packed.dtype, packed.get_device(), packed.is_contiguous()
     a, b = packed
-    return (
-        (a.data_ptr(), a.shape, a.dtype, a.get_device(), a.is_contiguous()),
-        (b.data_ptr(), b.shape, b.dtype, b.get_device(), b.is_contiguous()),
-    )
+    is_contiguous = a.is_contiguous() and b.is_contiguous()
+    return a.data_ptr(), b.data_ptr(), a.shape, b.shape, a.dtype, b.dtype, a.get_device(), b.get_device(), is_contiguous
 
 
 def _describe(weights: LayerWeights, buffer: SymmBuffer, gated: bool) -> KernelWeights:

@@ -113,7 +113,7 @@ def check_rows(name: str, num_rows: int) -> None:
 def check_tokens(name: str, x: Tokens, width: int | str, device: torch.device | None) -> torch.Tensor:
     """Checks BF16 rows or an (FP8, scales) pair, and returns the values."""
     if isinstance(x, torch.Tensor):
-        return check_tensor(name, x, [torch.bfloat16], ("tokens", width), device)
+        return check_tensor(name, x, (torch.bfloat16,), ("tokens", width), device)
     values, scales = check_pair(name, x, "pass a BF16 tensor, or the result of megamoe.quantize_fp8")
     check_tensor(f"{name}[0]", values, [torch.float8_e4m3fn], ("tokens", width), device)
     blocks = k_blocks_in(values.shape[1])
