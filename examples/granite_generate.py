@@ -1,14 +1,17 @@
 """Generates text with a trained model whose experts run on megamoe.
 
-    python examples/granite_generate.py [--compare]
+    python examples/granite_generate.py [--compare] [--encoding bf16]
 
-The first run downloads the model (2.5 GB). --compare also measures each layer's error and the perplexity, against the
-same MXFP4 weights in plain PyTorch, and exits with status 1 if they are far apart.
+The first run downloads the model (2.5 GB). Its experts are rounded to MXFP4, or with bf16 used as published. --compare
+also measures each layer's error and the perplexity, against the same weights in plain PyTorch, and exits with status 1
+if they are far apart.
 """
 
 import argparse
 import copy
+import math
 import sys
+from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import megamoe
@@ -23,6 +26,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 LAYER_LIMIT = 2e-2
 # Changes as small as a rounding move this model's perplexity by about 3%, through the experts that tokens choose.
 PERPLEXITY_LIMIT = 0.1
+BF16_PERPLEXITY_LIMIT = 0.005
+BF16_TEXTS = 16, 256  # and tokens in each: among a few hundred, BF16's own roundings move the perplexity that much
 
 
 class Comparison(NamedTuple):
@@ -71,6 +76,23 @@ def perplexity_of(model: Any, ids: torch.Tensor) -> float:
 
 
 @torch.no_grad()
+def compare_as_published(converted: Any, plain: Any, ids: torch.Tensor) -> bool:
+    """Prints what BF16 experts give, and returns whether that is close."""
+    calls: list[tuple[torch.Tensor, ...]] = []
+    hooks = [experts.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)) for experts in experts_of(plain)]
+    theirs, ours = perplexity_of(plain, ids), perplexity_of(converted, ids)
+    for hook in hooks:
+        hook.remove()
+    error = max(
+        testing.relative_error(layer(*inputs), reference.moe(*inputs, stored.gate_up_proj, stored.down_proj))
+        for layer, stored, inputs in zip(experts_of(converted), experts_of(plain), calls, strict=True)
+    )
+    print(f"\nThe largest relative error of a layer against float64: {error:.1e}")
+    print(f"Perplexity of {ids.numel()} tokens: {ours:.3f} with megamoe, {theirs:.3f} with transformers' own experts")
+    return error <= testing.BF16_REFERENCE_LIMIT and abs(ours / theirs - 1) <= BF16_PERPLEXITY_LIMIT
+
+
+@torch.no_grad()
 def compare(converted: Any, plain: Any, ids: torch.Tensor) -> Comparison:
     """Each converted layer gets the plain model's inputs, so that errors do not add up from layer to layer."""
     calls: list[tuple[tuple[torch.Tensor, ...], torch.Tensor]] = []
@@ -92,6 +114,7 @@ def main() -> int:
     parser.add_argument("--prompt", default="Why is the sky blue? Answer in one sentence.")
     parser.add_argument("--max-new-tokens", type=int, default=48)
     parser.add_argument("--compare", action="store_true")
+    parser.add_argument("--encoding", choices=["mxfp4", "bf16"], default="mxfp4")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
 
@@ -99,8 +122,9 @@ def main() -> int:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(options.device)
     if options.compare:
         ids = tokenizer(TEXT, return_tensors="pt").input_ids.to(options.device)
-        plain, unrounded_perplexity = with_rounded_experts(model), perplexity_of(model, ids)
-    conversion = convert(model)
+        plain = copy.deepcopy(model) if options.encoding == "bf16" else with_rounded_experts(model)
+        unrounded_perplexity = perplexity_of(model, ids)
+    conversion = convert(model, encoding=options.encoding)
 
     chat = [{"role": "user", "content": options.prompt}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(options.device)
@@ -114,6 +138,10 @@ def main() -> int:
     )
     if not options.compare:
         return 0
+    if options.encoding == "bf16":
+        manual = "\n".join(topics[name][:2000] for name in sorted(topics))  # Python's, which is always at hand
+        ids = tokenizer(manual, return_tensors="pt").input_ids[0, : math.prod(BF16_TEXTS)].view(BF16_TEXTS)
+        return 0 if compare_as_published(model, plain, ids.to(options.device)) else 1
 
     result = compare(model, plain, ids)
     print(f"\nRelative error against plain PyTorch, and against it with FP8 inputs (limit {LAYER_LIMIT}):")

@@ -5,7 +5,7 @@ import socket
 import time
 
 import torch.distributed as dist
-import torch.distributed.nn  # noqa: F401  Before any group exists, for the reason in megamoe/_processes.py.
+import torch.distributed.nn  # noqa: F401  Before any group exists, for the reason in megamoe/_runtime/processes.py.
 import torch.multiprocessing as mp
 from megamoe.transports.symmetric import SHARED_GPU_VARIABLE
 

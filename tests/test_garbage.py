@@ -6,6 +6,8 @@ import torch
 from layers import PATHS, Layer, assert_same_bits
 from megamoe import testing, unfused
 from megamoe.bench.models import VARIANTS
+from stored import FORMS, layer_in
+from torch.utils._pytree import tree_map
 
 
 def noise_like(tensor, generator):
@@ -38,6 +40,21 @@ def test_noise_in_every_input(device, generator, path, tokens, x_sf_format, with
             testing.dirty_buffer(buffer)
             path(noisy, ids, noise_like(inputs.topk_weights, generator), *weights, buffer, **biases)
         assert_same_bits(layer.call(inputs, buffer, path), expected)
+        buffer.check()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_noise_in_each_encoding(device, generator, form):
+    layer = layer_in(form, device, hidden=320, intermediate=192)
+    inputs = layer.inputs(150)
+    weights = [tree_map(lambda part: noise_like(part, generator), packed) for packed in (layer.l1, layer.l2)]
+    with layer.buffer(150, ring_rows=256, num_sms=4) as buffer:
+        expected = layer.call(inputs, buffer)
+        for path, tokens in ((megamoe.moe, 150), (megamoe.moe, 3), (unfused.moe, 40)):
+            testing.dirty_buffer(buffer)
+            x, ids, routing_weights = (part[:tokens] for part in inputs)
+            path(noise_like(x, generator), ids, noise_like(routing_weights, generator), *weights, buffer)
+        assert_same_bits(layer.call(inputs, buffer), expected)
         buffer.check()
 
 

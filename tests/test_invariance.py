@@ -3,13 +3,16 @@
 import pytest
 import torch
 from layers import Layer, assert_same_bits, slice_inputs
+from megamoe.bench.models import Storage
+
+OTHERS = ["bf16", "int4", "row_fp8", "mxfp8"]
 
 
-@pytest.fixture
-def case(device):
+@pytest.fixture(params=["mxfp4", "nvfp4", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+def case(device, request):
     # On the GPU, K is long enough for carries, and there are enough rows for the widest tiles.
     on_gpu = device.type == "cuda"
-    layer = Layer(device, experts=8, topk=3, hidden=2304 if on_gpu else 256, intermediate=1152 if on_gpu else 128)
+    layer = Layer(device, 8, 3, *((2304, 1152) if on_gpu else (256, 128)), storage=Storage(request.param))
     inputs = layer.inputs(1360 if on_gpu else 120, masked_ratio=0.05)
     with layer.buffer(len(inputs.x)) as buffer:
         yield layer, inputs, buffer, layer.call(inputs, buffer)

@@ -37,7 +37,9 @@ def default_device(device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device.type == "cuda")
 
 
-@pytest.mark.parametrize(("page", "count"), [("../README.md", 1), ("api.md", 3), ("deep_gemm.md", 1)])
+@pytest.mark.parametrize(
+    ("page", "count"), [("../README.md", 1), ("api.md", 3), ("encodings.md", 1), ("deep_gemm.md", 1)]
+)
 def test_the_snippets(default_device, page, count):
     exec(snippets_of(page, count), {})
 
