@@ -84,7 +84,7 @@ def _humming_matrix(experts: Experts, stored: Any) -> tuple[Any, dict[str, torch
     schema, takes_fp8 = dict(HUMMING_SCHEMAS[experts.encoding]), experts.token_type.has_scales
     tensors = {"weight": codes.view(torch.int32), "weight_scale": scales.bfloat16() if takes_fp8 else scales}
     if factors:
-        tensors["weight_scale_2"], schema["weight_scale_2_type"] = factors[0], "tensor"
+        tensors["weight_scale_2"], schema["weight_scale_2_type"] = factors[0][:, 0], "tensor"
     config, packed = _humming("transform").prepare_and_transform_humming_tensors(
         tensors,
         shape_n=codes.shape[1],

@@ -58,6 +58,13 @@ def test_int4_with_scales_of_either_sign(device, generator, group_size, dtype, h
     assert_comes_back(stored[: 2 + has_zero_points], "int4", gated=has_zero_points)
 
 
+def test_int4_at_a_wide_span_of_scales(device, generator, gated):
+    exponents = draw(generator, 118, ROWS, K // 32).int() + draw(generator, 120, ROWS, 1).int() - 120
+    scales = torch.ldexp(1 + draw(generator, 128, ROWS, K // 32) / 128, exponents).bfloat16()
+    scales[0, 7], scales[0, 9, 3] = 0, 0
+    assert_comes_back((draw(generator, 256, ROWS, K // 2), scales), "int4", gated)
+
+
 def test_mxfp4_at_any_span_of_scales(device, generator, gated):
     stored = draw(generator, 256, ROWS, K // 2), draw(generator, 253, ROWS, K // 32)
     assert_comes_back(stored, "mxfp4_bf16", gated)
@@ -81,6 +88,9 @@ def test_scales_that_packing_rounds_are_counted(device, generator):
     scales[0, :3, 1] += 2**-14
     with pytest.warns(UserWarning, match="has 3 scales that packing rounds"):
         assert megamoe.validate_weights((draw(generator, 256, 64, 32), scales), "int4") == 3
+    scales[0, :2, 0] = 2**-125
+    with pytest.warns(UserWarning, match=r"has 2 scales that packing rounds.*2\^119"):
+        assert megamoe.validate_weights((draw(generator, 256, 64, 32), scales.bfloat16()), "int4") == 2
 
 
 @pytest.mark.parametrize("form", FORMS)

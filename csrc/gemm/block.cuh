@@ -69,9 +69,9 @@ MEGAMOE_DEVICE void with_width(int width, const Run& run) {
   }
 }
 
-template <class MainLoop>
+template <class MainLoop, class Tokens>
 MEGAMOE_INLINE constexpr bool can_pair(bool pairs_blocks, int width) {
-  constexpr Pairing kPairing = MainLoop::kPairing;
+  constexpr Pairing kPairing = MainLoop::template kPairing<Tokens>;
   return pairs_blocks && kPairing.suits(width);
 }
 
@@ -80,7 +80,7 @@ template <class MainLoop, class Format, class Run>
 MEGAMOE_DEVICE void with_tile_shape(int num_rows, int num_blocks, const Run& run) {
   const int width = Format::traits().tile_width(num_rows);
   with_width<Format, 0, MainLoop::kTileRows / kTileStep>(width, [&](auto known) MEGAMOE_INLINED {
-    if constexpr (can_pair<MainLoop>(Format::traits().pairs_blocks, known.value))
+    if constexpr (can_pair<MainLoop, typename Format::Tokens>(Format::traits().pairs_blocks, known.value))
       if (num_blocks == 2) return run(known, Constant<2>());
     run(known, Constant<1>());
   });

@@ -4,7 +4,7 @@
 //   kTileRows                 the most tokens in a tile
 //   kPrefetchesCode           whether the ring has room for it to run once on no data
 //   kMostStageBytes, kLeastRingBytes, kLeastSharedBytes, shared_bytes()
-//   kPairing                  the tiles that may take two weight blocks
+//   kPairing<Tokens>          the tiles that may take two weight blocks
 //   take_math_registers(), take_helper_registers()
 //   multiply<Format>(pipeline, cursor, self, task, started, finish)
 //       for a BuiltFormat: consumes the task's K stages, calling started() once the first has arrived, and then
@@ -36,7 +36,10 @@ struct Build {
   template <BlockSource kSource>
   static constexpr bool kReads = (kFeatures & kEncodingsFrom<kSource>) != 0;
   static constexpr bool kMixesEncodings = !std::has_single_bit(kFeatures & kAllEncodings);
-  MEGAMOE_INLINE static constexpr Pairing pairing() { return {Loop::kPairing.least_rows, Loop::kPairing.most_rows}; }
+  MEGAMOE_INLINE static constexpr Pairing pairing() {
+    constexpr Pairing kPairing = Loop::template kPairing<Tokens>;
+    return kPairing;
+  }
 
   // These two are constants, where the build has only one encoding.
   MEGAMOE_INLINE static constexpr Encoding known(Encoding encoding) {

@@ -39,6 +39,11 @@ class KStream {
   MEGAMOE_DEVICE uint32_t stage_size() const { return stage_size_; }
   MEGAMOE_DEVICE int depth() const { return depth_; }
   MEGAMOE_DEVICE int k_blocks() const { return k_blocks_; }
+  // A share of HBM is some 32 KB of weights in flight. Beside BF16 tokens a stage may have only half of that.
+  MEGAMOE_DEVICE uint32_t stages_per_share() const {
+    if constexpr (sizeof(typename Build::Tokens::Code) == 1) return 1;
+    return (second_block_ ? 2 : 1) * depth_ * block_bytes() < 24 * 1024 ? 2 : 1;
+  }
 
   // Both take the stages in order; this one starts at K block `first`. kDeep may be false when the depth is 1.
   template <bool kDeep = true>

@@ -43,7 +43,8 @@ class Loader {
       const int draw_at = task.memory_share < kUsualMemoryShare ? 2 : 4;
 #pragma unroll 1
       for (int stages_left = is_real ? 4 : 0; stages_left >= 0; stages_left -= 2) {
-        first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(), task.memory_share);
+        first = load_stages(stream, first, stream.k_blocks() - stages_left * stream.depth(),
+                            task.memory_share * stream.stages_per_share());
         if (stages_left == 0 && is_real) load_output_stage(task, source.operands(task));
         if (num_posted_ > count + 1) continue;
         if (stages_left == draw_at) {
@@ -60,8 +61,10 @@ class Loader {
     const Tile& tile = item.tile;
     const Encoding encoding = Build::known(weights.encoding);
     const BlockTraits traits = Build::traits(encoding);
-    const int blocks_per_task =
-        can_pair<typename Build::MainLoop>(traits.pairs_blocks, traits.tile_width(tile.num_rows)) ? item.num_blocks : 1;
+    const int blocks_per_task = can_pair<typename Build::MainLoop, typename Build::Tokens>(
+                                    traits.pairs_blocks, traits.tile_width(tile.num_rows))
+                                    ? item.num_blocks
+                                    : 1;
 #pragma unroll 1
     for (int done = 0; done < item.num_blocks; done += blocks_per_task)
       post({.layer = layer,

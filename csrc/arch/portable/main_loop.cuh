@@ -21,6 +21,7 @@ struct MainLoop {
   MEGAMOE_DEVICE static uint32_t shared_bytes() { return ptx::dynamic_shared_bytes(); }
 
   // A pair halves the conversions of tokens, which pays early.
+  template <class Tokens>
   static constexpr Pairing kPairing{12, 64};
 
   // Every warp keeps the registers that it starts with.

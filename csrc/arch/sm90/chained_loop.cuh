@@ -61,7 +61,6 @@ class Multiplier {
   }
 
  private:
-  static_assert(kLevels == 1 || kSlabs == 1);
   // As long as the registers allow: two bursts of A operands are live at once.
   static constexpr int kBurst = kCarries<Format> && kWidth * kSlabs > 224      ? 1
                                 : kLevels > 1 || (kSlabs == 2 && kWidth <= 96) ? 4
@@ -72,12 +71,12 @@ class Multiplier {
     if (first % kSteps == 0 && level == 0) {
 #pragma unroll
       for (int i = 0; i < kLevels; ++i)
-        fragments_[i] = load_fragment<Format>(blocks_ + i * Format::kBlockBytes, kSlabs == 1 ? self_.group : slab,
-                                              self_.thread, window_, level_ + i);
+        fragments_[i][slab] = load_fragment<Format>(blocks_ + i * Format::kBlockBytes, kSlabs == 1 ? self_.group : slab,
+                                                    self_.thread, window_, level_ + i);
     }
 #pragma unroll
     for (int j = 0; j < kBurst; ++j) {
-      fragments_[level].expand((first + j) % kSteps, a_[j]);
+      fragments_[level][slab].expand((first + j) % kSteps, a_[j]);
 #pragma unroll
       for (uint32_t& word : a_[j]) ptx::pin(word);
     }
@@ -85,7 +84,7 @@ class Multiplier {
 
   MathThread self_;
   uint32_t tokens_, blocks_, window_, level_;
-  typename Format::Fragment fragments_[kLevels];
+  typename Format::Fragment fragments_[kLevels][kSlabs];
   uint32_t a_[kBurst][4];
 };
 
@@ -141,7 +140,7 @@ MEGAMOE_DEVICE void add_k_blocks(const Pipeline& pipeline, StageCursor& cursor, 
 template <class Format, int kWidth, int kSlabs, class Started>
 MEGAMOE_DEVICE void multiply_chained(const Pipeline& pipeline, StageCursor& cursor, MathThread self, int k_blocks,
                                      ChainedAccumulator<Format, kWidth> (&accumulators)[kSlabs], Started started) {
-  if constexpr (kWidth > kMaxUnrolledWidth<Format> || kSlabs > 1) {
+  if constexpr (kWidth * kSlabs > kMaxUnrolledWidth<Format>) {
     add_k_blocks<Format, kWidth, 1>(pipeline, cursor, self.rematerialized(), k_blocks, accumulators, started);
   } else {
     // Whole stages, and then the K blocks of a short last one in turn.

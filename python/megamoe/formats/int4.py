@@ -15,6 +15,7 @@ _GROUPS = "int4_groups"
 _MOST_CODE, _DEFAULT_ZERO_POINT = 15, 8
 _MOST_FP16_SCALE = 0.75 * 2**15
 _MOST_SCALE = 2.0**120  # so that a weight is finite
+_EXACT_BINADES = 119  # below a row's largest scale: see csrc/formats/int4.h
 _LEVEL_RMS = 4.64  # of uniformly random codes
 
 
@@ -65,14 +66,14 @@ class Int4(Encoding):
         for zero_points in weights[2:]:
             rule = f"pass one for each scale, from 0 to {_MOST_CODE}"
             require_everywhere(name, "zero point", zero_points, lambda part: part <= _MOST_CODE, rule)
-        rerounded = 0
-        for _, (scales,) in expert_chunks(weights[1:2]) if self.packing_of(weights).layout == _GROUPS else ():
-            held, factors = _as_fp16(scales)
-            rerounded += int((held.float() * factors != scales.float()).sum())
+        has_groups, rerounded = self.packing_of(weights).layout == _GROUPS, 0
+        for _, (scales,) in expert_chunks(weights[1:2]):
+            rerounded += int((_lost_in_fp16(scales) if has_groups else _too_far_below(scales)).sum())
         if rerounded:
+            kept = "FP16's 11 bits of each, and fewer of one" if has_groups else "fewer bits of one"
             warnings.warn(
-                f"{name} has {rerounded} scales that packing rounds: it keeps FP16's 11 bits of each, "
-                "and fewer of one that is more than 2^27 times below the largest in its row",
+                f"{name} has {rerounded} scales that packing rounds: it keeps {kept} that is more than "
+                f"2^{27 if has_groups else _EXACT_BINADES} times below the largest in its row",
                 stacklevel=2,
             )
         return rerounded
@@ -120,3 +121,13 @@ def _as_fp16(scales: torch.Tensor) -> Pair:
     largest = scales.float().abs().amax(2, keepdim=True)
     factors = (covering_exponent(largest, _MOST_FP16_SCALE) << 23).view(torch.float32)
     return (scales.float() / factors).half(), factors
+
+
+def _lost_in_fp16(scales: torch.Tensor) -> torch.Tensor:
+    held, factors = _as_fp16(scales)
+    return held.float() * factors != scales.float()
+
+
+def _too_far_below(scales: torch.Tensor) -> torch.Tensor:
+    sizes = scales.float().abs()
+    return (sizes > 0) & (sizes * 2.0**_EXACT_BINADES < sizes.amax(2, keepdim=True))
