@@ -78,7 +78,7 @@ def perplexity_of(model: Any, ids: torch.Tensor) -> float:
 @torch.no_grad()
 def compare_as_published(converted: Any, plain: Any, ids: torch.Tensor) -> bool:
     """Prints what BF16 experts give, and returns whether that is close."""
-    calls: list[tuple[torch.Tensor, ...]] = []
+    calls: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
     hooks = [experts.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)) for experts in experts_of(plain)]
     theirs, ours = perplexity_of(plain, ids), perplexity_of(converted, ids)
     for hook in hooks:
