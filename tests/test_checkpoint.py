@@ -8,6 +8,7 @@ from layers import CLAMP, Layer, assert_same_bits
 from megamoe import reference, testing
 from megamoe.bench.models import VARIANTS, Storage
 from megamoe.checkpoint import Checkpoint, CheckpointError, Sizes
+from megamoe.formats.table import ENCODINGS
 
 CPU = torch.device("cpu")
 
@@ -83,11 +84,36 @@ def test_floating_experts_are_rounded_only_on_request(layers, tmp_path, stacked)
     else:
         tensors = tensors_of(layers, floating, name.replace("2", "{}"), ("gate_proj", "up_proj", "down_proj"))
     write(tmp_path, tensors)
-    with pytest.raises(CheckpointError, match=r"safetensors holds floating weights; pass quantize=True"):
+    with pytest.raises(CheckpointError, match=r"safetensors is BF16, .* with token_dtype=torch.bfloat16"):
         load(tmp_path, layer)
+    exact = Checkpoint(tmp_path).read_experts(name, [3, 1], "cpu")
+    assert all(torch.equal(got, weights[[3, 1]]) for got, weights in zip(exact, dense, strict=False))
     rounded = Layer(CPU)
     rounded.set_weights(*map(megamoe.quantize_mxfp4, dense))
-    assert_holds(load(tmp_path, layer, quantize=True)[name], rounded, range(8))
+    with pytest.warns(UserWarning, match="quantize=True rounds .* to MXFP4, which costs accuracy. To run BF16"):
+        assert_holds(load(tmp_path, layer, quantize=True)[name], rounded, range(8))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_quantize_takes_an_encodings_name(layers, tmp_path, encoding):
+    checkpoint, inputs = Checkpoint(write(tmp_path, tensors_of(layers, floating))), layers[0].inputs(8)
+    with layers[0].buffer(8, **checkpoint.buffer_options(quantize=encoding)) as buffer:
+        module = checkpoint.load(buffer, quantize=encoding, progress=False)["layers.2.ffn"]
+        assert megamoe.encoding_of(module.l1_weights) == megamoe.encoding_of(module.l2_weights) == encoding
+        assert testing.relative_error(module(*inputs), layers[0].reference(inputs)) < 0.25
+
+
+def test_quantize_on_what_is_quantized_or_has_more_bits(layers, tmp_path):
+    checkpoint = Checkpoint(write(tmp_path, tensors_of(layers)))
+    assert checkpoint.encoding(quantize="mxfp4_bf16") == "mxfp4_bf16"
+    with pytest.warns(UserWarning, match="quantize='block_fp8' does nothing: .* stay mxfp4"):
+        assert_holds(load(tmp_path, layers[0], quantize="block_fp8")["layers.2.ffn"], layers[0], range(8))
+    with pytest.raises(ValueError, match="quantize is 'fp8'; use 'mxfp4' or"):
+        load(tmp_path, layers[0], quantize="fp8")
+    write(tmp_path, {name: tensor.half() for name, tensor in tensors_of(layers, floating).items()})
+    with pytest.raises(CheckpointError, match=r"is torch\.float16, .* pass quantize='bf16'"):
+        Checkpoint(tmp_path).read_experts("layers.2.ffn", [0], "cpu")
 
 
 def test_a_missing_shard(layers, tmp_path):
@@ -101,8 +127,7 @@ def test_a_missing_shard_with_no_index(layers, tmp_path):
     for number, file in enumerate(sorted(tmp_path.glob("*.safetensors")), 1):
         file.rename(tmp_path / f"model-{number:05}-of-00005.safetensors")
     assert Checkpoint(tmp_path).sizes().num_experts == 8
-    with pytest.raises(CheckpointError, match=r"lacks model-00002-of-00005\.safetensors"):
-        Checkpoint(tmp_path / "model-00001-of-00005.safetensors")
+    assert_holds(load(tmp_path / "model-00001-of-00005.safetensors", layers[0])["layers.2.ffn"], layers[0], range(8))
     (tmp_path / "model-00003-of-00005.safetensors").unlink()
     with pytest.raises(CheckpointError, match=r"lacks model-00003-of-00005\.safetensors"):
         Checkpoint(tmp_path)
@@ -134,7 +159,7 @@ CODES, SCALES = torch.zeros(128, 128, dtype=torch.int8), torch.zeros(128, 8, dty
     [
         ("scale", None, f"is not in .*{INDEX}"),
         ("weight_scale_2", torch.ones(1), "in .*1-True.safetensors is in no layout that megamoe knows"),
-        ("bias", torch.ones(128), "in .*1-False.safetensors is in no layout"),
+        ("lora_A.weight", torch.ones(128), "in .*1-False.safetensors is in no layout"),
         ("weight", CODES[:64], r"in .*1-False.safetensors is I8 \[64, 128\].*\[128, 128\]"),
         ("weight", CODES.to(torch.float8_e4m3fn), "in .*1-False.safetensors is F8_E4M3"),
         ("scale", SCALES.to(torch.float8_e4m3fn), "in .*1-True.safetensors is F8_E4M3"),
@@ -187,12 +212,15 @@ def test_a_shared_expert_that_is_floating_wide_or_missing(layers, tmp_path_facto
     layer = Layer(torch.device("cpu"))
     layer.share("mxfp4", 256)
     path, inputs = written(tensors_of([layer] * 2, store_shared=floating)), layer.inputs(8)
-    with pytest.raises(CheckpointError, match="pass quantize=True to round them to block FP8"):
-        load(path, layer, shared_experts=True)
+    assert Checkpoint(path).buffer_options(shared_experts=True) == {
+        "token_dtype": torch.bfloat16,
+        "num_shared_experts": 2,
+    }
     with pytest.raises(CheckpointError, match="has I = 256; create the buffer with num_shared_experts=2"):
         load(path, layer, shared_experts=True, quantize=True)
     with layer.buffer(8, num_shared_experts=2) as buffer:
-        module = Checkpoint(path).load(buffer, shared_experts=True, quantize=True)["layers.2.ffn"]
+        with pytest.warns(UserWarning, match="shared_experts to block FP8"):
+            module = Checkpoint(path).load(buffer, shared_experts=True, quantize=True)["layers.2.ffn"]
         assert testing.relative_error(module(*inputs), layer.reference(inputs)) <= testing.REFERENCE_LIMIT
 
     routed = {name: tensor for name, tensor in tensors_of(layers).items() if "shared" not in name}

@@ -10,6 +10,8 @@ from megamoe.bench import launch as bench_launch
 from megamoe.bench import options as bench_options
 from megamoe.doctor import launch as doctor_launch
 from megamoe.doctor import options as doctor_options
+from megamoe.inspection import launch as inspect_launch
+from megamoe.inspection import options as inspect_options
 from megamoe.soak import launch as soak_launch
 from megamoe.soak import options as soak_options
 
@@ -20,6 +22,11 @@ _COMMANDS = {
         "check the fused layer against the unfused one and the reference, then time both",
     ),
     "doctor": (doctor_options, doctor_launch, "describe the machine, and run a small bitwise test across its ranks"),
+    "inspect": (
+        inspect_options,
+        inspect_launch,
+        "say from a model's configs what its experts are, and how to run them",
+    ),
     "soak": (soak_options, soak_launch, "make many calls under changing sizes, routing and delays, and check each"),
 }
 

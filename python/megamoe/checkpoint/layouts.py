@@ -1,24 +1,23 @@
-"""How checkpoints name and shape their experts' tensors."""
+"""Checks one layer's tensors against what the configs declare, and reads them."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
 import torch
 
-from megamoe._runtime.checks import FLOATS
-from megamoe.checkpoint.shards import CheckpointError, Shards
+from megamoe._native import FEATURE_STEP
+from megamoe._runtime.checks import FLOATS, Stored
+from megamoe.checkpoint.families import GPT_OSS, Family
+from megamoe.checkpoint.folder import CheckpointError
+from megamoe.checkpoint.names import ExpertNames
+from megamoe.checkpoint.quantization import Declared, Module, Quantization
+from megamoe.checkpoint.schemes import Part, Scheme, Shape
+from megamoe.checkpoint.shards import Shards
 from megamoe.formats.encoding import Encoding
-from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS, encoding_with_codes
+from megamoe.formats.packing import Packing
 
-_SEPARATE = re.compile(r"(?P<layer>.+)\.experts\.(?P<expert>\d+)\.(?P<part>.+)")
-_SHARED = re.compile(r"(?P<layer>.+)\.shared_experts\.(?P<part>.+)")
-_STACKED = re.compile(r"(?P<layer>.+)\.(?P<part>experts\.\D.*|(?<=block_sparse_moe\.)(?:in|out)put_linear\.weight)")
-
-_GPT_OSS_ROW_BYTES = 16
+_PROJECTION_SETS = (("gate", "up", "down"), ("gate_up", "down"), ("up", "down"))
 # As safetensors names them.
 _DTYPES = {
     "I8": torch.int8,
@@ -28,6 +27,8 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
 
 
@@ -37,158 +38,197 @@ class Sizes(NamedTuple):
     intermediate_hidden: int
 
 
-class Projection(NamedTuple):
-    name: str  # as replace_expert takes it
-    values: str
-    scales: str | None  # None for floating weights
-    bias: str | None = None
-
-
-@dataclass(frozen=True)
-class Layout:
-    projections: tuple[Projection, ...]  # The down projection is last.
-    stacked: bool = False  # Whether a tensor has all experts, and not one.
-    is_gpt_oss: bool = False  # Its codes come in rows of 16 bytes, and its gates and ups alternate.
-
-    def parts(self) -> set[str]:
-        return {part for each in self.projections for part in each[1:] if part}
-
-
-def _layouts() -> Iterable[Layout]:
-    suffixes = [
-        ("weight", "scale"),  # DeepSeek V4
-        ("weight_packed", "weight_scale"),  # Kimi K3
-        ("weight", "weight_scale"),
-        ("weight", None),
-        ("weight", "weight_scale_inv"),  # DeepSeek V3 and Qwen3
-    ]
-    stems = [("w1", "w3", "w2"), ("gate_proj", "up_proj", "down_proj")]
-    for (values, scales), names in product(suffixes, stems):
-        pairs = zip(("gate", "up", "down"), names, strict=True)
-        projections = (Projection(ours, f"{name}.{values}", scales and f"{name}.{scales}") for ours, name in pairs)
-        yield Layout(tuple(projections))
-
-    gate_up, down = "experts.gate_up_proj", "experts.down_proj"
-    for first, second in ((gate_up, down), ("input_linear.weight", "output_linear.weight")):
-        yield Layout((Projection("gate_up", first, None), Projection("down", second, None)), stacked=True)
-    stacks = ("gate_up", gate_up), ("down", down)
-    projections = (Projection(ours, f"{name}_blocks", f"{name}_scales", f"{name}_bias") for ours, name in stacks)
-    yield Layout(tuple(projections), stacked=True, is_gpt_oss=True)
-
-
-_LAYOUTS = tuple(_layouts())
-
-
-@dataclass
 class StoredLayer:
-    """One layer's routed experts or its shared one, as the names of the tensors show them."""
+    """One layer's routed experts or its shared one. One `expert` tells of all, so a rank opens no file but its own."""
 
-    name: str
-    shards: Shards
-    examples: dict[str, str]  # a tensor for each part of a name after the expert
-    num_numbered: int  # experts, if the names number them
-    is_shared: bool = False
-
-    def layout(self) -> Layout:
-        found = set(self.examples)
-        nearest = min(_LAYOUTS, key=lambda layout: (len(found - layout.parts()), len(layout.parts() - found)))
-        if unknown := sorted(found - nearest.parts()):
-            raise CheckpointError(
-                f"{self.shards.where(self.examples[unknown[0]])} is in no layout that megamoe knows; convert the "
-                f"experts to MXFP4 as {self.name}.experts.E.w1.weight and .scale, with w3 and w2 alike"
-            )
-        return nearest
-
-    def tensor(self, layout: Layout, expert: int, part: str) -> str:
-        if self.is_shared:
-            return f"{self.name}.shared_experts.{part}"
-        return f"{self.name}.{part}" if layout.stacked else f"{self.name}.experts.{expert}.{part}"
-
-    def read(self, expert: int, projection: Projection, part: str, device: torch.device) -> torch.Tensor:
-        """One expert's values, scales or bias, with the gate rows first."""
-        layout = self.layout()
-        tensor = self.shards.read(self.tensor(layout, expert, part), expert if layout.stacked else None).to(device)
-        if layout.is_gpt_oss and projection.name == "gate_up":
-            tensor = torch.cat([tensor[0::2], tensor[1::2]])
-        return tensor.flatten(1) if tensor.dim() > 2 else tensor
-
-    def _down_projection(self, expert: int) -> str:
-        """One expert's tells of the layer, so that a rank opens no file but its own."""
-        layout = self.layout()
+    def __init__(
+        self,
+        names: ExpertNames,
+        shards: Shards,
+        quantization: Quantization,
+        family: Family,
+        predicts: bool,
+        expert: int,
+    ) -> None:
+        self.names, self._shards = names, shards
         # For an expert that the names lack, any will do: the caller then finds that it asked for too many.
-        return self.tensor(layout, expert if expert in range(self.num_numbered) else 0, layout.projections[-1].values)
-
-    def encoding(self, expert: int) -> Encoding | None:
-        """None for floating weights."""
-        if self.layout().projections[-1].scales is None:
-            return None
-        dtype, _ = self.shards.describe(self._down_projection(expert))
-        return encoding_with_codes(_DTYPES.get(dtype)) or ENCODINGS[DEFAULT_ENCODING]  # `check` then names the dtype.
-
-    def rounded_to(self) -> Encoding:
-        """What `quantize=True` makes of floating weights."""
-        return ENCODINGS["block_fp8" if self.is_shared else "mxfp4"]
-
-    def sizes(self, expert: int) -> Sizes:
-        layout, tensor = self.layout(), self._down_projection(expert)
-        _, shape = self.shards.describe(tensor)
-        if layout.is_gpt_oss:
-            shape = [*shape[:2], shape[2] * shape[3]] if len(shape) == 4 else []
-        if len(shape) != 2 + layout.stacked:
-            raise CheckpointError(
-                f"{self.shards.where(tensor)} has shape {self.shards.describe(tensor)[1]}, which no down projection "
-                "has in this layout; check the download"
+        self._expert = expert if expert in range(names.num_numbered) else 0
+        self.projections = self._find_projections()  # The down projection is last.
+        self.family = family_with(names, family)
+        self._declared = {
+            each: quantization.declared(
+                Module(names.module(self._expert, each), names.is_shared, names.is_stacked, predicts)
             )
-        values_per_byte = encoding.values_per_byte if (encoding := self.encoding(expert)) else 1
-        return Sizes(shape[0] if layout.stacked else self.num_numbered, shape[-2], shape[-1] * values_per_byte)
+            for each in self.projections
+        }
+        self.schemes = {each: self._find_scheme(each, declared) for each, declared in self._declared.items()}
+        if self.schemes[self.projections[0]] != self.schemes[self.projections[-2]]:
+            raise CheckpointError(
+                f"{self.where('gate')} is {self.schemes['gate']}, but the up projection is {self.schemes['up']}; "
+                "megamoe runs them as one matrix, so quantize both alike"
+            )
+        self._is_transposed = self._find_transposition()
+        codes = self._shards.describe(self._codes("down"))[1]
+        num_experts = codes[0] if names.is_stacked else max(names.num_numbered, 1)
+        self.sizes = Sizes(num_experts, *self._matrix_sizes("down", self._is_transposed))
 
-    def check(self, experts: Iterable[int], sizes: Sizes, encoding: Encoding | None) -> None:
+    def _find_projections(self) -> tuple[str, ...]:
+        names = self.names
+        if names.unknown:
+            raise self._unknown(names.unknown[0])
+        for projections in _PROJECTION_SETS:
+            if set(projections) == set(names.matrices):
+                return projections
+        stems = [each.stem for each in names.matrices.values()]
+        raise CheckpointError(
+            f"{names.owner} in {self._shards.source} has the projections {stems}, which make no expert; "
+            "download every file of the checkpoint"
+        )
+
+    def _unknown(self, tensor: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._shards.where(tensor)} is in no layout that megamoe knows, and may change the experts' arithmetic; "
+            "delete it if it does not"
+        )
+
+    def _find_scheme(self, projection: str, declared: Declared) -> Scheme:
+        endings = self.names.matrices[projection].endings
+
+        def misfits(scheme: Scheme) -> tuple[bool, int]:
+            parts = scheme.parts(FEATURE_STEP, FEATURE_STEP)
+            codes = self._ending(projection, parts["codes"])
+            dtype = codes and self._shards.describe(self.names.tensor(self._expert, codes))[0]
+            known = {"bias", *(suffix for part in parts.values() for suffix in part.suffixes)}
+            return _DTYPES.get(dtype or "") not in parts["codes"].dtypes, len(set(endings) - known)
+
+        scheme = min(declared.schemes, key=misfits)
+        parts = scheme.parts(FEATURE_STEP, FEATURE_STEP)
+        used = {role: self._ending(projection, part) for role, part in parts.items()}
+        if misfits(scheme)[0] or any(used[role] is None and not part.is_optional for role, part in parts.items()):
+            examples = (self.names.examples[ending] for ending in endings.values())
+            found = ", ".join(f"{name} ({self._shards.describe(name)[0]})" for name in examples)
+            module, stated = self.names.module(self._expert, projection), " or ".join(map(str, declared.schemes))
+            raise CheckpointError(
+                f"{declared.source} makes {module} {stated}, but "
+                f"{self._shards.source} has {found}; use the configs that were saved with these weights"
+            )
+        for suffix, ending in endings.items():
+            if ending not in used.values() and suffix != "bias":
+                raise self._unknown(self.names.examples[ending])
+        return scheme
+
+    def _ending(self, projection: str, part: Part) -> str | None:
+        endings = self.names.matrices[projection].endings
+        return next((endings[suffix] for suffix in part.suffixes if suffix in endings), None)
+
+    def _codes(self, projection: str) -> str:
+        part = self.schemes[projection].parts(FEATURE_STEP, FEATURE_STEP)["codes"]
+        return self.names.tensor(self._expert, self._ending(projection, part) or "")
+
+    def where(self, projection: str = "down") -> str:
+        return self._shards.where(self._codes(projection))
+
+    def dtype(self, projection: str) -> torch.dtype:
+        return _DTYPES[self._shards.describe(self._codes(projection))[0]]
+
+    def packing(self, projection: str, encoding: Encoding) -> Packing:
+        """One that holds the scales of both the gate and the up projection as they are."""
+        scheme, stems = self.schemes[projection], ["down"] if projection == "down" else self.projections[:-1]
+        if encoding is not scheme.encoding:
+            return encoding.first_packing
+        return scheme.packing(self.shape_of(projection)[1], self._dtypes("scales", stems) == {torch.bfloat16})
+
+    def bias_dtype(self, is_down: bool) -> torch.dtype | None:
+        dtypes = self._dtypes("bias", ["down"] if is_down else self.projections[:-1])
+        return torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
+
+    def _dtypes(self, role: str, projections: Iterable[str]) -> set[torch.dtype]:
+        endings = (parts[role][1] for parts in map(self._parts, projections) if role in parts)
+        return {_DTYPES[self._shards.describe(self.names.tensor(self._expert, each))[0]] for each in endings}
+
+    def _matrix_sizes(self, projection: str, is_transposed: bool) -> tuple[int, int]:
+        whole = self._shards.describe(self._codes(projection))[1]
+        shape = tuple(whole[self.names.is_stacked :])
+        if len(shape) not in (2, 3) or 0 in whole:
+            raise CheckpointError(f"{self.where(projection)} has shape {whole}, which is no matrix; check the download")
+        return self.schemes[projection].matrix_sizes(shape[::-1] if is_transposed else shape)
+
+    def _find_transposition(self) -> bool:
+        """One stack cannot tell when it is square, but only one reading makes [2I, H] and [H, I] of the two."""
+        if not self.names.is_stacked or "gate_up" not in self.projections:
+            return False
+        hidden, intermediate = self._matrix_sizes("down", True)
+        return self._matrix_sizes("gate_up", True) == (2 * intermediate, hidden)
+
+    def shape_of(self, projection: str) -> tuple[int, int]:
+        _, hidden, intermediate = self.sizes
+        return (
+            (hidden, intermediate) if projection == "down" else ((1 + (projection == "gate_up")) * intermediate, hidden)
+        )
+
+    def _parts(self, projection: str) -> dict[str, tuple[Part, str]]:
+        """Those that this checkpoint has, with their endings."""
+        rows, k = self.shape_of(projection)
+        parts = self.schemes[projection].parts(rows, k) | {"bias": Part(("bias",), FLOATS, ((rows,),))}
+        return {role: (part, ending) for role, part in parts.items() if (ending := self._ending(projection, part))}
+
+    def check(self, experts: Iterable[int]) -> None:
         """That each tensor of these experts is there, with its dtype and shape. It reads only headers."""
-        layout, (num_experts, hidden, intermediate) = self.layout(), sizes
-        leading = [num_experts] if layout.stacked else []
-        for expert, projection in product(experts, layout.projections):
-            rows = {"down": hidden, "gate_up": 2 * intermediate}.get(projection.name, intermediate)
-            k = intermediate if projection.name == "down" else hidden
-            values = self.tensor(layout, expert, projection.values)
-            if projection.scales is None or encoding is None:
-                self._check_tensor(values, FLOATS, [*leading, rows, k])
-            else:
-                row_bytes, (scale_rows, groups) = k // encoding.values_per_byte, encoding.scale_shape(rows, k)
-                row = [groups, _GPT_OSS_ROW_BYTES] if layout.is_gpt_oss else [row_bytes]
-                self._check_tensor(values, encoding.code_dtypes, [*leading, rows, *row])
-                scales = self.tensor(layout, expert, projection.scales)
-                self._check_tensor(scales, encoding.scale_dtypes, [*leading, scale_rows, groups])
-            if projection.bias is not None:
-                self._check_tensor(self.tensor(layout, expert, projection.bias), FLOATS, [*leading, rows])
+        leading = [self.sizes.num_experts] if self.names.is_stacked else []
+        parts = [(projection, *found) for projection in self.projections for found in self._parts(projection).values()]
+        for expert, (projection, part, ending) in product([0] if leading else experts, parts):
+            tensor = self.names.tensor(expert, ending)
+            dtype, shape = self._shards.describe(tensor)
+            # The packed layout follows the first expert's dtype, and would round another's.
+            first, _ = self._shards.describe(self.names.tensor(self._expert, ending))
+            dtypes = [name for name, each in _DTYPES.items() if each in part.dtypes]
+            dtypes = [first] if first in dtypes and _DTYPES[first] in FLOATS else dtypes
+            shapes = [[*leading, *(each[::-1] if self._is_transposed else each)] for each in part.shapes]
+            if dtype not in dtypes or _squeezed(shape) not in map(_squeezed, shapes):
+                raise CheckpointError(
+                    f"{self._shards.where(tensor)} is {dtype} {shape}, but the layer is {self.schemes[projection]}, "
+                    f"which calls for {' or '.join(dtypes)} {shapes[0]}; check the download, and that "
+                    f"{self._declared[projection].source} is its own"
+                )
 
-    def _check_tensor(self, tensor: str, accepted: tuple[torch.dtype, ...], wanted: list[int]) -> None:
-        dtypes = [name for name, each in _DTYPES.items() if each in accepted]
-        dtype, shape = self.shards.describe(tensor)
-        if dtype not in dtypes or shape != wanted:
+    def read(self, expert: int, projection: str, device: torch.device) -> tuple[Stored, torch.Tensor | None]:
+        """One expert's matrix and bias, with the gate rows first."""
+        scheme, (rows, k), tensors = self.schemes[projection], self.shape_of(projection), {}
+        names = {role: self.names.tensor(expert, ending) for role, (_, ending) in self._parts(projection).items()}
+        for role, name in names.items():
+            tensor = self._shards.read(name, expert if self.names.is_stacked else None).to(device)
+            tensors[role] = tensor.mT if self._is_transposed and tensor.dim() == 2 else tensor
+        try:
+            stored = scheme.stored(tensors, rows, k)
+        except ValueError as error:
+            raise CheckpointError(f"{self._shards.where(names['codes'])} {error}") from None
+        bias = tensors["bias"].reshape(rows).clone() if "bias" in tensors else None
+        if bias is not None and not bias.isfinite().all():
+            raise CheckpointError(f"{self._shards.where(names['bias'])} holds NaN or infinity; download it again")
+        if projection == "gate_up" and self.family.interleaves_gates:
+            stored, bias = self._with_gates_first(stored, rows), None if bias is None else _gates_first(bias)
+        return stored, bias
+
+    def _with_gates_first(self, stored: Stored, rows: int) -> Stored:
+        if any(part.dim() > 1 and len(part) != rows for part in stored):
             raise CheckpointError(
-                f"{self.shards.where(tensor)} is {dtype} {shape}, but the layer's other tensors call for "
-                f"{' or '.join(dtypes)} {wanted}; check the download, or convert it to that"
+                f"{self.where('gate_up')} has gates and ups that alternate within blocks of one scale, which megamoe "
+                "cannot separate; use a checkpoint with scales for each row"
             )
+        return tuple(_gates_first(part) if part.dim() > 1 else part for part in stored)
+
+    def where_scales(self, expert: int, projection: str) -> str:
+        return self._shards.where(self.names.tensor(expert, self._parts(projection)["scales"][1]))
 
 
-def find_shared_experts(shards: Shards) -> dict[str, StoredLayer]:
-    """By the names of their layers."""
-    found: dict[str, StoredLayer] = {}
-    for match in filter(None, map(_SHARED.fullmatch, shards.files)):
-        layer = found.setdefault(match["layer"], StoredLayer(match["layer"], shards, {}, 1, is_shared=True))
-        layer.examples[match["part"]] = match[0]
-    return found
+def family_with(names: ExpertNames, family: Family) -> Family:
+    """gpt-oss is known by its tensors, too."""
+    return GPT_OSS if any("blocks" in matrix.endings for matrix in names.matrices.values()) else family
 
 
-def find_layers(shards: Shards) -> dict[str, StoredLayer]:
-    """In the order of the numbers in their names."""
-    matches = defaultdict(list)
-    for tensor in shards.files:
-        if match := _SEPARATE.fullmatch(tensor) or _STACKED.fullmatch(tensor):
-            matches[match["layer"]].append(match)
-    layers = {}
-    for name in sorted(matches, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name)):
-        examples = {match["part"]: match[0] for match in reversed(matches[name])}
-        last = max(int(match.groupdict().get("expert", -1)) for match in matches[name])
-        layers[name] = StoredLayer(name, shards, examples, last + 1)
-    return layers
+def _squeezed(shape: Iterable[int]) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _gates_first(rows: torch.Tensor) -> torch.Tensor:
+    return torch.cat([rows[0::2], rows[1::2]])

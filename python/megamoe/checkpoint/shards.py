@@ -1,59 +1,82 @@
 """The safetensors files of a checkpoint, opened only when one of their tensors is asked for."""
 
 import json
-import os
 import re
-from pathlib import Path
+import warnings
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
 
 from megamoe._runtime.extras import needing_extra
+from megamoe.checkpoint.folder import CheckpointError, Folder, read_json
 
 with needing_extra("checkpoint"):
     from safetensors import SafetensorError, safe_open
 
-_INDEX_SUFFIX = ".safetensors.index.json"
+_WHOLE, _INDEX_SUFFIX = "model.safetensors", ".safetensors.index.json"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)\.safetensors")
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is incomplete, damaged, or in a layout that megamoe cannot serve."""
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}); download it again") from error
-    if not isinstance(document, dict):
-        raise CheckpointError(f"{path} holds a {type(document).__name__}, not a JSON object; download it again")
-    return document
+_MOST_MAPPED_BYTES = 4 << 20  # What has been read counts as the process's memory until its file is unmapped.
 
 
 class Shards:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.source = Path(path)
-        if not self.source.exists():
-            raise FileNotFoundError(f"path is {self.source}, which does not exist; name a checkpoint's folder or file")
-        self.folder = self.source if self.source.is_dir() else self.source.parent
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self.source = folder, folder.named
         self._open: dict[Path, Any] = {}
-        indexes = sorted(self.source.glob(f"*{_INDEX_SUFFIX}")) if self.source.is_dir() else []
+        self._mapped_bytes = 0
+        self.is_whole_model = True  # A file that is named alone may hold some of the layers.
+        if self.source.is_dir():
+            self.files = self._read_folder()
+        elif self.source.suffix == ".json":
+            self.files = self._read_index(self.source)
+        elif shard := _NUMBERED_SHARD.fullmatch(self.source.name):
+            self.files = self._read_with_siblings(shard)
+        else:
+            self.files, self.is_whole_model = self._read_headers([self.source]), False
+
+    def _read_folder(self) -> dict[str, Path]:
+        indexes = self._folder.matching(f"*{_INDEX_SUFFIX}")
+        indexes = [index for index in indexes if index.name == f"model{_INDEX_SUFFIX}"] or indexes
         if len(indexes) > 1:
             raise CheckpointError(f"{self.source} has the indexes {[index.name for index in indexes]}; name one")
+        self._folder.fetch(_WHOLE if indexes else "*.safetensors")
+        paths, whole = self._folder.matching("*.safetensors"), self.source / _WHOLE
+        listed = self._read_index(indexes[0]) if indexes else {}
+        if whole in listed.values() and whole in paths:
+            return listed | self._read_headers([whole])
+        sharded = indexes or [path for path in paths if _NUMBERED_SHARD.fullmatch(path.name)]
+        if whole in paths and sharded:
+            warnings.warn(
+                f"{self.source} has two saves, {_WHOLE} and {sharded[0].name}. megamoe reads the former, as "
+                "transformers does; to read the latter, name that file",
+                stacklevel=4,
+            )
+            return self._read_headers([whole])
         self.source = indexes[0] if indexes else self.source
-        self.files = self._read_index() if self.source.suffix == ".json" else self._read_headers()
+        return listed if indexes else self._read_headers(paths)
 
-    def _read_index(self) -> dict[str, Path]:
-        places = read_json(self.source).get("weight_map")
+    def _read_with_siblings(self, shard: re.Match[str]) -> dict[str, Path]:
+        index = self._folder.path / f"{shard['stem']}{_INDEX_SUFFIX}"
+        if index.is_file() and self.source in (files := self._read_index(index)).values():
+            self.source = index
+            return files
+        matches = filter(None, (_NUMBERED_SHARD.fullmatch(path.name) for path in self._folder.matching("*")))
+        siblings = [each[0] for each in matches if each.group("stem", "count") == shard.group("stem", "count")]
+        self.source = self._folder.path
+        return self._read_headers([self.source / name for name in siblings])
+
+    def _read_index(self, index: Path) -> dict[str, Path]:
+        places = read_json(index).get("weight_map")
         if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-            raise CheckpointError(f"{self.source} has no weight_map of file names; name a *{_INDEX_SUFFIX} or a folder")
-        paths = {file: self.folder / file for file in set(places.values())}
+            raise CheckpointError(f"{index} has no weight_map of file names; name a *{_INDEX_SUFFIX} or a folder")
+        paths = {file: self._folder.path / file for file in sorted(set(places.values()))}
+        for file in paths:
+            if PurePath(file).is_absolute() or ".." in PurePath(file).parts:
+                raise CheckpointError(f"{index} names {file}, which is outside its folder; put the file beside it")
         return {tensor: paths[file] for tensor, file in places.items()}
 
-    def _read_headers(self) -> dict[str, Path]:
-        paths = sorted(self.source.glob("*.safetensors")) if self.source.is_dir() else [self.source]
+    def _read_headers(self, paths: list[Path]) -> dict[str, Path]:
         if not paths:
             raise CheckpointError(f"{self.source} has no .safetensors file; name the folder that has the weights")
         self._check_numbering(paths)
@@ -68,10 +91,11 @@ class Shards:
     def _check_numbering(self, paths: list[Path]) -> None:
         """With no index, a missing file would pass for a model with fewer layers or experts."""
         names = {path.name for path in paths}
-        for match in filter(None, (_NUMBERED_SHARD.fullmatch(name) for name in sorted(names))):
-            stem, width, count = match["stem"], len(match["number"]), match["count"]
-            first = 0 if f"{stem}-{0:0{width}}-of-{count}.safetensors" in names else 1  # gpt-oss counts from 0.
-            for number in range(first, first + int(count)):
+        matches = filter(None, map(_NUMBERED_SHARD.fullmatch, names))
+        for stem, width, count in sorted({(each["stem"], len(each["number"]), each["count"]) for each in matches}):
+            # From 0, some writers stop before the count, and gpt-oss at it. The config tells if that last one is lost.
+            counts_from_0 = f"{stem}-{0:0{width}}-of-{count}.safetensors" in names
+            for number in range(1, int(count) + (not counts_from_0)):
                 if (name := f"{stem}-{number:0{width}}-of-{count}.safetensors") not in names:
                     raise CheckpointError(
                         f"{self.source} lacks {name}, and has no index to say which tensors that holds; "
@@ -80,8 +104,10 @@ class Shards:
 
     def _handle(self, path: Path, tensor: str | None) -> Any:
         if path not in self._open:
+            self._folder.fetch(str(path.relative_to(self._folder.path)))
             if not path.is_file():
-                raise CheckpointError(f"{path} is missing, and {self.source.name} puts {tensor} in it; download it")
+                listed = f", and {self.source.name} puts {tensor} in it" if tensor else ""
+                raise CheckpointError(f"{path} is missing{listed}; download it")
             try:
                 self._open[path] = safe_open(path, framework="pt", device="cpu")
             except SafetensorError as error:
@@ -110,13 +136,17 @@ class Shards:
 
     def read(self, tensor: str, index: int | None = None) -> torch.Tensor:
         """All of a tensor, or one index of its first dimension."""
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self.close()
         with torch.device("cpu"):  # whatever the default device is
-            values: torch.Tensor = self._slice(tensor)[slice(None) if index is None else index]
+            values: torch.Tensor = self._slice(tensor)[... if index is None else index]
+        self._mapped_bytes += values.nbytes
         return values
 
     def close(self) -> None:
         """Unmaps the files. Later reads open them again."""
         self._open.clear()
+        self._mapped_bytes = 0
 
 
 def _diagnose(path: Path, error: Exception) -> str:

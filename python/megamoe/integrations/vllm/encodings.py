@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from megamoe.integrations.vllm.refusals import UnsupportedError
+from megamoe.integrations.vllm.errors import UnsupportedError
 
 
 class Encoding(NamedTuple):

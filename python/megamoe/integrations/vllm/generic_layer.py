@@ -23,8 +23,9 @@ from megamoe.formats.packed import layer_shapes
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import stored_by
+from megamoe.integrations.vllm.errors import UnsupportedError
 from megamoe.integrations.vllm.parameters import Projection
-from megamoe.integrations.vllm.refusals import UnsupportedError, check_engine, refuse
+from megamoe.integrations.vllm.refusals import check_engine, refuse
 
 # A subclass that replaces one of these computes something else than megamoe would.
 _ARITHMETIC = ("forward_modular", "forward_monolithic", "_get_quant_method")

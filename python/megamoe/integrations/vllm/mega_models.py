@@ -16,8 +16,9 @@ from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import (
 )
 
 from megamoe.integrations.vllm.encodings import Encoding, encoding_of_mega_format
+from megamoe.integrations.vllm.errors import UnsupportedError
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
-from megamoe.integrations.vllm.refusals import UnsupportedError, refuse
+from megamoe.integrations.vllm.refusals import refuse
 
 
 class _Glm5Next:

@@ -10,13 +10,10 @@ from vllm.logger import init_logger
 
 from megamoe._runtime.devices import resolve_device
 from megamoe.integrations.vllm import settings
+from megamoe.integrations.vllm.errors import UnsupportedError
 from megamoe.transports import topology
 
 logger = init_logger("vllm.megamoe")  # vLLM prints only the loggers below its own.
-
-
-class UnsupportedError(NotImplementedError):
-    """The message is a reason, and then any flag that would avoid it."""
 
 
 def refuse(subject: str, reason: object) -> None:

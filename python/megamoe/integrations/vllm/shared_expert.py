@@ -15,9 +15,9 @@ from megamoe._runtime.checks import Pair
 from megamoe.formats.packed import layer_shapes
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.encodings import Stored, stored_in_linear
+from megamoe.integrations.vllm.errors import UnsupportedError
 from megamoe.integrations.vllm.generic_layer import Experts, ServedMethod
 from megamoe.integrations.vllm.parameters import Projection
-from megamoe.integrations.vllm.refusals import UnsupportedError
 
 # Their forward is down_proj(act_fn(gate_up_proj(x))), and no more. A module's members alone would not show that.
 _PLAIN_MLPS = ("DeepseekV2MLP", "DeepseekV4MLP", "Glm4MoeMLP", "Glm5NextMLP", "Step3p5MLP")

@@ -1,0 +1,1 @@
+"""`megamoe inspect`."""
