@@ -1,8 +1,8 @@
 """Generates text with a trained model whose experts run on megamoe.
 
-    python examples/granite_generate.py [--compare] [--encoding bf16]
+    python examples/granite_generate.py [--compare] [--encoding mxfp4]
 
-The first run downloads the model (2.5 GB). Its experts are rounded to MXFP4, or with bf16 used as published. --compare
+The first run downloads the model (2.5 GB). Its experts are used as published, or rounded to MXFP4. --compare
 also measures each layer's error and the perplexity, against the same weights in plain PyTorch, and exits with status 1
 if they are far apart.
 """
@@ -114,7 +114,7 @@ def main() -> int:
     parser.add_argument("--prompt", default="Why is the sky blue? Answer in one sentence.")
     parser.add_argument("--max-new-tokens", type=int, default=48)
     parser.add_argument("--compare", action="store_true")
-    parser.add_argument("--encoding", choices=["mxfp4", "bf16"], default="mxfp4")
+    parser.add_argument("--encoding", choices=["mxfp4", "bf16"], default="bf16")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
 

@@ -61,6 +61,7 @@ def compressed(**weights):
         ({"moe_activation": "gelu"}, "moe_activation = 'gelu', which megamoe cannot read"),
         ({"expert_output_clip": 30}, "expert_output_clip = 30, which"),
         ({"moe_apply_router_weight_on_input": True}, "moe_apply_router_weight_on_input = True, which"),
+        ({"model_type": "muse_spark"}, "normalizes each expert's output"),
         ({"model_type": "llama4"}, "routing weight multiplies an expert's input"),
     ],
 )

@@ -157,4 +157,4 @@ def test_memory_beyond_the_packed_weights_does_not_grow_with_the_checkpoint(tmp_
         done = subprocess.run([sys.executable, "-c", MEASURE, tmp_path], capture_output=True, check=True)
         beyond.append(int(done.stdout) / matrix.nbytes)
     print(f"Beyond the packed weights, in projections: {beyond}")
-    assert max(beyond) < 4
+    assert max(beyond) < 2.1  # Linux maps a file in runs of up to 2 MiB, on both sides of a projection.

@@ -35,6 +35,7 @@ def test_block_fp8(tmp_path, family, as_published):
         ((32, 32), "ue8m0", "mxfp8"),
         ((1, 32), "ue8m0", "mxfp8"),
         (None, "float", "row_fp8"),
+        (None, "ue8m0", "row_fp8"),
     ],
 )
 def test_other_fp8(device, tmp_path, block, scales, encoding):

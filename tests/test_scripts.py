@@ -78,9 +78,10 @@ def test_the_transformers_guide(default_device, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_generating_example(device, tmp_path):
+@pytest.mark.parametrize("encoding", ["bf16", "mxfp4"])
+def test_the_generating_example(device, tmp_path, encoding):
     flags = ["--model", save_with_tokenizer(tmp_path), "--device", device.type, "--max-new-tokens", 5, "--compare"]
-    result = run("examples/granite_generate.py", *flags)
+    result = run("examples/granite_generate.py", *flags, "--encoding", encoding)
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(result.stdout.splitlines()[0].split()) == 5 and "Perplexity" in result.stdout
 

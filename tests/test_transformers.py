@@ -15,7 +15,10 @@ from megamoe.bench.models import Storage
 from megamoe.integrations.transformers import convert
 from models import build
 from processes import exit_codes
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, replace_with_fp8_linear
+from writers import build as build_family
+
+pytestmark = pytest.mark.filterwarnings("ignore:convert rounds floating experts")
 
 CPU = torch.device("cpu")
 GRANITE_1B = {
@@ -207,6 +210,52 @@ def test_block_fp8_experts_are_used_as_stored(device):
     assert_same_bits(model.model.layers[0].mlp.experts(*inputs), layer.expected(inputs))
 
 
+@pytest.mark.parametrize("block", [(32, 32), (1, 32), None], ids=str)
+@torch.no_grad()
+def test_other_fp8_experts_are_used_as_stored(device, block):
+    config = transformers.FineGrainedFP8Config(weight_block_size=block, scale_fmt="ue8m0")
+    model = replace_with_fp8_linear(build("qwen3_moe"), quantization_config=config).to_empty(device=device)
+    dense = []
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj"):
+            scales = model.get_parameter(f"{name}_scale_inv")
+            parameter.copy_(torch.randn(parameter.shape))
+            scales.copy_(2.0 ** torch.randint(-5, -2, scales.shape))
+            dense.append(Fp8Dequantize(None)._dequantize_one(parameter, scales, torch.bfloat16))
+    convert(model)
+    inputs = Layer(device).inputs(20)
+    expected = megamoe.reference.moe(*inputs, *dense[:2])
+    assert testing.relative_error(first_experts(model)(*inputs), expected) <= testing.REFERENCE_LIMIT
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "nemotron_h latent", "gemma4_text", "minimax_m3_vl_text"])
+@torch.no_grad()
+def test_ungated_latent_and_other_experts(device, family):
+    model = build_family(family).to(device)
+    exact = copy.deepcopy(first_experts(model)).double()
+    exact.config._experts_implementation = "eager"
+    layer = next(iter(convert(model, encoding="bf16").layers.values()))
+    x, ids, weights = testing.random_inputs(20, layer.buffer.hidden, 4, 2, torch.Generator(device))
+    error = testing.relative_error(first_experts(model)(x, ids, weights), exact(x.double(), ids, weights.double()))
+    assert error <= testing.BF16_REFERENCE_LIMIT
+    assert sum(each.numel() for each in first_experts(model).parameters()) == 0
+    model(text(device, 5), use_cache=False)
+    assert layer.recv_stats.sum() == 25 * 2
+
+
+@pytest.mark.filterwarnings("error:convert rounds")
+def test_rounding_that_was_not_asked_for_warns():
+    with pytest.warns(UserWarning, match="to MXFP4, which costs accuracy.*encoding='bf16'"):
+        convert(build())
+    convert(build(), encoding="mxfp4")
+
+
+def with_a_norm_after_each_expert():
+    model = build()
+    first_experts(model).has_post_expert_norm = True
+    return model
+
+
 def with_nan():
     model = build()
     model.model.layers[-1].block_sparse_moe.experts.down_proj.data[3, 5, 7] = torch.nan
@@ -223,6 +272,8 @@ def with_nan():
             r"layers\.1.*has the activation SiLUActivation in clamped_on_one_side",
         ),
         (lambda: with_block_fp8(64), r"has FP8 weights with the block size .64, 64."),
+        (with_a_norm_after_each_expert, "says has_post_expert_norm=True"),
+        (lambda: build_family("nemotron_h", mlp_hidden_act="relu"), "has the activation ReLU"),
         (with_nan, r"layers\.1\.block_sparse_moe\.experts: weights\[3, 5\] holds NaN"),
         (lambda: build(intermediate_size=96), r"I of .* is 96"),
         (lambda: build(device=torch.device("meta")), "is on the meta device"),

@@ -20,7 +20,8 @@ _LIMITS_BY_LAYER = ("swiglu_limits", "expert_swiglu_limit_list")
 _SHARED_LIMITS_BY_LAYER = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
 _SITU_CAPS = ("activation_situ_beta", "activation_situ_linear_beta")
 _OAI_LIMIT, _OAI_OPTIONS = 7.0, {"swiglu_alpha": 1.702, "swiglu_beta": 1.0}
-_UNDERSTOOD = {*_NAMES, *_LIMITS_BY_LAYER, *_SHARED_LIMITS_BY_LAYER, *_SITU_CAPS, "swiglu_limit"}
+_OF_THE_RESIDUAL = ("mlp_alpha_factor", "mlp_beta_factor")
+_UNDERSTOOD = {*_OF_THE_RESIDUAL, *_NAMES, *_LIMITS_BY_LAYER, *_SHARED_LIMITS_BY_LAYER, *_SITU_CAPS, "swiglu_limit"}
 
 # Configs have hundreds of keys, and new ones each month. These words tell which of them bear on an expert's arithmetic.
 _OF_ACTIVATIONS = {"swiglu", "geglu", "glu", "situ", "silu", "gelu", "relu", "act", "activation"}

@@ -19,7 +19,7 @@ TOPK = (
     "moe_topk",
     "moe_k",
 )
-HIDDEN = ("moe_latent_size", "routed_expert_hidden_size", "hidden_size")
+HIDDEN = ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size", "hidden_size")
 INTERMEDIATE = (
     "moe_intermediate_size",
     "expert_intermediate_size",
@@ -67,6 +67,10 @@ class Config:
     def error(self, entry: Entry, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.file} has {entry}, {problem}")
 
+    def check_family(self) -> None:
+        if self.family.refusal:
+            raise self.error(Entry("model_type", self.model_type), self.family.refusal)
+
     def mapping(self, key: str, within: Mapping[str, Any] | None = None) -> dict[str, Any]:
         value = (self.values if within is None else within).get(key) or {}
         if not isinstance(value, dict):
@@ -109,8 +113,6 @@ class Config:
         count, own = self.number(NUM_SHARED, layer, 0), self.number(SHARED_INTERMEDIATE, layer, 0)
         if count == 0 or own is not None:
             return 0 if count == 0 else own
-        if count is None and self.family.weighs_inputs:
-            count = 1
         routed = self.number(INTERMEDIATE, layer)
         return None if count is None or routed is None else count * routed
 

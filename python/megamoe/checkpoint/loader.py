@@ -15,8 +15,7 @@ from megamoe._runtime.extras import needing_extra
 from megamoe._runtime.tags import tag_for
 from megamoe.buffer import SymmBuffer
 from megamoe.checkpoint import activations, agreement
-from megamoe.checkpoint.config import TOPK, Config, Entry
-from megamoe.checkpoint.families import WEIGHS_INPUTS
+from megamoe.checkpoint.config import TOPK, Config
 from megamoe.checkpoint.folder import CheckpointError, Folder
 from megamoe.checkpoint.layouts import Sizes, StoredLayer, family_with
 from megamoe.checkpoint.names import ExpertNames, find_experts, is_under_mtp, layer_number
@@ -100,8 +99,7 @@ class Checkpoint:
         check_buffer(buffer)
         slots = range(buffer.num_experts) if placement is None else check_placement(placement, buffer.num_experts)
         own = slots[buffer.rank * buffer.num_local_experts :][: buffer.num_local_experts]
-        if self._config.family.weighs_inputs:
-            raise self._config.error(Entry("model_type", self._config.model_type), WEIGHS_INPUTS)
+        self._config.check_family()
 
         # A damaged last file is found in seconds, not after reading all the others.
         wanted = Sizes(max(slots) + 1, buffer.hidden, buffer.intermediate_hidden)

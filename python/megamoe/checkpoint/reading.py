@@ -76,22 +76,26 @@ def read_packed(
 ) -> Experts:
     """A projection at a time goes straight into its packed place, so nothing larger is ever held."""
     shapes = layer_shapes(len(experts), *layer.sizes[1:], layer.names.has_gate)
-    packed, biases = [], []
-    for encoding, shape, projection in zip(encodings_for(layer, quantize), shapes, layer.projections[-2:], strict=True):
+    encodings, packed, biases = encodings_for(layer, quantize), [], []
+    for encoding, shape, projection in zip(encodings, shapes, layer.projections[-2:], strict=True):
         with torch.inference_mode(False):
             packed.append(shape.zeros(device, layer.packing(projection, encoding)))
             dtype = layer.bias_dtype(projection == "down")
             biases.append(None if dtype is None else torch.zeros(shape[:2], dtype=dtype, device=device))
+
+    def read(slot: int, expert: int, projection: str) -> None:
+        stored, bias = layer.read(expert, projection, device)
+        encoding, all_biases = encodings[projection == "down"], biases[projection == "down"]
+        if layer.schemes[projection] != FLOATING:
+            _validate(encoding, layer.where_scales(expert, projection), stored)
+        is_to_round = layer.schemes[projection] == FLOATING and stored[0].dtype not in encoding.code_dtypes
+        replace_expert(packed[0], packed[1], slot, projection, stored[0] if is_to_round else stored, validate=False)
+        if bias is not None and all_biases is not None:
+            all_biases[slot].view(-1, len(bias))[-1 if projection == "up" else 0] = bias
+
     for slot, expert in enumerate(experts):
         for projection in layer.projections:
-            stored, bias = layer.read(expert, projection, device)
-            is_down, is_floating = projection == "down", layer.schemes[projection] == FLOATING
-            if not is_floating:
-                _validate(encodings_for(layer, quantize)[is_down], layer.where_scales(expert, projection), stored)
-            replace_expert(packed[0], packed[1], slot, projection, stored[0] if is_floating else stored, validate=False)
-            if bias is not None and (all_biases := biases[is_down]) is not None:
-                all_biases[slot].view(-1, len(bias))[-1 if projection == "up" else 0] = bias
-            del stored
+            read(slot, expert, projection)
         tick()
     if layer.names.is_shared and any(each is not None and each.any() for each in biases):  # GPTQ writes zeros.
         raise CheckpointError(f"{layer.where()} has a bias, which a shared expert cannot; run it outside the layer")

@@ -113,11 +113,11 @@ class RowFp8(Scheme):
     def parts(self, rows: int, k: int) -> dict[str, Part]:
         return {
             "codes": Part(("weight",), self.encoding.code_dtypes, ((rows, k),)),
-            "scales": Part(_SCALE_SUFFIXES, self.encoding.scale_dtypes, ((rows, 1), ())),
+            "scales": Part(_SCALE_SUFFIXES, (*FLOATS, torch.float8_e8m0fnu), ((rows, 1), ())),
         }
 
     def stored(self, tensors: Tensors, rows: int, k: int) -> Stored:
-        return tensors["codes"], tensors["scales"].reshape(-1, 1).expand(rows, 1)
+        return tensors["codes"], tensors["scales"].float().reshape(-1, 1).expand(rows, 1)
 
     def __str__(self) -> str:
         return "FP8 with a scale for each row or tensor"

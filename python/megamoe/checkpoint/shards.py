@@ -17,7 +17,7 @@ with needing_extra("checkpoint"):
 _WHOLE, _INDEX_SUFFIX = "model.safetensors", ".safetensors.index.json"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)\.safetensors")
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
-_MOST_MAPPED_BYTES = 4 << 20  # What has been read counts as the process's memory until its file is unmapped.
+_MOST_MAPPED_BYTES = 1 << 20  # What has been read counts as the process's memory until its file is unmapped.
 
 
 class Shards:

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 from megamoe._call.activation import Activation
 from megamoe._runtime.checks import check_features
 from megamoe.checkpoint.activations import activation_of
-from megamoe.checkpoint.config import HIDDEN, INTERMEDIATE, NUM_EXPERTS, TOPK, Config, Entry
-from megamoe.checkpoint.families import WEIGHS_INPUTS
+from megamoe.checkpoint.config import HIDDEN, INTERMEDIATE, NUM_EXPERTS, TOPK, Config
 from megamoe.checkpoint.folder import CheckpointError, Folder
 from megamoe.checkpoint.quantization import FLOATING, Module, Quantization
 from megamoe.checkpoint.schemes import Scheme
@@ -74,8 +73,7 @@ def summarize(folder: Folder) -> Summary:
     if not config.file.is_file():
         raise CheckpointError(f"{folder.path} has no config.json; name the folder that has the model's configs")
     summary, quantization = Summary(config), Quantization(config)
-    if config.family.weighs_inputs:
-        summary.refusals.append(str(config.error(Entry("model_type", config.model_type), WEIGHS_INPUTS)))
+    summary.attempt(config.check_family)
     for layer in [0] if (layers := config.moe_layers()) is None else layers:
         summary.kinds[_kind_of(layer, summary, quantization)].append(layer)
     if not summary.kinds:

@@ -123,7 +123,7 @@ def _expert_text(expert: Facts) -> str:
         for key, usual in neutral.items()
         if expert.get(key, usual) != usual
     ]
-    encoding = f"{expert['encoding']} ({expert['stored_as']})" if expert["encoding"] else "an unknown encoding"
+    encoding = f"{expert['stored_as']} ({expert['encoding']!r})" if expert["encoding"] else "an unknown encoding"
     activation = (expert["activation"] or "an unknown activation") + "".join(options)
     return f"H = {expert['hidden']}, I = {expert['intermediate']}, {encoding}, {activation}"
 

@@ -8,14 +8,15 @@ from torch.distributed.tensor import DTensor
 
 from megamoe import reference
 from megamoe._call.activation import Activation
-from megamoe._native import BLOCK_K, BLOCK_ROWS
+from megamoe._native import BLOCK_K, BLOCK_ROWS, GROUP_K
 from megamoe._runtime.checks import FLOATS, Stored, check_features
 from megamoe.formats.encoding import Encoding
-from megamoe.formats.table import encoding_with_codes
+from megamoe.formats.table import ENCODINGS, encoding_with_codes
 
-WEIGHT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_scale_inv", "down_proj_scale_inv")
-BIAS_NAMES = ("gate_up_proj_bias", "down_proj_bias")
-
+# What transformers can say of a module's arithmetic. Any other flag of its kind, such as a norm after each expert,
+# stands for a step that megamoe would drop.
+_KNOWN_FLAGS = ("has_gate", "has_bias")
+_FP8_BLOCKS = {(BLOCK_ROWS, BLOCK_K): "block_fp8", (GROUP_K, GROUP_K): "mxfp8", (1, GROUP_K): "mxfp8", (): "row_fp8"}
 _TOPK_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _WITHIN_ANY_CLAMP, _BEYOND_ANY_CLAMP = 2.0**-8, 2.0**40
 
@@ -28,17 +29,17 @@ class ExpertsModule:
         self._title = f"{name} ({type(module).__name__})"
         if hasattr(module, "megamoe"):
             raise ValueError(f"{self._title} is already converted; convert a model once")
-        if not module.has_gate:
-            raise self._refusal(f"has no gate, only the activation {_activation_name(module)}")
+        for flag, value in vars(module).items():
+            if flag.startswith("has_") and value is True and flag not in _KNOWN_FLAGS:
+                raise self._refusal(f"says {flag}=True")
+        self._projections = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
         self.activation = self._find_activation()
 
         down = self._weights("down_proj")
         self.is_sharded = isinstance(module.down_proj, DTensor)
-        self.encoding = encoding_with_codes(down.dtype) if hasattr(module, "down_proj_scale_inv") else None
+        self.encoding = self._find_encoding(down.dtype) if hasattr(module, "down_proj_scale_inv") else None
         if self.encoding is None and down.dtype not in FLOATS:
             raise self._refusal(f"has {down.dtype} weights")
-        if self.encoding and self.encoding.scale_shape(BLOCK_ROWS, BLOCK_K) == (1, 1):  # Rows share their scales.
-            self._check_blocks()
         if self.is_sharded and "forward" not in vars(module):
             raise ValueError(f"{self._title} is sharded to be gathered for each call; load the model without FSDP")
         if down.is_meta:
@@ -54,12 +55,15 @@ class ExpertsModule:
         check_features(f"I of {self._title}", self.intermediate)
         self.topk = self._find_topk(parent) if topk is None else topk
 
-    def _check_blocks(self) -> None:
+    def _find_encoding(self, dtype: torch.dtype) -> Encoding | None:
+        if (found := encoding_with_codes(dtype)) is None or found.values_per_byte > 1:
+            return found
         block_size = getattr(self.module, "block_size", None)
-        if tuple(block_size or ()) != (BLOCK_ROWS, BLOCK_K):
-            raise self._refusal(f"has FP8 weights with the block size {block_size}, and not 128 x 128")
+        if (name := _FP8_BLOCKS.get(tuple(block_size or ()))) is None:
+            raise self._refusal(f"has FP8 weights with the block size {block_size}, not 128 x 128, 32 x 32 or 1 x 32")
         if not self.module.is_concatenated:
             raise self._refusal("has FP8 blocks in which gates and ups alternate")
+        return ENCODINGS[name]
 
     def quantized(self, experts: slice, device: torch.device, encoding: Encoding) -> tuple[Stored, Stored]:
         """Both projections, with the gate rows first. Those that are quantized already are used as they are."""
@@ -68,16 +72,22 @@ class ExpertsModule:
             return self._read(name, experts, device)
 
         def projection(name: str) -> Stored:
-            if self.encoding:
-                return read(name), read(f"{name}_scale_inv")
-            return encoding.quantize(read(name))
+            if not self.encoding:
+                return encoding.quantize(read(name))
+            codes, scales = read(name), read(f"{name}_scale_inv")
+            if self.encoding.name == _FP8_BLOCKS[()]:  # One scale a tensor, or one for the gates and one for the ups.
+                scales = scales.float().repeat_interleave(codes.shape[1] // scales.shape[1], 1)
+            return codes, scales
 
-        return projection("gate_up_proj"), projection("down_proj")
+        return projection(self._projections[0]), projection(self._projections[1])
 
     def biases(self, experts: slice, device: torch.device) -> dict[str, torch.Tensor]:
         """As keywords. They are copies, which do not keep the other ranks' alive."""
-        names = zip(("l1_bias", "l2_bias"), BIAS_NAMES, strict=True) if self.module.has_bias else ()
-        return {ours: self._read(theirs, experts, device).clone() for ours, theirs in names}
+        names = zip(("l1_bias", "l2_bias"), self._projections, strict=True) if self.module.has_bias else ()
+        return {ours: self._read(f"{theirs}_bias", experts, device).clone() for ours, theirs in names}
+
+    def parameter_names(self) -> list[str]:
+        return [name + suffix for name in self._projections for suffix in ("", "_scale_inv", "_bias")]
 
     def _read(self, name: str, experts: slice, device: torch.device) -> torch.Tensor:
         weights = self._weights(name)[experts].to(device)
@@ -102,7 +112,9 @@ class ExpertsModule:
         gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).T
         with torch.no_grad():
             try:
-                for activation in _fit_activations(apply_gate):
+                if not self.module.has_gate and torch.allclose(self.module.act_fn(up), up.relu() ** 2):
+                    return Activation("relu2")
+                for activation in _fit_activations(apply_gate) if self.module.has_gate else ():
                     expected = reference.activate(torch.cat([gate, up]), **activation.keywords())
                     if torch.allclose(apply_gate(gate, up), expected, rtol=1e-5, atol=1e-9):
                         return activation
@@ -119,8 +131,8 @@ class ExpertsModule:
 
     def _refusal(self, reason: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{self._title} {reason}, and megamoe runs floating, MXFP4 or block-FP8 experts with GeGLU or a form of "
-            "SwiGLU; keep this model on another experts implementation"
+            f"{self._title} {reason}, and megamoe runs floating, MXFP4 or FP8 experts with GeGLU, a form of SwiGLU "
+            "or a squared ReLU, and no further step; keep this model on another experts implementation"
         )
 
 

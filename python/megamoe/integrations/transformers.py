@@ -1,5 +1,6 @@
 """Runs a transformers model's experts on megamoe, through its experts interface. See docs/transformers.md."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.formats.encoding import Encoding
 from megamoe.formats.packed import encoding_of
 from megamoe.formats.table import DEFAULT_ENCODING, encoding_named, widest_tokens
-from megamoe.integrations._experts_module import BIAS_NAMES, WEIGHT_NAMES, ExpertsModule, find_experts
+from megamoe.integrations._experts_module import ExpertsModule, find_experts
 from megamoe.module import MegaMoE
 from megamoe.transports.config import DEFAULT_TIMEOUT_S
 from megamoe.weights import transform_weights_for_mega_moe
@@ -55,9 +56,9 @@ def convert(
     num_topk: int | None = None,
     device: DeviceLike = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
-    encoding: str = DEFAULT_ENCODING,
+    encoding: str | None = None,
 ) -> Conversion:
-    """Moves a loaded model's routed experts to megamoe, in place. Floating ones are rounded to `encoding`.
+    """Moves a loaded model's routed experts to megamoe, in place. Floating ones get `encoding`, or else MXFP4.
 
     With a `group`, every rank calls with the same whole model, keeps its share of the experts, and then runs its own
     batches, in step with the others. `chunked` lets a batch exceed the capacity. `device` is where the experts go,
@@ -68,7 +69,10 @@ def convert(
     rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
 
     def pack_all() -> list[tuple[ExpertsModule, dict[str, Any]]]:
-        target, found = encoding_named(encoding), find_experts(model, num_topk)
+        target, found = (
+            encoding_named(DEFAULT_ENCODING if encoding is None else encoding),
+            find_experts(model, num_topk),
+        )
         for experts in found:
             _check_split(experts, num_ranks)
         return [(experts, _pack(experts, rank, num_ranks, device, target)) for experts in found]
@@ -76,6 +80,12 @@ def convert(
     layers: dict[str, MegaMoE] = {}
     buffers: dict[tuple[object, ...], SymmBuffer] = {}
     packed = groups.on_every_rank(group, pack_all, _meeting_device(model, device), step_name="the conversion")
+    if encoding is None and any(experts.encoding is None for experts, _ in packed):
+        warnings.warn(
+            "convert rounds floating experts to MXFP4, which costs accuracy. To keep them exactly, pass "
+            "encoding='bf16'. To round them without this warning, name another encoding",
+            stacklevel=2,
+        )
     token_dtype = widest_tokens(*(encoding_of(weights["l1_weights"]) for _, weights in packed)).dtype
     for experts, weights in packed:
         place = parts_of(weights["l1_weights"])[0].device
@@ -92,7 +102,7 @@ def convert(
         module = experts.module
         module.config._experts_implementation = IMPLEMENTATION  # The call above skips configs that it cannot trace.
         module.megamoe, module.megamoe_chunked = layers[experts.name], chunked
-        _release_weights(module)
+        _release_weights(module, experts.parameter_names())
     return Conversion(layers, list(buffers.values()))
 
 
@@ -122,15 +132,16 @@ def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike,
     resolved = resolve_device(experts.device if device is None else device)
     encoding = experts.encoding or target
     try:
-        l1, l2 = transform_weights_for_mega_moe(*experts.quantized(own, resolved, encoding), encoding=encoding.name)
+        stored = experts.quantized(own, resolved, encoding)
+        l1, l2 = transform_weights_for_mega_moe(*stored, encoding=encoding.name, gated=experts.activation.is_gated)
     except ValueError as error:
         raise ValueError(f"{experts.name}: {error}") from error
     return {"l1_weights": l1, "l2_weights": l2, **experts.biases(own, resolved)}
 
 
-def _release_weights(module: torch.nn.Module) -> None:
+def _release_weights(module: torch.nn.Module, names: list[str]) -> None:
     """Leaves empty ones of the same kind: transformers sums a module's output over ranks only if they are sharded."""
-    for name in (*WEIGHT_NAMES, *BIAS_NAMES):
+    for name in names:
         if (weights := getattr(module, name, None)) is not None:
             empty = torch.empty((0, 0, 0), dtype=weights.dtype, device=weights.device)
             if isinstance(weights, DTensor):
