@@ -148,7 +148,10 @@ def test_a_shared_expert_with_another_clamp_or_size(tmp_path):
     assert [layer.activation for layer in load(tmp_path).values()] == ["swiglustep", "swiglu"]
     with pytest.raises(CheckpointError, match=r"the clamp 3\.0 and the routed experts 1\.5"):
         load(tmp_path, shared_experts=True)
-    edit_config(tmp_path, shared_expert_intermediate_size=64)
+    edit_config(tmp_path, shared_expert_combination_strategy="average")
+    with pytest.raises(CheckpointError, match="shared_expert_combination_strategy = 'average', but"):
+        load(tmp_path, shared_experts=True)
+    edit_config(tmp_path, shared_expert_combination_strategy="sum", shared_expert_intermediate_size=64)
     with pytest.raises(CheckpointError, match=r"has I = 128, but .* gives the shared expert 64"):
         load(tmp_path, shared_experts=True)
 

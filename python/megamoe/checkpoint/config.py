@@ -29,12 +29,14 @@ INTERMEDIATE = (
 )
 SHARED_INTERMEDIATE = (
     "shared_expert_intermediate_size",
+    "shared_experts_intermediate_size",
     "moe_shared_expert_intermediate_size",
     "shared_intermediate_size",
     "share_expert_dim",
 )
 NUM_SHARED = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
 _NUM_PREDICTING = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers", "num_mtp_layers")
+_PLAIN_SUM = {"shared_expert_combination_strategy": "sum", "shared_expert_sink": False}
 _SYNONYMS = (NUM_EXPERTS, TOPK, NUM_SHARED)
 _MOST_LAYERS = 1 << 12
 
@@ -115,6 +117,11 @@ class Config:
             return 0 if count == 0 else own
         routed = self.number(INTERMEDIATE, layer)
         return None if count is None or routed is None else count * routed
+
+    def weighs_shared_expert(self) -> Entry | None:
+        """A key that says that its output is not simply added to the routed experts'."""
+        found = (Entry(key, self.values.get(key, plain)) for key, plain in _PLAIN_SUM.items())
+        return next((entry for entry in found if entry.value != _PLAIN_SUM[entry.key]), None)
 
     @property
     def num_layers(self) -> int | None:

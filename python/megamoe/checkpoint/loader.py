@@ -241,6 +241,8 @@ class Checkpoint:
         self, layer: str, quantize: Quantize, buffer: SymmBuffer, options: dict[str, Any]
     ) -> StoredLayer:
         names = self._shared_of(self._layers[layer])
+        if entry := self._config.weighs_shared_expert():
+            raise self._config.error(entry, f"but megamoe only adds a shared expert's output; {_RUN_IT_APART}")
         shared = self._checked(names, [0], quantize)
         _, hidden, intermediate = shared.sizes
         if hidden != buffer.hidden:

@@ -36,11 +36,7 @@ class LayerKind(NamedTuple):
     num_experts: int
     topk: int
     shared: Expert | None
-
-    @property
-    def can_fuse_shared(self) -> bool:
-        shared = self.shared
-        return bool(shared and shared.scheme and shared[1:3] == self.routed[1:3])
+    can_fuse_shared: bool
 
 
 @dataclass
@@ -101,4 +97,5 @@ def _kind_of(layer: int, summary: Summary, quantization: Quantization) -> LayerK
     num_experts, routed = size(NUM_EXPERTS), expert("experts.0", size(HIDDEN), size(INTERMEDIATE), False)
     width = config.shared_intermediate(layer)
     shared = expert(family.shared, size(HIDDEN[-1:]), width, True) if width else None
-    return LayerKind(routed, num_experts, size(TOPK), shared)
+    is_alike = shared is not None and (shared.activation, shared.hidden) == (routed.activation, routed.hidden)
+    return LayerKind(routed, num_experts, size(TOPK), shared, is_alike and not config.weighs_shared_expert())
