@@ -59,6 +59,8 @@ def compressed(**weights):
         ({"swiglu_limit": "10"}, "swiglu_limit = '10', where a number"),
         ({"swiglu_limit": None, "swiglu_limits": [0, 0, 7]}, "swiglu_limits = .*, which has no value for layer 10"),
         ({"moe_activation": "gelu"}, "moe_activation = 'gelu', which megamoe cannot read"),
+        ({"mlp_gate_softcap": 30}, "mlp_gate_softcap = 30, which"),
+        ({"routed_expert_act": "gelu"}, "routed_expert_act = 'gelu', which"),
         ({"expert_output_clip": 30}, "expert_output_clip = 30, which"),
         ({"moe_apply_router_weight_on_input": True}, "moe_apply_router_weight_on_input = True, which"),
         ({"model_type": "muse_spark"}, "normalizes each expert's output"),

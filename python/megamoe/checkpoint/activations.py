@@ -1,10 +1,9 @@
 """A layer's activation, from the config. The weights do not say which they were trained with, and any would run."""
 
-import re
 from numbers import Real
 
 from megamoe._call.activation import ACTIVATIONS, WITH_CLAMP, Activation
-from megamoe.checkpoint.config import Config, Entry
+from megamoe.checkpoint.config import Config, Entry, words_of
 from megamoe.checkpoint.families import Family
 from megamoe.checkpoint.folder import CheckpointError
 
@@ -24,46 +23,13 @@ _OF_THE_RESIDUAL = ("mlp_alpha_factor", "mlp_beta_factor")
 _UNDERSTOOD = {*_OF_THE_RESIDUAL, *_NAMES, *_LIMITS_BY_LAYER, *_SHARED_LIMITS_BY_LAYER, *_SITU_CAPS, "swiglu_limit"}
 
 # Configs have hundreds of keys, and new ones each month. These words tell which of them bear on an expert's arithmetic.
-_OF_ACTIVATIONS = {"swiglu", "geglu", "glu", "situ", "silu", "gelu", "relu", "act", "activation"}
-_OF_EXPERTS = {"expert", "experts", "moe", "mlp", "ffn"}
-_OF_ARITHMETIC = {
-    "alpha",
-    "beta",
-    "cap",
-    "softcap",
-    "softcapping",
-    "clamp",
-    "clip",
-    "limit",
-    "limits",
-    "multiplier",
-    "multipliers",
-    "scale",
-    "input",
-    "output",
-    "zero",
-}
-# What belongs to the router, to another part of the model, or to training.
-_ELSEWHERE = {
-    "router",
-    "routing",
-    "routed",
-    "gate",
-    "gating",
-    "loss",
-    "dropout",
-    "attn",
-    "attention",
-    "mamba",
-    "linear",
-    "projector",
-    "vision",
-    "audio",
-    "dense",
-    "size",
-    "dim",
-    "capacity",
-}
+_OF_ACTIVATIONS = words_of("swiglu geglu glu situ silu gelu relu act activation")
+_OF_EXPERTS = words_of("expert experts moe mlp ffn")
+_OF_CLAMPS = words_of("cap softcap softcapping clamp clip limit limits")
+_OF_FACTORS = words_of("alpha beta multiplier multipliers scale output zero")
+_OF_OTHER_PARTS = words_of("router routing loss dropout capacity attn attention mamba linear projector vision audio")
+_OF_SIZES = words_of("size dim dense")
+_OF_A_GATE = words_of("gate gating")  # It may be the router, which has no clamp.
 
 
 def activation_of(config: Config, layer: int | None, family: Family, is_shared: bool = False) -> Activation:
@@ -110,10 +76,6 @@ def _with_options(config: Config, layer: int | None, family: Family, kind: str, 
     return Activation(kind, limit)
 
 
-def words_of(key: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", key.lower()))
-
-
 def _is_set(key: str, value: object) -> bool:
     neutral = (0, None, 1) if words_of(key) & {"multiplier", "multipliers", "scale"} else (0, None)
     return any(each is True or each not in neutral for each in (value if isinstance(value, list) else [value]))
@@ -121,9 +83,17 @@ def _is_set(key: str, value: object) -> bool:
 
 def _bears_on_experts(key: str) -> bool:
     words = words_of(key)
-    if "swiglu" in words or (words & _OF_EXPERTS and "input" in words and "size" not in words):
+    if words & _OF_SIZES:
+        return False
+    if "swiglu" in words or (words & _OF_EXPERTS and "input" in words):
         return True
-    return not words & _ELSEWHERE and bool(words & _OF_ACTIVATIONS or (words & _OF_EXPERTS and words & _OF_ARITHMETIC))
+    if words & _OF_OTHER_PARTS:
+        return False
+    if words & _OF_CLAMPS and words & (_OF_EXPERTS | _OF_A_GATE):
+        return True
+    # The caller puts a factor on all routed experts into the routing weights.
+    has_factor = words & _OF_EXPERTS and words & _OF_FACTORS and "routed" not in words
+    return not words & _OF_A_GATE and bool(words & _OF_ACTIVATIONS or has_factor)
 
 
 def _unreadable(config: Config, found: str) -> CheckpointError:

@@ -1,5 +1,6 @@
 """A model's config.json, whatever its family calls each key."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -43,6 +44,10 @@ _MOST_LAYERS = 1 << 12
 _LAYER_KINDS = ("mlp_layer_types", "layers_block_type", "hybrid_override_pattern", "moe_layer_freq")
 _HAS_EXPERTS = ("sparse", "moe", "hash_moe", "E", 1)
 _LAYER_NUMBERS = ("moe_layers", "moe_layers_enum")
+
+
+def words_of(key: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", key.lower()))
 
 
 class Entry(NamedTuple):

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from megamoe._native import BLOCK_ROWS, GROUP_K
 from megamoe.checkpoint import schemes
-from megamoe.checkpoint.activations import words_of
-from megamoe.checkpoint.config import Config, Entry
+from megamoe.checkpoint.config import Config, Entry, words_of
 from megamoe.checkpoint.folder import CheckpointError, read_json
 from megamoe.checkpoint.schemes import Scheme
 
@@ -27,35 +26,11 @@ _MODEL_OPTIMIZER_ALGORITHMS: dict[str, Scheme] = {
 }
 _EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
 # A key with one of these words says that the weights are not simply their codes times their scales.
-_OF_A_TRANSFORM = {
-    "rotation",
-    "rotate",
-    "rotated",
-    "hadamard",
-    "transform",
-    "transforms",
-    "smooth",
-    "sparsity",
-    "sparse",
-    "permute",
-    "permutation",
-    "outlier",
-    "outliers",
-    "adapter",
-    "lora",
-    "codebook",
-    "offset",
-    "swizzle",
-    "swizzled",
-    "shuffle",
-    "shuffled",
-    "interleave",
-    "interleaved",
-    "transpose",
-    "transposed",
-    "pre",
-    "marlin",
-}
+_OF_A_TRANSFORM = words_of(
+    "rotation rotate rotated hadamard transform transforms smooth pre sparsity sparse outlier outliers adapter lora "
+    "codebook offset permute permutation swizzle swizzled shuffle shuffled interleave interleaved transpose transposed "
+    "marlin"
+)
 
 
 class Declared(NamedTuple):
