@@ -96,6 +96,7 @@ def late_then_dead(rank, device):
         assert_same_bits(layer.call(inputs, alone), expected)
 
 
+@pytest.mark.slow
 def test_late_or_dead_peer(device, tmp_path):
     assert exit_codes(late_then_dead, 2, tmp_path, device) == [0, -signal.SIGKILL]
 

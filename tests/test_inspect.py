@@ -107,6 +107,12 @@ def test_a_refusal_still_gives_the_sizes(inspect, tmp_path, config, reason):
     assert reason in inspect(tmp_path, status=1)
 
 
+def test_no_command_is_given_that_would_be_refused(inspect, tmp_path):
+    edit_config(tmp_path, **SIZES, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 128})
+    facts = inspect(tmp_path, "--json")
+    assert (facts["encoding"], facts["exact"], facts["command"]) == ("int4", True, None)
+
+
 def test_float16_is_not_exact(inspect, tmp_path):
     edit_config(tmp_path, **SIZES, torch_dtype="float16")
     assert not inspect(tmp_path, "--json")["exact"]

@@ -1,5 +1,6 @@
 """Checkpoints that other projects' tools write, and what those tools read back."""
 
+import copy
 import json
 import re
 from types import SimpleNamespace
@@ -39,7 +40,7 @@ FAMILIES = {
     "deepseek_v3": _DENSE_FIRST | {"n_shared_experts": 2},
     "deepseek_v32": _DENSE_FIRST,
     "deepseek_v4": _DEEPSEEK | {"swiglu_limit": 1.5, "q_lora_rank": 128, "o_lora_rank": 128, "o_groups": 2},
-    "glm4_moe": _DENSE_FIRST,
+    "glm4_moe": _DENSE_FIRST | {"head_dim": 128},
     "glm_moe_dsa": _DENSE_FIRST,
     "kimi_linear": _DEEPSEEK | {"num_experts": 4, "num_experts_per_token": 2},
     "mimo_v2_flash": _DEEPSEEK,
@@ -148,6 +149,7 @@ def with_compressed_tensors(folder, scheme, ignore=()):
         """The smallest and largest of each scale's weights, which llm-compressor would observe."""
         weights, grid = linear.weight.data, (*linear.weight_scale.shape, 1)[:2]
         tiles = weights.reshape(grid[0], len(weights) // grid[0], grid[1], -1)
+        getattr(linear, "input_scale", torch.ones(1)).data.fill_(1)
         factor = getattr(linear, "weight_global_scale", None)
         if factor is not None:
             factor.data = generate_gparam(weights.min(), weights.max())
@@ -177,14 +179,18 @@ def with_compressed_tensors(folder, scheme, ignore=()):
     return rewrite(folder, quantize)
 
 
-def with_model_optimizer(folder, model, preset):
+def with_model_optimizer(folder, model, preset, only_routed_experts=False):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization import qtensor
 
     model.config.architectures = [type(model).__name__]
     config = model.config.to_json_string()
-    mtq.quantize(model, getattr(mtq, preset), lambda each: each(torch.arange(64)[None], use_cache=False))
+    recipe = copy.deepcopy(getattr(mtq, preset))
+    for name, module in model.named_modules():
+        if only_routed_experts and isinstance(module, torch.nn.Linear):
+            recipe["quant_cfg"].append({"quantizer_name": f"{name}.*", "enable": False})
+    mtq.quantize(model, recipe, lambda each: each(torch.arange(64)[None], use_cache=False))
     export_hf_checkpoint(model, export_dir=folder)
     stored, values = load_file(folder / WEIGHTS), {}
     for name, codes in stored.items():

@@ -4,11 +4,14 @@ import shlex
 from itertools import groupby
 from typing import Any
 
+from megamoe._native import GROUP_K
+from megamoe.checkpoint import schemes
+from megamoe.checkpoint.families import Family
 from megamoe.checkpoint.folder import Folder
 from megamoe.checkpoint.summary import Expert, LayerKind, Summary, summarize
 from megamoe.formats.table import DEFAULT_TOKENS, widest_tokens
 from megamoe.inspection.options import Options
-from megamoe.integrations.vllm import SWITCH, encodings
+from megamoe.integrations.vllm import SWITCH
 from megamoe.transports.config import BufferConfig
 
 Facts = dict[str, Any]
@@ -80,9 +83,17 @@ def _memory(summary: Summary, ranks: int, tokens: int) -> Facts:
     }
 
 
+def _is_served_in_vllm(routed: Expert, family: Family) -> bool:
+    scheme = routed.scheme
+    if isinstance(scheme, schemes.Int4):
+        return isinstance(scheme, schemes.CompressedInt4) and scheme.is_symmetric and scheme.group_size is not None
+    if family.interleaves_gates:
+        return isinstance(scheme, schemes.Mxfp4)
+    return scheme != schemes.BlockedFp8((GROUP_K, GROUP_K))
+
+
 def _command(summary: Summary, options: Options, folder: Folder, ranks: int) -> str | None:
-    served = {each.name for each in encodings.ENCODINGS}
-    if not all(kind.routed.scheme and kind.routed.scheme.encoding.name in served for kind in summary.kinds):
+    if not all(_is_served_in_vllm(kind.routed, summary.config.family) for kind in summary.kinds):
         return None
     model = options.path if folder.hub_id else str(folder.path.absolute())
     words = ["vllm", "serve", model, *(["--revision", options.revision] if options.revision else [])]
@@ -111,7 +122,7 @@ def as_text(facts: Facts) -> str:
                 f"and {memory['buffer_bytes']} of buffer for {facts['memory']['tokens']} tokens",
             )
         )
-        elsewhere = "not yet in vLLM, in this encoding; load it with megamoe.checkpoint.Checkpoint (docs/own_engine.md)"
+        elsewhere = "not in vLLM, in this form; load it with megamoe.checkpoint.Checkpoint (docs/own_engine.md)"
         lines.append(("Serve", facts["command"] or elsewhere))
     return "\n".join(f"{name:10}{text}" for name, text in lines)
 

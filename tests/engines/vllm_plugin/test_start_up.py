@@ -112,8 +112,7 @@ class Rescaling(RoutedExperts):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quant_config": in_bf16()}, "with UnquantizedFusedMoEMethod .*megamoe reads mxfp4 and block_fp8"),
-        ({"quant_config": Fp8Config(True)}, r"with Fp8MoEMethod \(no blocks of scales\)"),
+        ({"quant_config": in_bf16(), "activation": "swigluoai"}, "rows alternate, .* not bf16"),
         ({"quant_config": Fp8Config(True, weight_block_size=[32, 32])}, r"blocks of \[32, 32\]"),
         ({"activation": "gelu"}, "its activation is gelu"),
         ({"activation": "swigluoai"}, "rows alternate"),
@@ -167,7 +166,7 @@ def test_the_fallback_leaves_those_layers_alone_to_vllm(config, monkeypatch, log
         monkeypatch.setattr(theirs, "check_deep_gemm_mega_moe_supported", lambda *arguments: None)
         unquantized = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
         monkeypatch.setattr(f"{unquantized}.select_unquantized_moe_backend", lambda **options: (None, None))
-    plain, served = make_layer(in_bf16()), make_layer(prefix="layers.1.experts")
+    plain, served = make_layer(in_bf16(), activation="gelu"), make_layer(prefix="layers.1.experts")
     assert not isinstance(plain.routed_experts.quant_method, ServedMethod)
     assert plain.routed_experts.w13_weight.dtype == torch.bfloat16
     config.lora_config = LoRAConfig()
@@ -175,7 +174,7 @@ def test_the_fallback_leaves_those_layers_alone_to_vllm(config, monkeypatch, log
     assert type(mega) is theirs.DeepGemmMegaMoEExperts and mega.w13_weight.shape == (8, 256, 128)
     worker.report(config, [plain, served, mega])
     unquantized, lora, line = log.messages
-    assert "UnquantizedFusedMoEMethod" in unquantized and "LoRA" in lora and "in 1 of 3 MoE layers" in line
+    assert "activation is gelu" in unquantized and "LoRA" in lora and "in 1 of 3 MoE layers" in line
 
     monkeypatch.delenv(FALLBACK)
     with pytest.raises(NotImplementedError, match=r"layers\.0\.experts: the model or another plug-in"):

@@ -1,8 +1,7 @@
 """The plug-in that vLLM loads in each of its processes. See docs/engines.md.
 
 vLLM has two MoE layers. `generic_layer` takes over the one that nearly every model uses, and `mega_layer` the one
-that `--moe-backend deep_gemm_mega_moe` selects. This module, `settings`, `errors` and `encodings` import
-nothing of vLLM.
+that `--moe-backend deep_gemm_mega_moe` selects. This module and `settings` import nothing of vLLM.
 """
 
 import functools

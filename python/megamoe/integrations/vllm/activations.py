@@ -19,6 +19,8 @@ _DEFAULTS = {
     "swigluoai": Activation("swiglu", 7.0, 1.702, 1.0),
     "swigluoai_uninterleave": Activation(),
     "swiglustep": Activation("swiglustep", 7.0),
+    "gelu_tanh": Activation("geglu"),
+    "relu2_no_mul": Activation("relu2"),
 }
 
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 import megamoe
+from megamoe.formats.table import DEFAULT_TOKENS
+from megamoe.formats.token_type import TokenType
 from megamoe.integrations.vllm import settings
 from megamoe.integrations.vllm.refusals import as_unsupported
 from megamoe.transports.config import BufferConfig
@@ -34,7 +36,10 @@ class LayerBuffers:
     it captures a graph, and outside the pool that sleep mode releases.
     """
 
-    def __init__(self, config: Any, group: dist.ProcessGroup | None, sizes: Sizes) -> None:
+    def __init__(
+        self, config: Any, group: dist.ProcessGroup | None, sizes: Sizes, tokens: TokenType = DEFAULT_TOKENS
+    ) -> None:
+        self.tokens = tokens
         self._group, self._sizes, self._num_shared_experts = group, sizes, 1
         self._num_micro_batches = max(config.parallel_config.num_ubatches, 1)
         self._buffers: list[megamoe.SymmBuffer] = []
@@ -57,7 +62,7 @@ class LayerBuffers:
         return buffer
 
     def _find_or_create(self, device: torch.device, micro_batch: int) -> megamoe.SymmBuffer:
-        key = self._group, device, self._sizes, self._num_shared_experts, micro_batch
+        key = self._group, device, self._sizes, self._num_shared_experts, self.tokens.dtype, micro_batch
         if (buffer := _shared.get(key)) is None:
             _shared[key] = buffer = megamoe.get_symm_buffer_for_mega_moe(
                 self._group,
@@ -66,6 +71,7 @@ class LayerBuffers:
                 settings.timeout_s(),
                 num_shared_experts=self._num_shared_experts,
                 transport="symmetric",
+                token_dtype=self.tokens.dtype,
             )
         return buffer
 

@@ -1,7 +1,13 @@
 """How vLLM holds each encoding that megamoe reads. To serve another, add its row."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
+from megamoe._native import GROUP_K
+from megamoe._runtime.checks import Stored as Tensors
+from megamoe.formats.packing import Packing
 from megamoe.integrations.vllm.errors import UnsupportedError
 
 
@@ -9,8 +15,40 @@ class Encoding(NamedTuple):
     name: str  # megamoe's
     # vLLM's quantization methods that load it, each with the parameters of a projection, in the order of megamoe's.
     methods: dict[str, tuple[str, ...]]
-    mega_format: str  # the `weight_format` of vLLM's Mega MoE layer
+    mega_format: str | None = None  # the `weight_format` of vLLM's Mega MoE layer
     block_size: tuple[int, int] | None = None  # what a method's `weight_block_size` must be
+    as_megamoes: Callable[[Tensors], Tensors] = tuple  # from those parameters
+    # From the method. It raises UnsupportedError on settings that the parameters do not show.
+    packing: Callable[[Any], Packing] | None = None
+
+
+def _by_row(values: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    """vLLM has a value for each row, for the gates and the ups, or for the whole projection."""
+    values = values.reshape(len(codes), -1)
+    return values.repeat_interleave(codes.shape[1] // values.shape[1], 1)
+
+
+def _nvfp4_packing(method: Any) -> Packing:
+    if form := getattr(getattr(method, "quant_config", None), "weight_scale_encoding", None):
+        raise UnsupportedError(f"its scales are compressed as {form!r}; serve a checkpoint with plain NVFP4 scales")
+    return Packing("nvfp4")
+
+
+def _int4_packing(method: Any) -> Packing:
+    weights = method.weight_quant
+    if (
+        weights.num_bits != 4
+        or not weights.symmetric
+        or weights.strategy != "group"
+        or weights.group_size % GROUP_K
+        or weights.actorder == "group"
+    ):
+        raise UnsupportedError(
+            f"its integer weights have num_bits={weights.num_bits}, symmetric={weights.symmetric}, "
+            f"group_size={weights.group_size} and actorder={weights.actorder}; serve a checkpoint with symmetric INT4, "
+            f"in groups of a multiple of {GROUP_K} and in the order of K"
+        )
+    return Packing("int4") if weights.group_size == GROUP_K else Packing("int4_groups", weights.group_size)
 
 
 ENCODINGS = (
@@ -36,9 +74,39 @@ ENCODINGS = (
         mega_format="fp8_block_sm90",
         block_size=(128, 128),
     ),
+    Encoding("bf16", methods={"UnquantizedFusedMoEMethod": ("weight",), "UnquantizedLinearMethod": ("weight",)}),
+    Encoding(
+        "row_fp8",
+        methods=dict.fromkeys(
+            ("Fp8MoEMethod", "ModelOptFp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod"), ("weight", "weight_scale")
+        ),
+        as_megamoes=lambda parts: (parts[0], _by_row(parts[1], parts[0])[..., None]),
+    ),
+    Encoding(
+        "mxfp8",
+        methods=dict.fromkeys(
+            ("ModelOptMxFp8FusedMoE", "CompressedTensorsW8A8Mxfp8MoEMethod"), ("weight", "weight_scale")
+        ),
+        block_size=(1, GROUP_K),
+    ),
+    Encoding(
+        "nvfp4",
+        methods={"ModelOptNvFp4FusedMoE": ("weight", "weight_scale", "weight_scale_2")},
+        as_megamoes=lambda parts: (*parts[:2], _by_row(parts[2], parts[0])),
+        packing=_nvfp4_packing,
+    ),
+    Encoding(
+        "nvfp4",
+        methods={"CompressedTensorsW4A4Nvfp4MoEMethod": ("weight_packed", "weight_scale", "weight_global_scale")},
+        as_megamoes=lambda parts: (*parts[:2], 1 / _by_row(parts[2], parts[0])),
+    ),
+    Encoding(
+        "int4",
+        methods={"CompressedTensorsWNA16MoEMethod": ("weight_packed", "weight_scale")},
+        as_megamoes=lambda parts: (parts[0].view(torch.uint8), parts[1]),
+        packing=_int4_packing,
+    ),
 )
-
-_READABLE = f"megamoe reads {' and '.join(encoding.name for encoding in ENCODINGS)}; serve such a checkpoint"
 
 
 class Stored(NamedTuple):
@@ -46,15 +114,20 @@ class Stored(NamedTuple):
 
     encoding: Encoding
     parameters: tuple[str, ...]
+    packing: Packing
 
 
 def stored_by(method: Any) -> Stored:
     name, block_size = type(method).__name__, tuple(getattr(method, "weight_block_size", None) or ()) or None
     for encoding in ENCODINGS:
         if name in encoding.methods and block_size == encoding.block_size:
-            return Stored(encoding, encoding.methods[name])
+            packing = encoding.packing(method) if encoding.packing else Packing(encoding.name)
+            return Stored(encoding, encoding.methods[name], packing)
     blocks = f"blocks of {list(block_size)}" if block_size else "no blocks of scales"
-    raise UnsupportedError(f"vLLM loads its experts with {name} ({blocks}), and {_READABLE}")
+    raise UnsupportedError(
+        f"vLLM loads its experts with {name} ({blocks}), which megamoe does not read; "
+        "serve a checkpoint in one of the forms that docs/engines.md lists"
+    )
 
 
 def stored_in_linear(linear: Any) -> Stored:
@@ -66,4 +139,4 @@ def encoding_of_mega_format(name: str) -> Encoding:
     for encoding in ENCODINGS:
         if encoding.mega_format == name:
             return encoding
-    raise UnsupportedError(f"it has {name} experts, and {_READABLE}")
+    raise UnsupportedError(f"it has {name} experts; drop --moe-backend deep_gemm_mega_moe")

@@ -17,9 +17,10 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 import megamoe
-from megamoe._runtime.checks import Pair
+from megamoe._runtime.checks import Packed
 from megamoe._runtime.tags import tag_for
 from megamoe.formats.packed import layer_shapes
+from megamoe.formats.table import tokens_for
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import stored_by
@@ -66,6 +67,10 @@ class ServedMethod(FusedMoEMethodBase):  # type: ignore[misc]
         super().create_weights(layer, *arguments, **options)
         for projection in self.megamoe.projections:
             projection.prepare(layer, get_current_vllm_config())
+        # A layerwise reload packs a layer once it has counted enough values, and gate and up both write this one.
+        scale = getattr(layer, "w13_input_scale", None)
+        if scale is not None and scale.dim() == 1 and self.megamoe.activation.is_gated:
+            scale.weight_loader_numel = 2 * scale.numel()
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for projection in self.megamoe.projections:
@@ -98,9 +103,11 @@ class Experts:
         _check_layer(layer)
         self.encoding, self.activation = stored.encoding.name, activations.of_generic_layer(moe)
         is_interleaved = activations.interleaves_rows(moe)
-        if is_interleaved and stored.encoding.block_size:
-            raise UnsupportedError("its gate and up rows alternate within the blocks that share a scale")
-        up, down = layer_shapes(moe.num_local_experts, moe.hidden_dim, moe.intermediate_size)
+        if is_interleaved and self.encoding != "mxfp4":
+            raise UnsupportedError(
+                f"its gate and up rows alternate, which megamoe undoes in mxfp4 but not {self.encoding}"
+            )
+        up, down = layer_shapes(moe.num_local_experts, moe.hidden_dim, moe.intermediate_size, self.activation.is_gated)
         self.projections = Projection(stored, "w13_", up, is_interleaved), Projection(stored, "w2_", down)
         self.shared: tuple[Any, ...] = ()  # the two linear layers, once shared_expert.py has fused them
 
@@ -119,7 +126,7 @@ class Experts:
         else:
             experts, capacity = moe.num_local_experts, most_tokens
         sizes = Sizes(experts, capacity, moe.experts_per_token, moe.hidden_dim, moe.intermediate_size)
-        self.buffers = LayerBuffers(config, group, sizes)
+        self.buffers = LayerBuffers(config, group, sizes, tokens_for(stored.packing))
 
     def run(self, layer: Any, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         if self.num_copies == 1:
@@ -141,14 +148,14 @@ class Experts:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         up, down = self.projections
-        shared: list[Pair | None] = [linear.quant_method.packed(linear) for linear in self.shared] or [None, None]
+        shared: list[Packed | None] = [linear.quant_method.packed(linear) for linear in self.shared] or [None, None]
         has_bias = layer.moe_config.has_bias
         return megamoe.moe(
             x,
             topk_ids,
             topk_weights,
-            up.tensors(layer),
-            down.tensors(layer),
+            up.packed(layer),
+            down.packed(layer),
             self.buffers.current(x.device),
             l1_bias=layer.w13_bias if has_bias else None,
             l2_bias=layer.w2_bias if has_bias else None,
@@ -210,7 +217,8 @@ def install() -> None:
 
     @functools.wraps(weight_loader)
     def load_unless_packed(self: Any, param: torch.Tensor, *arguments: object, **options: object) -> object:
-        if param.dim() == 4 and isinstance(self.quant_method, ServedMethod):
+        projections = self.quant_method.megamoe.projections if isinstance(self.quant_method, ServedMethod) else ()
+        if any(projection.has_packed(self, param) for projection in projections):
             raise RuntimeError(
                 f"megamoe has packed the weights of {self.layer_name}, so load_weights alone cannot replace them; "
                 "call the worker's reload_weights, or put it between vLLM's start_reload and finish_reload"

@@ -106,7 +106,7 @@ class MegaMoEExperts(DeepGemmMegaMoEExperts):  # type: ignore[misc]
         if mlp is None:
             return None
         try:
-            intermediate, stored = fusable_weights(mlp, self.hidden_size)
+            intermediate, stored = fusable_weights(mlp, self.hidden_size, self._symm_buffers_of_layer.tokens)
             self._symm_buffers_of_layer.make_room_for_shared_expert(intermediate)
         except UnsupportedError:
             return None

@@ -25,22 +25,37 @@ class Projection(NamedTuple):
     shape: WeightShape
     is_interleaved: bool = False
 
-    def tensors(self, module: torch.nn.Module) -> Any:
+    def tensors(self, module: torch.nn.Module) -> tuple[Any, ...]:
         return tuple(getattr(module, self.prefix + name) for name in self.stored.parameters)
 
+    def packed(self, module: torch.nn.Module) -> Packed:
+        """The first two parameters hold them. Any third is small, and stays as it was loaded."""
+        first, *others = self.tensors(module)
+        packed: Packed = (first, others[0]) if others else first
+        return packed
+
     def is_packed(self, module: torch.nn.Module) -> bool:
-        return bool(self.tensors(module)[0].shape == self.shape.packed_sizes(self.stored.encoding.name)[0])
+        """Weights that the kernel reads in place always are."""
+        facts, first = self.stored.packing.facts, self.tensors(module)[0]
+        return bool(facts.is_in_place or first.shape == self.shape.packed_sizes(self.stored.packing)[0])
+
+    def has_packed(self, module: torch.nn.Module, parameter: torch.Tensor) -> bool:
+        """Whether a stored value written to it would now be lost, or corrupt the packed ones."""
+        is_own = any(parameter is each for each in self.tensors(module))
+        return is_own and self.is_packed(module) and not self.stored.packing.facts.is_in_place
 
     def prepare(self, module: torch.nn.Module, config: Any) -> None:
         """Once vLLM has created the parameters."""
-        layouts = self.shape.zeros(torch.device("meta"), self.stored.encoding.name)
-        for parameter, layout in zip(self.tensors(module), parts_of(layouts), strict=True):
+        if self.is_packed(module):
+            return
+        layouts = self.shape.zeros(torch.device("meta"), self.stored.packing)
+        for parameter, layout in zip(self.tensors(module), parts_of(layouts), strict=False):
             if parameter.untyped_storage().nbytes() < layout.nbytes:
                 parameter.untyped_storage().resize_(layout.nbytes)
             if parameter.dtype == torch.float32:
                 parameter.dummy_weight_value = _DUMMY_SCALE
         if config.load_config.load_format == "sharded_state":  # It holds the parameters as a running engine had them.
-            self._overwrite(module, self.shape.zeros(self.tensors(module)[0].device, self.stored.encoding.name))
+            self._overwrite(module, self.shape.zeros(self.tensors(module)[0].device, self.stored.packing))
 
     @torch.no_grad()
     def pack(self, module: torch.nn.Module, name: str) -> None:
@@ -48,7 +63,7 @@ class Projection(NamedTuple):
         if self.is_packed(module):
             return
         encoding = ENCODINGS[self.stored.encoding.name]
-        weights = encoding.with_expert_dimension(name, self.tensors(module))
+        weights = encoding.with_expert_dimension(name, self.stored.encoding.as_megamoes(self.tensors(module)))
         if self.is_interleaved:
             weights = _gates_first(weights[0]), _gates_first(weights[1])
         encoding.validate(name, weights)
@@ -57,7 +72,7 @@ class Projection(NamedTuple):
             bias.copy_(_gates_first(bias))
 
     def _overwrite(self, module: torch.nn.Module, packed: Packed) -> None:
-        for parameter, part in zip(self.tensors(module), parts_of(packed), strict=True):
+        for parameter, part in zip(self.tensors(module), parts_of(packed), strict=False):
             storage = parameter.untyped_storage()
             # A direct reload writes the stored layout here again, so it needs all of the memory kept.
             fits = storage.nbytes() >= part.nbytes if hasattr(parameter, "_ckpt") else storage.nbytes() == part.nbytes

@@ -11,8 +11,10 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from megamoe._runtime.checks import Pair
+from megamoe._runtime.checks import Packed
 from megamoe.formats.packed import layer_shapes
+from megamoe.formats.table import tokens_for
+from megamoe.formats.token_type import TokenType
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.encodings import Stored, stored_in_linear
 from megamoe.integrations.vllm.errors import UnsupportedError
@@ -36,9 +38,8 @@ class FusedLinearMethod(LinearMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         self._projection.pack(layer, f"{layer.prefix}.weight")
 
-    def packed(self, layer: torch.nn.Module) -> Pair:
-        pair: Pair = self._projection.tensors(layer)
-        return pair
+    def packed(self, layer: torch.nn.Module) -> Packed:
+        return self._projection.packed(layer)
 
     def create_weights(self, layer: Any, *arguments: object, **options: object) -> NoReturn:
         raise UnsupportedError(f"{layer.prefix} has its weights already")
@@ -47,7 +48,7 @@ class FusedLinearMethod(LinearMethodBase):  # type: ignore[misc]
         raise UnsupportedError(f"{layer.prefix} runs within megamoe's kernel, and cannot be called alone")
 
 
-def fusable_weights(mlp: Any, hidden: int) -> tuple[int, Stored]:
+def fusable_weights(mlp: Any, hidden: int, tokens: TokenType) -> tuple[int, Stored]:
     """The MLP's intermediate size, and how it is stored. Raises UnsupportedError if the kernel cannot take it."""
     up, down = mlp.gate_up_proj, mlp.down_proj
     if up.tp_size > 1 or down.tp_size > 1:
@@ -58,6 +59,8 @@ def fusable_weights(mlp: Any, hidden: int) -> tuple[int, Stored]:
         raise UnsupportedError("its input or output is not that of the routed experts")
     if (stored := stored_in_linear(up)) != stored_in_linear(down):
         raise UnsupportedError("its two projections are stored differently")
+    if tokens_for(stored.packing) is not tokens:
+        raise UnsupportedError("it takes other tokens than the routed experts, so it would be a launch of its own")
     return down.input_size, stored
 
 
@@ -79,7 +82,7 @@ def _can_fuse(runner: Any, mlp: Any, experts: Experts) -> bool:
 def _fuse(runner: Any, mlp: Any, experts: Experts) -> None:
     hidden = runner.moe_config.hidden_dim
     try:
-        intermediate, stored = fusable_weights(mlp, hidden)
+        intermediate, stored = fusable_weights(mlp, hidden, experts.buffers.tokens)
         experts.buffers.make_room_for_shared_expert(intermediate)
     except UnsupportedError:
         return

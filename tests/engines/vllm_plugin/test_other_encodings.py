@@ -1,0 +1,142 @@
+"""Each encoding in vLLM's generic layer, from checkpoints that the quantization tools themselves write."""
+
+import copy
+import functools
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import writers
+from in_process import DEVICE, configure, load, run_experts
+from layers import assert_same_bits
+from megamoe import testing
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import ShardedStateLoader
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.platforms import current_platform
+
+pytestmark = [pytest.mark.usefixtures("one_rank"), pytest.mark.filterwarnings("ignore::UserWarning:modelopt")]
+
+KIMI = {"num_bits": 4, "strategy": "group", "group_size": 32}
+# The family, the tool, its setting, and the encoding.
+FORMS = {
+    "bf16": ("glm4_moe", None, None, "bf16"),
+    "int4": ("glm4_moe", "compressed-tensors", KIMI, "int4"),
+    "int4 by 128": ("qwen3_moe", "compressed-tensors", "W4A16", "int4"),
+    "nvfp4 that divides": ("qwen3_moe", "compressed-tensors", "NVFP4", "nvfp4"),
+    "nvfp4": ("glm4_moe", "modelopt", "NVFP4_DEFAULT_CFG", "nvfp4"),
+    "fp8 by row": ("qwen3_moe", "compressed-tensors", "FP8_DYNAMIC", "row_fp8"),
+    "fp8 by tensor": ("qwen3_moe", "compressed-tensors", "FP8", "row_fp8"),
+    "fp8 from modelopt": ("qwen3_moe", "modelopt", "FP8_DEFAULT_CFG", "row_fp8"),
+    "mxfp8": ("qwen3_moe", "compressed-tensors", "MXFP8", "mxfp8"),
+    "mxfp8 from modelopt": ("qwen3_moe", "modelopt", "MXFP8_DEFAULT_CFG", "mxfp8"),
+    "geglu": ("gemma4_text", None, None, "bf16"),
+    "relu2": ("nemotron_h", "modelopt", "NVFP4_DEFAULT_CFG", "nvfp4"),
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Only the routed experts are quantized, since vLLM's CPU build has no kernels for the rest."""
+
+    @functools.cache
+    def write(form):
+        family, tool, setting, _ = FORMS[form]
+        folder, model = tmp_path_factory.mktemp("model"), writers.build(family)
+        if tool == "modelopt":
+            return folder, writers.with_model_optimizer(folder, model, setting, only_routed_experts=True)
+        model.save_pretrained(folder)
+        if tool:
+            model = writers.with_compressed_tensors(folder, setting, ["re:.*shared_experts"])
+            quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
+            writers.edit_config(folder, quantization_config=quantization | {"ignore": [r"re:(?!.*\.experts\b)"]})
+        return folder, model
+
+    return write
+
+
+@pytest.fixture(autouse=True)
+def ungated_on_the_cpu(monkeypatch):
+    """vLLM's config refuses ungated experts there, for its own kernels' sake."""
+    platform = mock.Mock(wraps=current_platform, is_xpu=lambda: True)
+    monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", platform)
+
+
+def last_block(model):
+    return [module for module in model.modules() if hasattr(module, "experts")][-1]
+
+
+def served(model):
+    return last_block(model).experts.routed_experts.quant_method.megamoe
+
+
+def inputs_on(device):
+    inputs = testing.random_inputs(24, 256, 4, 2, torch.Generator().manual_seed(0))
+    return testing.Inputs(*(part.to(device) for part in inputs))
+
+
+def output_of(model):
+    return run_experts(last_block(model), inputs_on(DEVICE))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@torch.no_grad()
+def test_the_experts_match_what_the_writer_reads(written, form):
+    folder, exact = written(form)
+    model, exact, encoding = load(configure(folder)), copy.deepcopy(exact).double(), FORMS[form][3]
+    exact.set_experts_implementation("eager")
+    assert (served(model).encoding, bool(served(model).shared)) == (encoding, FORMS[form][0] == "glm4_moe")
+    x, ids, weights = inputs_on("cpu")
+    expected = last_block(exact).experts(x.double(), ids.long(), weights.double())
+    expected += last_block(exact).shared_experts(x.double()) if served(model).shared else 0
+    limit = testing.REFERENCE_LIMIT if "fp8" in encoding else testing.BF16_REFERENCE_LIMIT
+    assert testing.relative_error(output_of(model).cpu(), expected) <= limit
+    slots = last_block(model).experts.routed_experts.get_expert_weights()
+    assert all(len(each) == 4 for each in slots)
+
+
+# In a layerwise reload, vLLM's loader compares static input scales of compressed-tensors on the meta device, and raises.
+@pytest.mark.parametrize(
+    ("form", "mode"),
+    [(form, mode) for form in FORMS for mode in ("auto", "direct") if (form, mode) != ("fp8 by tensor", "auto")],
+)
+def test_a_reload_after_sleep_keeps_addresses_and_bits(written, monkeypatch, form, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    folder, _ = written(form)
+    config = configure(folder)
+    model = load(config)
+    expected, addresses = output_of(model), [parameter.data_ptr() for parameter in last_block(model).parameters()]
+    for name, parameter in model.named_parameters():
+        if "experts" in name:
+            parameter.untyped_storage().fill_(0xFF)
+    with set_current_vllm_config(config):
+        reload_weights(config, model, None, str(folder), True)
+    assert_same_bits(output_of(model), expected)
+    assert [parameter.data_ptr() for parameter in last_block(model).parameters()] == addresses
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_dummy_weights_give_finite_outputs(written, form):
+    assert output_of(load(configure(written(form)[0], load_format="dummy"))).isfinite().all()
+
+
+# With compressed-tensors, vLLM cannot open its own sharded state of the attention's scales.
+@pytest.mark.parametrize("form", [form for form in FORMS if FORMS[form][1] != "compressed-tensors"])
+def test_a_sharded_state_opens_again(written, tmp_path, form):
+    folder, _ = written(form)
+    model = load(configure(folder))
+    for file in folder.glob("*config.json"):
+        shutil.copy(file, tmp_path)
+    ShardedStateLoader.save_model(model, str(tmp_path))
+    assert_same_bits(output_of(load(configure(tmp_path, load_format="sharded_state"))), output_of(model))
+
+
+def test_int4_with_zero_points_is_refused(tmp_path):
+    writers.build("qwen3_moe").save_pretrained(tmp_path)
+    writers.with_compressed_tensors(tmp_path, "W4A16_ASYM")
+    quantization = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    writers.edit_config(tmp_path, quantization_config=quantization | {"ignore": [r"re:(?!.*\.experts\b)"]})
+    with pytest.raises(NotImplementedError, match="symmetric=False"):
+        load(configure(tmp_path))
