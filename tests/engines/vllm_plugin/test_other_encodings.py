@@ -97,7 +97,7 @@ def test_the_experts_match_what_the_writer_reads(written, form):
     assert all(len(each) == 4 for each in slots)
 
 
-# In a layerwise reload, vLLM's loader compares static input scales of compressed-tensors on the meta device, and raises.
+# In a layerwise reload, vLLM's loader compares compressed-tensors' static input scales on the meta device, and raises.
 @pytest.mark.parametrize(
     ("form", "mode"),
     [(form, mode) for form in FORMS for mode in ("auto", "direct") if (form, mode) != ("fp8 by tensor", "auto")],
