@@ -243,6 +243,25 @@ def test_ungated_latent_and_other_experts(device, family):
     assert layer.recv_stats.sum() == 25 * 2
 
 
+@pytest.mark.parametrize("topk", [1, 2])
+@torch.no_grad()
+def test_llama_4_weighs_each_experts_input(device, topk):
+    model = build_family("llama4_text", num_local_experts=4, num_experts_per_tok=topk, intermediate_size_mlp=128).to(
+        device
+    )
+    block, x = model.model.layers[0].feed_forward, Layer(device).inputs(20).x
+    block.router.weight.normal_(std=0.1)
+    block.shared_expert.down_proj.weight.mul_(0.25)
+    exact = copy.deepcopy(block).double()
+    exact.router.forward = lambda _: [part.double() for part in block.router(x)]
+    convert(model, encoding="bf16", num_max_tokens_per_rank=16)
+    assert testing.relative_error(block(x)[0], exact(x.double())[0]) <= testing.BF16_REFERENCE_LIMIT
+    assert block.experts.gate_up_proj.numel() == 0
+    assert model.generate(text(device, 5), max_new_tokens=2, min_new_tokens=2).shape == (1, 7)
+    with pytest.raises(ValueError, match="already converted"):
+        convert(model)
+
+
 @pytest.mark.filterwarnings("error:convert rounds")
 def test_rounding_that_was_not_asked_for_warns():
     with pytest.warns(UserWarning, match="to MXFP4, which costs accuracy.*encoding='bf16'"):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from megamoe import reference
 from megamoe._call.activation import Activation
@@ -12,6 +13,7 @@ from megamoe._native import BLOCK_K, BLOCK_ROWS, GROUP_K
 from megamoe._runtime.checks import FLOATS, Stored, check_features
 from megamoe.formats.encoding import Encoding
 from megamoe.formats.table import ENCODINGS, encoding_with_codes
+from megamoe.integrations._llama4 import ConvertedMoe, ExpertsView
 
 # What transformers can say of a module's arithmetic. Any other flag of its kind, such as a norm after each expert,
 # stands for a step that megamoe would drop.
@@ -162,6 +164,11 @@ def find_experts(model: torch.nn.Module, topk: int | None) -> list[ExpertsModule
         ExpertsModule(name, module, model.get_submodule(name.rpartition(".")[0]), topk)
         for name, module in model.named_modules()
         if hasattr(module, "is_concatenated") and hasattr(module, "_apply_gate")
+    ]
+    found += [
+        ExpertsModule(f"{name}.experts", ExpertsView(block.experts), block, 1)
+        for name, block in model.named_modules()
+        if type(block) in (Llama4TextMoe, ConvertedMoe) and type(block.experts) is Llama4TextExperts
     ]
     if not found:
         raise ValueError(

@@ -18,7 +18,7 @@ from megamoe.buffer import SymmBuffer, get_symm_buffer_for_mega_moe
 from megamoe.formats.encoding import Encoding
 from megamoe.formats.packed import encoding_of
 from megamoe.formats.table import DEFAULT_ENCODING, encoding_named, widest_tokens
-from megamoe.integrations._experts_module import ExpertsModule, find_experts
+from megamoe.integrations._converted import IMPLEMENTATION, run_layer
 from megamoe.module import MegaMoE
 from megamoe.transports.config import DEFAULT_TIMEOUT_S
 from megamoe.weights import transform_weights_for_mega_moe
@@ -27,9 +27,10 @@ with needing_extra("transformers"):
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-__all__ = ["IMPLEMENTATION", "Conversion", "convert"]
+    from megamoe.integrations._experts_module import ExpertsModule, find_experts
+    from megamoe.integrations._llama4 import ConvertedMoe, ExpertsView
 
-IMPLEMENTATION = "megamoe"
+__all__ = ["IMPLEMENTATION", "Conversion", "convert"]
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,14 @@ def convert(
             buffers[key], **weights, **experts.activation.keywords(), tag=tag_for(experts.name)
         )
 
-    model.set_experts_implementation(IMPLEMENTATION)
+    if not all(isinstance(experts.module, ExpertsView) for experts, _ in packed):
+        model.set_experts_implementation(IMPLEMENTATION)
     for experts, _ in packed:
-        module = experts.module
-        module.config._experts_implementation = IMPLEMENTATION  # The call above skips configs that it cannot trace.
+        module = model.get_submodule(experts.name)
+        if isinstance(experts.module, ExpertsView):
+            model.get_submodule(experts.name.rpartition(".")[0]).__class__ = ConvertedMoe
+        else:
+            module.config._experts_implementation = IMPLEMENTATION  # The call above skips configs that it cannot trace.
         module.megamoe, module.megamoe_chunked = layers[experts.name], chunked
         _release_weights(module, experts.parameter_names())
     return Conversion(layers, list(buffers.values()))
@@ -149,19 +154,5 @@ def _release_weights(module: torch.nn.Module, names: list[str]) -> None:
             setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
 
 
-def _experts_forward(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-) -> torch.Tensor:
-    layer: MegaMoE | None = getattr(module, "megamoe", None)
-    if layer is None:
-        raise RuntimeError(
-            f"the experts implementation is {IMPLEMENTATION!r}, but this {type(module).__name__} has not been "
-            "converted; load the model with a config of its own, then call megamoe.integrations.transformers.convert"
-        )
-    run = layer.forward_in_chunks if module.megamoe_chunked else layer
-    y: torch.Tensor = run(hidden_states.to(torch.bfloat16), top_k_index, top_k_weights)
-    return y.to(hidden_states.dtype)
-
-
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
-ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, run_layer)
+ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, run_layer)

@@ -12,6 +12,7 @@ import writers
 from in_process import DEVICE, configure, load, run_experts
 from layers import assert_same_bits
 from megamoe import testing
+from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
@@ -131,6 +132,18 @@ def test_a_sharded_state_opens_again(written, tmp_path, form):
         shutil.copy(file, tmp_path)
     ShardedStateLoader.save_model(model, str(tmp_path))
     assert_same_bits(output_of(load(configure(tmp_path, load_format="sharded_state"))), output_of(model))
+
+
+def test_load_weights_alone_replaces_bf16_and_spares_what_is_packed(written):
+    def load_zeros(form, suffix):
+        folder, _ = written(form)
+        model, tensors = load(configure(folder)), load_file(folder / writers.WEIGHTS)
+        model.load_weights((name, 0 * each) for name, each in tensors.items() if name.endswith(suffix))
+        return output_of(model)
+
+    assert not load_zeros("bf16", "down_proj.weight").any()
+    with pytest.raises(RuntimeError, match="load_weights alone cannot replace them"):
+        load_zeros("nvfp4", "down_proj.weight_scale_2")
 
 
 def test_int4_with_zero_points_is_refused(tmp_path):
