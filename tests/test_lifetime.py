@@ -14,6 +14,7 @@ import pytest
 import torch
 from layers import PATHS, Layer, assert_same_bits
 from megamoe import testing
+from megamoe._runtime.processes import spawn_ranks
 
 
 @pytest.mark.parametrize("calls_left", [0, 1, 2, 5])
@@ -149,6 +150,23 @@ def test_nothing_is_left_behind(ending, tmp_path):
         with suppress(ProcessLookupError):
             os.killpg(launcher.pid, signal.SIGKILL)
     assert set(os.listdir("/dev/shm")) <= shared_before
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def raise_on_rank_1(rank, meeting_point):
+    if rank == 1:
+        raise KeyError("the rank's own")
+    signal.pause()
+
+
+@pytest.mark.slow
+def test_a_rank_that_raises_shows_why_and_leaves_no_file(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert spawn_ranks("command", raise_on_rank_1, 2) == 1
+    errors = capfd.readouterr().err
+    assert "the rank's own" in errors
+    assert "was ended by" not in errors  # The launcher's own signal to rank 0 is not the cause.
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 

@@ -1,12 +1,16 @@
 """Ranks as processes, for the commands."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +18,6 @@ import torch.distributed as dist
 # Its default arguments keep the default group of the moment when it is imported, which the profiler does late. That
 # group's threads would then outlive the rank, and abort the process if one freed a tensor while Python was ending.
 import torch.distributed.nn
-from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from megamoe._native import MAX_RANKS
 from megamoe._runtime.anonymous_file import anonymous_file
@@ -57,22 +60,37 @@ def spawn_ranks(command: str, run_rank: Callable[[int, str], int], num_ranks: in
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with open(anonymous_file("megamoe-meeting"), "r+b") as file:
         arguments = (run_rank, f"file:///proc/{os.getpid()}/fd/{file.fileno()}", os.getpid())
-        ranks = start_processes(_rank_process, arguments, num_ranks, join=False, daemon=True)
+        # Not PyTorch's launcher, which leaves a file behind for each rank that raises.
+        context, ranks = multiprocessing.get_context("spawn"), []
         try:
-            while not ranks.join():
-                pass
-        except ProcessExitedException as error:
-            if error.signal_name:
-                print(f"{command}: rank {error.error_index} was ended by {error.signal_name}", file=sys.stderr)
-            return 1
+            for rank in range(num_ranks):
+                process = context.Process(target=_rank_process, args=(rank, *arguments), daemon=True)
+                process.start()
+                ranks.append(process)
+            return _wait_for_all_or_a_failure(command, ranks)
         finally:
-            for process in ranks.processes:
+            for process in ranks:
                 process.kill()
+            for process in ranks:
                 process.join()
-    return 0
+
+
+def _wait_for_all_or_a_failure(command: str, ranks: Sequence[BaseProcess]) -> int:
+    running = {process.sentinel: process for process in ranks}
+    while running and not any(process.exitcode for process in ranks):
+        for sentinel in wait(list(running)):
+            running.pop(cast(int, sentinel)).join()
+    # A rank that lost its peer may be the first that is seen to fail, so look at all of them for the cause.
+    codes = [process.exitcode or 0 for process in ranks]
+    names = {number.value: number.name for number in signal.Signals}
+    for rank, code in enumerate(codes):
+        if code < 0:
+            print(f"{command}: rank {rank} was ended by {names.get(-code, f'signal {-code}')}", file=sys.stderr)
+    return int(any(codes))
 
 
 def _rank_process(rank: int, run_rank: Callable[[int, str], int], meeting_point: str, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher takes Ctrl-C, and ends the ranks.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # The parent may have gone before that took effect.
     sys.exit(run_rank(rank, meeting_point) if os.getppid() == parent else 1)

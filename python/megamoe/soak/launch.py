@@ -51,7 +51,7 @@ def _run_rank(options: Options, rank: int, meeting_point: str) -> int:
 def _reporting_errors(soak: Callable[[], int]) -> int:
     try:
         return soak()
-    except (megamoe.CallFailedError, torch.OutOfMemoryError) as error:
+    except RuntimeError as error:  # A failed call, too little memory, or a peer that is gone.
         print(f"megamoe soak: {error}", file=sys.stderr)
         return 1
 
