@@ -38,6 +38,17 @@ install_megamoe() {
   megamoe --version
 }
 
+# Puts an engine on PYTHONPATH, with only the packages that scripts/NAME-requirements.txt lists, and hides any GPU.
+use_engine_on_the_cpu() {
+  local site=$venv/$1 requirements=$root/scripts/$1-requirements.txt
+  if ! cmp --silent "$requirements" "$site/requirements.txt"; then
+    rm -rf "$site"
+    python -m pip install --quiet --no-deps --no-compile --target "$site" --requirement "$requirements"
+    cp "$requirements" "$site/requirements.txt"
+  fi
+  export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} CUDA_VISIBLE_DEVICES=
+}
+
 architectures_here() {
   { nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true; } |
     sed -nE 's/^(9|10|12)\.[0-9]+$/\10/p' | sort -nu | paste -sd,

@@ -5,13 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 cd "$root"
 if ! python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("vllm"))'; then
-  site=$venv/vllm requirements=scripts/vllm-requirements.txt
-  if ! cmp --silent $requirements "$site/requirements.txt"; then
-    rm -rf "$site"
-    python -m pip install --quiet --no-deps --no-compile --target "$site" --requirement $requirements
-    cp $requirements "$site/requirements.txt"
-  fi
+  use_engine_on_the_cpu vllm
   echo "vLLM is not installed, so only the tests that need no GPU will run." >&2
-  export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} CUDA_VISIBLE_DEVICES=
 fi
 exec python -m pytest tests/engines/vllm_plugin "$@"

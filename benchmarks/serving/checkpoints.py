@@ -103,7 +103,7 @@ def _glm4(sizes: Sizes) -> dict[str, Any]:
 
 
 def _deepseek_v3(sizes: Sizes) -> dict[str, Any]:
-    routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
     return _with_shared_expert(sizes) | routing | {"num_key_value_heads": 8, "q_lora_rank": 128}
 
 

@@ -1,16 +1,17 @@
 """The plug-in that vLLM loads in each of its processes. See docs/engines.md.
 
 vLLM has two MoE layers. `generic_layer` takes over the one that nearly every model uses, and `mega_layer` the one
-that `--moe-backend deep_gemm_mega_moe` selects. This module and `settings` import nothing of vLLM.
+that `--moe-backend deep_gemm_mega_moe` selects. This module imports nothing of vLLM.
 """
 
 import functools
 import warnings
 
-from megamoe.integrations.vllm import settings
-from megamoe.integrations.vllm.settings import SWITCH
+from megamoe.integrations._plugin import VLLM as settings
 
 __all__ = ["SWITCH", "register", "take_over"]
+
+SWITCH = settings.SWITCH
 
 
 def register() -> None:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from megamoe._call.activation import Activation
-from megamoe.integrations.vllm.errors import UnsupportedError
-from megamoe.integrations.vllm.refusals import as_unsupported
+from megamoe.integrations._plugin import UnsupportedError, as_unsupported
 
 
 def _checked(activation: Activation) -> Activation:

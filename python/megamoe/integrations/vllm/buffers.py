@@ -11,8 +11,8 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 import megamoe
 from megamoe.formats.table import DEFAULT_TOKENS
 from megamoe.formats.token_type import TokenType
-from megamoe.integrations.vllm import settings
-from megamoe.integrations.vllm.refusals import as_unsupported
+from megamoe.integrations._plugin import VLLM as settings
+from megamoe.integrations._plugin import as_unsupported
 from megamoe.transports.config import BufferConfig
 
 # The layers own them, so that they end with the model.
@@ -86,6 +86,4 @@ def raise_if_failed() -> None:
         for buffer in live_buffers():
             buffer.native()
     except megamoe.CallFailedError as error:
-        raise megamoe.CallFailedError(
-            f"{error}. In vLLM, that takes a restart of the engine, and timeout_s is {settings.TIMEOUT}"
-        ) from None
+        raise megamoe.CallFailedError(settings.with_remedy(error)) from None

@@ -8,7 +8,7 @@ import torch
 from megamoe._native import GROUP_K
 from megamoe._runtime.checks import Stored as Tensors
 from megamoe.formats.packing import Packing
-from megamoe.integrations.vllm.errors import UnsupportedError
+from megamoe.integrations._plugin import UnsupportedError
 
 
 class Encoding(NamedTuple):

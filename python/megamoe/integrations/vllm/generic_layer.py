@@ -21,10 +21,10 @@ from megamoe._runtime.checks import Packed
 from megamoe._runtime.tags import tag_for
 from megamoe.formats.packed import layer_shapes
 from megamoe.formats.table import tokens_for
+from megamoe.integrations._plugin import UnsupportedError
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import stored_by
-from megamoe.integrations.vllm.errors import UnsupportedError
 from megamoe.integrations.vllm.parameters import Projection
 from megamoe.integrations.vllm.refusals import check_engine, refuse
 

@@ -1,14 +1,11 @@
-"""What the plug-in relies on in vLLM, checked before it changes anything there.
+"""What the plug-in relies on in vLLM, checked before it changes anything there."""
 
-A new argument or field counts as a change too: it may alter the experts' arithmetic, which megamoe would ignore.
-"""
-
-import inspect
-import pkgutil
 import warnings
 
 import torch
 import vllm
+
+from megamoe.integrations._plugin import changed_arguments
 
 TESTED_VERSION = "0.35.0"
 
@@ -61,14 +58,8 @@ _ARGUMENTS = {
 
 def first_change() -> str | None:
     """How the installed vLLM differs from what the plug-in expects, or None."""
-    for name, listing in _ARGUMENTS.items():
-        try:
-            found = list(inspect.signature(pkgutil.resolve_name(name)).parameters)
-        except (ImportError, AttributeError) as error:
-            return f"version {vllm.__version__} has no {name} ({error})"
-        if found != (expected := listing.split()):
-            changed = sorted(set(found) ^ set(expected)) or "their order"
-            return f"in version {vllm.__version__}, the arguments of {name} differ in {changed}"
+    if change := changed_arguments(_ARGUMENTS, vllm.__version__):
+        return change
     if not _lets_a_layer_reload_in_place():
         return f"version {vllm.__version__} no longer lets a layer stay out of a layerwise reload"
     return None

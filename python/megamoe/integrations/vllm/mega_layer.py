@@ -20,11 +20,11 @@ from megamoe._native import BLOCK_K
 from megamoe._runtime.checks import Pair, check_choice, check_features
 from megamoe._runtime.tags import tag_for
 from megamoe.formats.packed import WeightShape, layer_shapes
+from megamoe.integrations._plugin import UnsupportedError, as_unsupported
 from megamoe.integrations.vllm import activations, mega_routing
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
 from megamoe.integrations.vllm.encodings import Encoding, encoding_of_mega_format
-from megamoe.integrations.vllm.errors import UnsupportedError
-from megamoe.integrations.vllm.refusals import as_unsupported, check_engine, refuse
+from megamoe.integrations.vllm.refusals import check_engine, refuse
 from megamoe.integrations.vllm.shared_expert import fusable_weights
 
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}

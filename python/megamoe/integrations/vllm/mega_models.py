@@ -15,8 +15,8 @@ from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import (
     DeepGemmMegaMoEExperts,
 )
 
+from megamoe.integrations._plugin import UnsupportedError
 from megamoe.integrations.vllm.encodings import Encoding, encoding_of_mega_format
-from megamoe.integrations.vllm.errors import UnsupportedError
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
 from megamoe.integrations.vllm.refusals import refuse
 

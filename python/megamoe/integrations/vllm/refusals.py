@@ -1,16 +1,14 @@
 """What megamoe cannot serve: saying so, and the reasons that hold for every layer of an engine."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
 
 from megamoe._runtime.devices import resolve_device
-from megamoe.integrations.vllm import settings
-from megamoe.integrations.vllm.errors import UnsupportedError
+from megamoe.integrations._plugin import VLLM as settings
+from megamoe.integrations._plugin import UnsupportedError, as_unsupported
 from megamoe.transports import topology
 
 logger = init_logger("vllm.megamoe")  # vLLM prints only the loggers below its own.
@@ -18,21 +16,8 @@ logger = init_logger("vllm.megamoe")  # vLLM prints only the loggers below its o
 
 def refuse(subject: str, reason: object) -> None:
     """Raises, unless the user has allowed vLLM to serve the subject."""
-    if not settings.is_on(settings.FALLBACK):
-        raise UnsupportedError(
-            f"megamoe cannot serve {subject}: {reason}. "
-            f"To leave such layers to vLLM, set {settings.FALLBACK}=1; to leave all of them, unset {settings.SWITCH}"
-        ) from None
+    settings.require_fallback(subject, reason)
     logger.warning_once("megamoe leaves MoE layers to vLLM, as %s=1 allows: %s.", settings.FALLBACK, str(reason))
-
-
-@contextmanager
-def as_unsupported() -> Iterator[None]:
-    """For megamoe's own checks of values that come from the model, which the user cannot correct."""
-    try:
-        yield
-    except ValueError as error:
-        raise UnsupportedError(str(error)) from error
 
 
 def check_engine(config: Any, group: torch.distributed.ProcessGroup | None) -> None:

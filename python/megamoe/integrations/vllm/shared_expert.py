@@ -15,9 +15,9 @@ from megamoe._runtime.checks import Packed
 from megamoe.formats.packed import layer_shapes
 from megamoe.formats.table import tokens_for
 from megamoe.formats.token_type import TokenType
+from megamoe.integrations._plugin import UnsupportedError
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.encodings import Stored, stored_in_linear
-from megamoe.integrations.vllm.errors import UnsupportedError
 from megamoe.integrations.vllm.generic_layer import Experts, ServedMethod
 from megamoe.integrations.vllm.parameters import Projection
 

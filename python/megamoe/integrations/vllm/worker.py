@@ -12,7 +12,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import megamoe
-from megamoe.integrations.vllm import settings
+from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations.vllm.buffers import raise_if_failed
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts

@@ -1,0 +1,81 @@
+"""What the engines' plug-ins share: their switches, their refusals, and the check of an engine's interface."""
+
+import inspect
+import os
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megamoe.transports.config import DEFAULT_TIMEOUT_S, check_timeout
+
+
+class UnsupportedError(NotImplementedError):
+    """The message is a reason, and then any flag that would avoid it."""
+
+
+@contextmanager
+def as_unsupported() -> Iterator[None]:
+    """For megamoe's own checks of values that come from the model, which the user cannot correct."""
+    try:
+        yield
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from error
+
+
+class Settings:
+    """One plug-in's environment variables."""
+
+    def __init__(self, engine: str) -> None:
+        self.engine, self.SWITCH = engine, f"MEGAMOE_{engine.upper()}"
+        self.FALLBACK, self.TIMEOUT = f"{self.SWITCH}_FALLBACK", f"{self.SWITCH}_TIMEOUT_S"
+
+    def is_on(self, name: str) -> bool:
+        setting = os.environ.get(name) or "0"
+        if setting not in ("0", "1"):
+            purposes = {
+                self.SWITCH: "serve experts with megamoe",
+                self.FALLBACK: f"leave what megamoe cannot serve to {self.engine}",
+            }
+            raise ValueError(f"{name} is {setting!r}; set it to 1 to {purposes[name]}, or unset it")
+        return setting == "1"
+
+    def timeout_s(self) -> float:
+        setting = os.environ.get(self.TIMEOUT)
+        try:
+            seconds = float(setting or DEFAULT_TIMEOUT_S)
+            check_timeout(seconds)
+        except ValueError:
+            raise ValueError(
+                f"{self.TIMEOUT} is {setting!r}; set it to a positive number of seconds, such as 60, or unset it"
+            ) from None
+        return seconds
+
+    def require_fallback(self, subject: str, reason: object) -> None:
+        """Raises, unless the user has allowed the engine to serve the subject."""
+        if not self.is_on(self.FALLBACK):
+            raise UnsupportedError(
+                f"megamoe cannot serve {subject}: {reason}. To leave such layers to {self.engine}, "
+                f"set {self.FALLBACK}=1; to leave all of them, unset {self.SWITCH}"
+            ) from None
+
+    def with_remedy(self, failure: Exception) -> str:
+        return f"{failure}. In {self.engine}, that takes a restart of the engine, and timeout_s is {self.TIMEOUT}"
+
+
+VLLM, SGLANG = Settings("vLLM"), Settings("SGLang")
+
+
+def changed_arguments(listings: dict[str, str], version: str) -> str | None:
+    """The first function or dataclass whose arguments are not those listed for it, in order, and how they differ.
+
+    A new one counts too: it may alter the experts' arithmetic, which megamoe would ignore.
+    """
+    for name, listing in listings.items():
+        try:
+            found = list(inspect.signature(pkgutil.resolve_name(name)).parameters)
+        except (ImportError, AttributeError) as error:
+            return f"version {version} has no {name} ({error})"
+        if found != (expected := listing.split()):
+            changed = sorted(set(found) ^ set(expected)) or "their order"
+            return f"in version {version}, the arguments of {name} differ in {changed}"
+    return None
