@@ -22,6 +22,13 @@ def as_unsupported() -> Iterator[None]:
         raise UnsupportedError(str(error)) from error
 
 
+def is_set(variable: str, purpose: str) -> bool:
+    setting = os.environ.get(variable) or "0"
+    if setting not in ("0", "1"):
+        raise ValueError(f"{variable} is {setting!r}; set it to 1 to {purpose}, or unset it")
+    return setting == "1"
+
+
 class Settings:
     """One plug-in's environment variables."""
 
@@ -30,14 +37,11 @@ class Settings:
         self.FALLBACK, self.TIMEOUT = f"{self.SWITCH}_FALLBACK", f"{self.SWITCH}_TIMEOUT_S"
 
     def is_on(self, name: str) -> bool:
-        setting = os.environ.get(name) or "0"
-        if setting not in ("0", "1"):
-            purposes = {
-                self.SWITCH: "serve experts with megamoe",
-                self.FALLBACK: f"leave what megamoe cannot serve to {self.engine}",
-            }
-            raise ValueError(f"{name} is {setting!r}; set it to 1 to {purposes[name]}, or unset it")
-        return setting == "1"
+        purposes = {
+            self.SWITCH: "serve experts with megamoe",
+            self.FALLBACK: f"leave what megamoe cannot serve to {self.engine}",
+        }
+        return is_set(name, purposes[name])
 
     def timeout_s(self) -> float:
         setting = os.environ.get(self.TIMEOUT)

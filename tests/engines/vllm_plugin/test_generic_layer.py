@@ -54,6 +54,18 @@ def test_a_block_matches_transformers(checkpoint, family, sizes, encoding, fuses
     assert_matches_transformers(checkpoint(family, sizes), x, run(config, block_of(model), x))
 
 
+def test_gpt_oss_on_bf16_tokens(checkpoint, monkeypatch, tmp_path):
+    folder, x = checkpoint("gpt-oss"), tokens(40)
+    shutil.copy(folder / "config.json", tmp_path)
+    ShardedStateLoader.save_model(load(configure(folder)), str(tmp_path))
+    monkeypatch.setenv("MEGAMOE_VLLM_MXFP4_BF16", "1")
+    model = load(config := configure(folder))
+    assert served(model).encoding == "mxfp4_bf16"
+    assert_matches_transformers(folder, x, run(config, block_of(model), x))
+    with pytest.raises(RuntimeError, match="size of tensor"):  # It was packed for FP8 tokens.
+        load(configure(tmp_path, load_format="sharded_state"))
+
+
 def test_a_shared_expert_in_bf16_stays_with_vllm(checkpoint, tmp_path):
     folder = checkpoint("glm4")
     tensors = load_file(folder / "model.safetensors")

@@ -6,13 +6,16 @@ import json
 import shutil
 from unittest import mock
 
+import megamoe
 import pytest
 import torch
 import writers
 from in_process import DEVICE, configure, load, run_experts
 from layers import assert_same_bits
 from megamoe import testing
-from safetensors.torch import load_file
+from megamoe.checkpoint import Checkpoint
+from packers import with_vllms_packers
+from safetensors.torch import load_file, save_file
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
@@ -21,11 +24,18 @@ from vllm.platforms import current_platform
 pytestmark = [pytest.mark.usefixtures("one_rank"), pytest.mark.filterwarnings("ignore::UserWarning:modelopt")]
 
 KIMI = {"num_bits": 4, "strategy": "group", "group_size": 32}
+AWQ = {"quant_method": "awq", "version": "gemm", "zero_point": True, "group_size": 64}
+AWQ |= {"modules_to_not_convert": ["self_attn", "layers.0", "mlp.gate"]}
+GPTQ = {"quant_method": "gptq", "sym": True, "desc_act": False, "group_size": 32, "checkpoint_format": "gptq_v2"}
 # The family, the tool, its setting, and the encoding.
 FORMS = {
     "bf16": ("glm4_moe", None, None, "bf16"),
     "int4": ("glm4_moe", "compressed-tensors", KIMI, "int4"),
     "int4 by 128": ("qwen3_moe", "compressed-tensors", "W4A16", "int4"),
+    "int4 with zero points": ("qwen3_moe", "compressed-tensors", "W4A16_ASYM", "int4"),
+    "awq": ("qwen3_moe", "packers", AWQ, "int4"),
+    "gptq": ("qwen3_moe", "packers", GPTQ, "int4"),
+    "gptq by row": ("qwen3_moe", "packers", GPTQ | {"group_size": -1}, "int4"),
     "nvfp4 that divides": ("qwen3_moe", "compressed-tensors", "NVFP4", "nvfp4"),
     "nvfp4": ("glm4_moe", "modelopt", "NVFP4_DEFAULT_CFG", "nvfp4"),
     "fp8 by row": ("qwen3_moe", "compressed-tensors", "FP8_DYNAMIC", "row_fp8"),
@@ -49,6 +59,8 @@ def written(tmp_path_factory):
         if tool == "modelopt":
             return folder, writers.with_model_optimizer(folder, model, setting, only_routed_experts=True)
         model.save_pretrained(folder)
+        if tool == "packers":
+            return folder, with_vllms_packers(folder, setting)
         if tool:
             model = writers.with_compressed_tensors(folder, setting, ["re:.*shared_experts"])
             quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
@@ -146,10 +158,46 @@ def test_load_weights_alone_replaces_bf16_and_spares_what_is_packed(written):
         load_zeros("nvfp4", "down_proj.weight_scale_2")
 
 
-def test_int4_with_zero_points_is_refused(tmp_path):
-    writers.build("qwen3_moe").save_pretrained(tmp_path)
-    writers.with_compressed_tensors(tmp_path, "W4A16_ASYM")
-    quantization = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    writers.edit_config(tmp_path, quantization_config=quantization | {"ignore": [r"re:(?!.*\.experts\b)"]})
-    with pytest.raises(NotImplementedError, match="symmetric=False"):
-        load(configure(tmp_path))
+def with_compressed_experts(folder, scheme, dtype=torch.bfloat16):
+    writers.build("qwen3_moe").to(dtype).save_pretrained(folder)
+    writers.with_compressed_tensors(folder, scheme)
+    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
+    writers.edit_config(folder, quantization_config=quantization | {"ignore": [r"re:(?!.*\.experts\b)"]})
+    return folder
+
+
+def by_megamoes_loader(folder, **options):
+    sizes = {"device": DEVICE, "token_dtype": torch.bfloat16}
+    with megamoe.get_symm_buffer_for_mega_moe(None, 4, 24, 2, 256, 128, **sizes) as buffer:
+        *_, layer = Checkpoint(folder).load(buffer, progress=False, **options).values()
+        return layer(*inputs_on(DEVICE))
+
+
+@pytest.mark.parametrize("form", ["awq", "gptq", "compressed-tensors"])
+def test_fp16_scales_are_kept_whole(written, tmp_path, form):
+    folder = written(form)[0] if form in FORMS else with_compressed_experts(tmp_path, KIMI, torch.float16)
+    assert_same_bits(output_of(load(configure(folder, dtype="bfloat16"))), by_megamoes_loader(folder))
+
+
+def test_a_gptq_bias_is_not_dropped(written, tmp_path):
+    folder = shutil.copytree(written("gptq")[0], tmp_path / "model")
+    tensors = load_file(folder / writers.WEIGHTS)
+    tensors["model.layers.1.mlp.experts.2.down_proj.bias"][5] = 1
+    save_file(tensors, folder / writers.WEIGHTS)
+    with pytest.raises(NotImplementedError, match="w2_bias is not zero"):
+        load(configure(folder))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "reason"), [("W8A16", "have 8 bits"), ({"num_bits": 4, "strategy": "channel"}, "a kernel of its own")]
+)
+def test_other_integers_are_refused(tmp_path, scheme, reason):
+    with pytest.raises(NotImplementedError, match=reason):
+        load(configure(with_compressed_experts(tmp_path, scheme)))
+
+
+def test_mxfp4_on_bf16_tokens(tmp_path, monkeypatch):
+    folder = with_compressed_experts(tmp_path, "MXFP4A16")
+    assert served(load(configure(folder))).encoding == "mxfp4"
+    monkeypatch.setenv("MEGAMOE_VLLM_MXFP4_BF16", "1")
+    assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder, quantize="mxfp4_bf16"))

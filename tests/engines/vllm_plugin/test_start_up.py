@@ -192,6 +192,14 @@ def test_a_model_with_no_layer_to_serve(config, log, checkpoint, tmp_path):
     ]
 
 
+def test_bf16_tokens_are_not_asked_for_in_vain(config, monkeypatch, log):
+    monkeypatch.setenv("MEGAMOE_VLLM_MXFP4_BF16", "1")
+    worker.report(config, [make_layer()])
+    assert "MEGAMOE_VLLM_MXFP4_BF16 is 1, but megamoe serves no MXFP4 experts." in log.messages
+    with pytest.raises(NotImplementedError, match="MXFP4_BF16 is for vLLM's other layer"):
+        make_experts(config)
+
+
 def test_a_worker_logs_one_line_and_raises_after_a_failed_step(checkpoint, monkeypatch, log):
     config = configure(checkpoint("glm4", SIZES._replace(layers=2)))
 

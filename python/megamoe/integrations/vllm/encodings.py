@@ -7,8 +7,14 @@ import torch
 
 from megamoe._native import GROUP_K
 from megamoe._runtime.checks import Stored as Tensors
+from megamoe.formats.packed import WeightShape
 from megamoe.formats.packing import Packing
-from megamoe.integrations._plugin import UnsupportedError
+from megamoe.formats.table import tokens_for
+from megamoe.formats.token_type import TokenType
+from megamoe.integrations._plugin import UnsupportedError, is_set
+from megamoe.integrations.vllm.integers import Integers, of_awq, of_compressed_tensors, of_gptq
+
+MXFP4_BF16 = "MEGAMOE_VLLM_MXFP4_BF16"
 
 
 class Encoding(NamedTuple):
@@ -18,8 +24,9 @@ class Encoding(NamedTuple):
     mega_format: str | None = None  # the `weight_format` of vLLM's Mega MoE layer
     block_size: tuple[int, int] | None = None  # what a method's `weight_block_size` must be
     as_megamoes: Callable[[Tensors], Tensors] = tuple  # from those parameters
-    # From the method. It raises UnsupportedError on settings that the parameters do not show.
-    packing: Callable[[Any], Packing] | None = None
+    # Both take the method, and raise UnsupportedError on settings that the parameters do not show.
+    check: Callable[[Any], None] = lambda method: None
+    integers: Callable[[Any], Integers] | None = None
 
 
 def _by_row(values: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
@@ -28,27 +35,9 @@ def _by_row(values: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     return values.repeat_interleave(codes.shape[1] // values.shape[1], 1)
 
 
-def _nvfp4_packing(method: Any) -> Packing:
+def _check_nvfp4(method: Any) -> None:
     if form := getattr(getattr(method, "quant_config", None), "weight_scale_encoding", None):
         raise UnsupportedError(f"its scales are compressed as {form!r}; serve a checkpoint with plain NVFP4 scales")
-    return Packing("nvfp4")
-
-
-def _int4_packing(method: Any) -> Packing:
-    weights = method.weight_quant
-    if (
-        weights.num_bits != 4
-        or not weights.symmetric
-        or weights.strategy != "group"
-        or weights.group_size % GROUP_K
-        or weights.actorder == "group"
-    ):
-        raise UnsupportedError(
-            f"its integer weights have num_bits={weights.num_bits}, symmetric={weights.symmetric}, "
-            f"group_size={weights.group_size} and actorder={weights.actorder}; serve a checkpoint with symmetric INT4, "
-            f"in groups of a multiple of {GROUP_K} and in the order of K"
-        )
-    return Packing("int4") if weights.group_size == GROUP_K else Packing("int4_groups", weights.group_size)
 
 
 ENCODINGS = (
@@ -93,7 +82,7 @@ ENCODINGS = (
         "nvfp4",
         methods={"ModelOptNvFp4FusedMoE": ("weight", "weight_scale", "weight_scale_2")},
         as_megamoes=lambda parts: (*parts[:2], _by_row(parts[2], parts[0])),
-        packing=_nvfp4_packing,
+        check=_check_nvfp4,
     ),
     Encoding(
         "nvfp4",
@@ -102,10 +91,11 @@ ENCODINGS = (
     ),
     Encoding(
         "int4",
-        methods={"CompressedTensorsWNA16MoEMethod": ("weight_packed", "weight_scale")},
-        as_megamoes=lambda parts: (parts[0].view(torch.uint8), parts[1]),
-        packing=_int4_packing,
+        methods={"CompressedTensorsWNA16MoEMethod": ("weight_packed", "weight_scale", "weight_zero_point")},
+        integers=of_compressed_tensors,
     ),
+    Encoding("int4", methods={"AutoAWQMoEMethod": ("qweight", "scales", "qzeros")}, integers=of_awq),
+    Encoding("int4", methods={"AutoGPTQMoEMethod": ("qweight", "scales")}, integers=of_gptq),
 )
 
 
@@ -114,20 +104,41 @@ class Stored(NamedTuple):
 
     encoding: Encoding
     parameters: tuple[str, ...]
-    packing: Packing
+    integers: Integers | None = None
+
+    @property
+    def tokens(self) -> TokenType:
+        return tokens_for(Packing(self.encoding.name))
+
+    def packing(self, k: int) -> Packing:
+        return self.integers.packing(k) if self.integers else Packing(self.encoding.name)
+
+    def read(self, parameters: Tensors, shape: WeightShape) -> Tensors:
+        return self.integers.read(parameters, shape) if self.integers else self.encoding.as_megamoes(parameters)
 
 
 def stored_by(method: Any) -> Stored:
     name, block_size = type(method).__name__, tuple(getattr(method, "weight_block_size", None) or ()) or None
     for encoding in ENCODINGS:
         if name in encoding.methods and block_size == encoding.block_size:
-            packing = encoding.packing(method) if encoding.packing else Packing(encoding.name)
-            return Stored(encoding, encoding.methods[name], packing)
+            encoding.check(method)
+            parameters, integers = encoding.methods[name], encoding.integers(method) if encoding.integers else None
+            if integers and integers.scheme.is_symmetric:
+                parameters = parameters[:2]
+            return Stored(encoding._replace(name=_as_asked_for(encoding.name)), parameters, integers)
     blocks = f"blocks of {list(block_size)}" if block_size else "no blocks of scales"
     raise UnsupportedError(
         f"vLLM loads its experts with {name} ({blocks}), which megamoe does not read; "
         "serve a checkpoint in one of the forms that docs/engines.md lists"
     )
+
+
+def _as_asked_for(name: str) -> str:
+    return "mxfp4_bf16" if name == "mxfp4" and wants_mxfp4_on_bf16() else name
+
+
+def wants_mxfp4_on_bf16() -> bool:
+    return is_set(MXFP4_BF16, "run MXFP4 experts on BF16 tokens")
 
 
 def stored_in_linear(linear: Any) -> Stored:
@@ -138,5 +149,7 @@ def stored_in_linear(linear: Any) -> Stored:
 def encoding_of_mega_format(name: str) -> Encoding:
     for encoding in ENCODINGS:
         if encoding.mega_format == name:
+            if _as_asked_for(encoding.name) != encoding.name:
+                raise UnsupportedError(f"{MXFP4_BF16} is for vLLM's other layer; drop --moe-backend deep_gemm_mega_moe")
             return encoding
     raise UnsupportedError(f"it has {name} experts; drop --moe-backend deep_gemm_mega_moe")

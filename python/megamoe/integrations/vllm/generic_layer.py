@@ -5,6 +5,7 @@ comes after: packing, and the call. vLLM's router has by then masked padding and
 """
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +21,7 @@ import megamoe
 from megamoe._runtime.checks import Packed
 from megamoe._runtime.tags import tag_for
 from megamoe.formats.packed import layer_shapes
-from megamoe.formats.table import tokens_for
+from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations._plugin import UnsupportedError
 from megamoe.integrations.vllm import activations
 from megamoe.integrations.vllm.buffers import LayerBuffers, Sizes
@@ -73,6 +74,12 @@ class ServedMethod(FusedMoEMethodBase):  # type: ignore[misc]
             scale.weight_loader_numel = 2 * scale.numel()
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        # GPTQ's tools write biases of zero, so its method has room for them in any model.
+        for name in () if layer.moe_config.has_bias else sorted(layer._loaded_expert_biases):
+            if getattr(layer, name).any():
+                raise UnsupportedError(
+                    f"{layer.layer_name}.{name} is not zero, but the model has no biases; unset {settings.SWITCH}"
+                )
         for projection in self.megamoe.projections:
             projection.pack(layer, f"{layer.layer_name}.{projection.prefix}weight")
 
@@ -103,7 +110,7 @@ class Experts:
         _check_layer(layer)
         self.encoding, self.activation = stored.encoding.name, activations.of_generic_layer(moe)
         is_interleaved = activations.interleaves_rows(moe)
-        if is_interleaved and self.encoding != "mxfp4":
+        if is_interleaved and stored.encoding.mega_format != "mxfp4":
             raise UnsupportedError(
                 f"its gate and up rows alternate, which megamoe undoes in mxfp4 but not {self.encoding}"
             )
@@ -126,7 +133,7 @@ class Experts:
         else:
             experts, capacity = moe.num_local_experts, most_tokens
         sizes = Sizes(experts, capacity, moe.experts_per_token, moe.hidden_dim, moe.intermediate_size)
-        self.buffers = LayerBuffers(config, group, sizes, tokens_for(stored.packing))
+        self.buffers = LayerBuffers(config, group, sizes, stored.tokens)
 
     def run(self, layer: Any, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         if self.num_copies == 1:
@@ -191,6 +198,15 @@ def _check_layer(layer: Any) -> None:
         raise UnsupportedError(f"{type(layer).__name__} changes vLLM's layer in ways that megamoe would drop")
 
 
+def _without_a_kernel(get_method: Callable[[], Any]) -> Any:
+    """None of vLLM's own kernels need suit the layer."""
+    try:
+        with skip_checkpoint_backend_selection():
+            return get_method()
+    except AssertionError as error:  # As for compressed-tensors' INT4 with a scale for each row.
+        raise UnsupportedError(f"vLLM loads such experts only for a kernel of its own ({error!r})") from error
+
+
 @functools.cache
 def _served_class(kind: type) -> type:
     """It keeps the name, by which vLLM's loaders tell the methods apart."""
@@ -203,9 +219,8 @@ def install() -> None:
 
     @functools.wraps(get_quant_method)
     def get_served_method(layer: Any, prefix: str, quant_config: object, moe_config: object) -> object:
-        with skip_checkpoint_backend_selection():  # None of vLLM's own kernels need suit the layer.
-            method = get_quant_method(layer, prefix, quant_config, moe_config)
         try:
+            method = _without_a_kernel(functools.partial(get_quant_method, layer, prefix, quant_config, moe_config))
             experts = Experts(layer, method)
         except UnsupportedError as reason:
             refuse(prefix, reason)

@@ -11,6 +11,7 @@ import torch
 import megamoe
 from megamoe._runtime.checks import Packed, parts_of
 from megamoe.formats.packed import WeightShape
+from megamoe.formats.packing import Packing
 from megamoe.formats.table import ENCODINGS
 from megamoe.integrations.vllm.encodings import Stored
 
@@ -25,6 +26,10 @@ class Projection(NamedTuple):
     shape: WeightShape
     is_interleaved: bool = False
 
+    @property
+    def packing(self) -> Packing:
+        return self.stored.packing(self.shape.k)
+
     def tensors(self, module: torch.nn.Module) -> tuple[Any, ...]:
         return tuple(getattr(module, self.prefix + name) for name in self.stored.parameters)
 
@@ -36,26 +41,28 @@ class Projection(NamedTuple):
 
     def is_packed(self, module: torch.nn.Module) -> bool:
         """Weights that the kernel reads in place always are."""
-        facts, first = self.stored.packing.facts, self.tensors(module)[0]
-        return bool(facts.is_in_place or first.shape == self.shape.packed_sizes(self.stored.packing)[0])
+        facts, first = self.packing.facts, self.tensors(module)[0]
+        return bool(facts.is_in_place or first.shape == self.shape.packed_sizes(self.packing)[0])
 
     def has_packed(self, module: torch.nn.Module, parameter: torch.Tensor) -> bool:
         """Whether a stored value written to it would now be lost, or corrupt the packed ones."""
         is_own = any(parameter is each for each in self.tensors(module))
-        return is_own and self.is_packed(module) and not self.stored.packing.facts.is_in_place
+        return is_own and self.is_packed(module) and not self.packing.facts.is_in_place
 
     def prepare(self, module: torch.nn.Module, config: Any) -> None:
         """Once vLLM has created the parameters."""
         if self.is_packed(module):
             return
-        layouts = self.shape.zeros(torch.device("meta"), self.stored.packing)
+        if self.stored.integers and self.packing.group_size:  # vLLM would round a checkpoint's FP16 scales to BF16.
+            self.tensors(module)[1].data = self.tensors(module)[1].data.float()
+        layouts = self.shape.zeros(torch.device("meta"), self.packing)
         for parameter, layout in zip(self.tensors(module), parts_of(layouts), strict=False):
             if parameter.untyped_storage().nbytes() < layout.nbytes:
                 parameter.untyped_storage().resize_(layout.nbytes)
             if parameter.dtype == torch.float32:
                 parameter.dummy_weight_value = _DUMMY_SCALE
         if config.load_config.load_format == "sharded_state":  # It holds the parameters as a running engine had them.
-            self._overwrite(module, self.shape.zeros(self.tensors(module)[0].device, self.stored.packing))
+            self._overwrite(module, self.shape.zeros(self.tensors(module)[0].device, self.packing))
 
     @torch.no_grad()
     def pack(self, module: torch.nn.Module, name: str) -> None:
@@ -63,7 +70,7 @@ class Projection(NamedTuple):
         if self.is_packed(module):
             return
         encoding = ENCODINGS[self.stored.encoding.name]
-        weights = encoding.with_expert_dimension(name, self.stored.encoding.as_megamoes(self.tensors(module)))
+        weights = encoding.with_expert_dimension(name, self.stored.read(self.tensors(module), self.shape))
         if self.is_interleaved:
             weights = _gates_first(weights[0]), _gates_first(weights[1])
         encoding.validate(name, weights)

@@ -13,7 +13,6 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from megamoe._runtime.checks import Packed
 from megamoe.formats.packed import layer_shapes
-from megamoe.formats.table import tokens_for
 from megamoe.formats.token_type import TokenType
 from megamoe.integrations._plugin import UnsupportedError
 from megamoe.integrations.vllm import activations
@@ -59,7 +58,7 @@ def fusable_weights(mlp: Any, hidden: int, tokens: TokenType) -> tuple[int, Stor
         raise UnsupportedError("its input or output is not that of the routed experts")
     if (stored := stored_in_linear(up)) != stored_in_linear(down):
         raise UnsupportedError("its two projections are stored differently")
-    if tokens_for(stored.packing) is not tokens:
+    if stored.tokens is not tokens:
         raise UnsupportedError("it takes other tokens than the routed experts, so it would be a launch of its own")
     return down.input_size, stored
 

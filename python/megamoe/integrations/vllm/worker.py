@@ -14,6 +14,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 import megamoe
 from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations.vllm.buffers import raise_if_failed
+from megamoe.integrations.vllm.encodings import MXFP4_BF16, wants_mxfp4_on_bf16
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
 from megamoe.integrations.vllm.refusals import logger, refuse
@@ -42,6 +43,8 @@ def report(config: Any, models: list[torch.nn.Module]) -> None:
     if not settings.is_on(settings.FALLBACK):
         for name in (name for name, encoding, _ in layers if not encoding):
             refuse(name, "the model or another plug-in has chosen the layer's kernel")
+    if wants_mxfp4_on_bf16() and "mxfp4_bf16" not in encodings:
+        logger.warning("%s is 1, but megamoe serves no MXFP4 experts.", MXFP4_BF16)
     if not encodings:
         logger.warning("%s is 1, but megamoe serves 0 of %d MoE layers.", settings.SWITCH, len(layers))
         return
@@ -93,4 +96,5 @@ def install() -> None:
     # of compiled graphs. A graph from a run without megamoe would call a shared expert that is now fused.
     envs.environment_variables[settings.SWITCH] = lambda: megamoe.__version__
     envs.environment_variables[settings.FALLBACK] = lambda: settings.is_on(settings.FALLBACK)
+    envs.environment_variables[MXFP4_BF16] = wants_mxfp4_on_bf16
     envs.environment_variables[settings.TIMEOUT] = lambda: None
