@@ -142,8 +142,9 @@ class MegaMoE(LayerTensors):
     ) -> torch.Tensor:
         """`megamoe.moe` with this layer's experts. Every rank must call, also with no tokens."""
         tag, ordinal = self._symbols if torch.compiler.is_dynamo_compiling() else (self._tag, self._ordinal)
-        # As attributes, they would take a fifth of the call's time.
-        own: dict[str, Any] = self._buffers | self._parameters
+        # As attributes, they would take a fifth of the call's time. compressed-tensors replaces both dicts with
+        # mappings of its own, which have no `|`.
+        own: dict[str, Any] = {**self._buffers, **self._parameters}
         packed = [own[blocks] if own[scales] is None else (own[blocks], own[scales]) for blocks, scales in _KEYS]
         return call_layer(
             (x, topk_idx, topk_weights),

@@ -169,6 +169,17 @@ class Checkpoint:
             )
         return weight[0]
 
+    @property
+    def tensor_names(self) -> list[str]:
+        return list(self._shards.files)
+
+    def read_tensor(self, name: str) -> torch.Tensor:
+        """Any one, such as a router's weight, as it is stored."""
+        if name not in self._shards.files:
+            raise ValueError(f"name is {name!r}; use one of Checkpoint.tensor_names")
+        with closing(self._shards):
+            return self._shards.read(name).clone()
+
     def activation_options(self, layer: str, **given: Any) -> dict[str, Any]:
         """A layer's activation as keywords of `moe`, from config.json. Giving `activation` overrides its name there."""
         options = self._activation(self._routed(layer), given).keywords() | given

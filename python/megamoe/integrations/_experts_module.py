@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from megamoe import reference
@@ -27,7 +29,8 @@ class ExpertsModule:
     """Raises on a module that megamoe would not reproduce. The sizes are this process's, if the module is sharded."""
 
     def __init__(self, name: str, module: Any, parent: torch.nn.Module, topk: int | None) -> None:
-        self.name, self.module = name, module
+        self.name, self.module, self.parent = name, module, parent
+        self.stands_in = _has_packed_experts(parent)
         self._title = f"{name} ({type(module).__name__})"
         if hasattr(module, "megamoe"):
             raise ValueError(f"{self._title} is already converted; convert a model once")
@@ -44,13 +47,12 @@ class ExpertsModule:
             raise self._refusal(f"has {down.dtype} weights")
         if self.is_sharded and "forward" not in vars(module):
             raise ValueError(f"{self._title} is sharded to be gathered for each call; load the model without FSDP")
-        if down.is_meta:
-            raise ValueError(f"{self._title} is on the meta device; load its weights, without offloading them")
         if self.is_sharded and module.has_bias and not module.down_proj.placements[0].is_shard(0):
             raise ValueError(
                 f"{self._title} has biases, and is split within each expert; load it with expert parallelism"
             )
-        self.device = down.device
+        self.has_weights = not down.is_meta
+        self.device = next((each.device for each in (down, *parent.parameters()) if not each.is_meta), down.device)
         self.num_experts, self.hidden = down.shape[:2]
         self.intermediate = down.shape[2] * (self.encoding.values_per_byte if self.encoding else 1)
         check_features(f"H of {self._title}", self.hidden)
@@ -69,6 +71,8 @@ class ExpertsModule:
 
     def quantized(self, experts: slice, device: torch.device, encoding: Encoding) -> tuple[Stored, Stored]:
         """Both projections, with the gate rows first. Those that are quantized already are used as they are."""
+        if not self.has_weights:
+            raise ValueError("it is on the meta device; load its weights without offloading them, or pass checkpoint")
 
         def read(name: str) -> torch.Tensor:
             return self._read(name, experts, device)
@@ -157,7 +161,21 @@ def _activation_name(module: Any) -> str:
     return " in ".join(names) + (f" (hidden_act={configured!r})" if configured else "")
 
 
-def find_experts(model: torch.nn.Module, topk: int | None) -> list[ExpertsModule]:
+def _has_packed_experts(block: torch.nn.Module) -> bool:
+    return isinstance(getattr(block, "experts", None), Mxfp4GptOssExperts)
+
+
+def _stand_in(name: str, packed: Any, config: Any) -> Any:
+    """An empty module on the experts interface. The packed one keeps its weights in the layout of a Triton kernel."""
+    if getattr(packed, "_is_hooked", False):
+        raise ValueError(f"transformers has split the packed experts of {name}; load the whole model, and pass group")
+    with torch.device("meta"):
+        experts = GptOssExperts(config)
+    experts.alpha, experts.limit = packed.alpha, packed.limit
+    return experts
+
+
+def find_experts(model: Any, topk: int | None) -> list[ExpertsModule]:
     if not hasattr(model, "set_experts_implementation"):
         raise TypeError(f"model is a {type(model).__name__}; pass a transformers PreTrainedModel")
     found = [
@@ -169,6 +187,11 @@ def find_experts(model: torch.nn.Module, topk: int | None) -> list[ExpertsModule
         ExpertsModule(f"{name}.experts", ExpertsView(block.experts), block, 1)
         for name, block in model.named_modules()
         if type(block) in (Llama4TextMoe, ConvertedMoe) and type(block.experts) is Llama4TextExperts
+    ]
+    found += [
+        ExpertsModule(f"{name}.experts", _stand_in(name, block.experts, model.config), block, topk)
+        for name, block in model.named_modules()
+        if _has_packed_experts(block)
     ]
     if not found:
         raise ValueError(

@@ -26,9 +26,11 @@ from megamoe.weights import transform_weights_for_mega_moe
 with needing_extra("transformers"):
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 
     from megamoe.integrations._experts_module import ExpertsModule, find_experts
     from megamoe.integrations._llama4 import ConvertedMoe, ExpertsView
+    from megamoe.integrations._stored_experts import Source, StoredExperts
 
 __all__ = ["IMPLEMENTATION", "Conversion", "convert"]
 
@@ -58,8 +60,11 @@ def convert(
     device: DeviceLike = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
     encoding: str | None = None,
+    checkpoint: Source | None = None,
 ) -> Conversion:
     """Moves a loaded model's routed experts to megamoe, in place. Floating ones get `encoding`, or else MXFP4.
+
+    Given the `checkpoint` that the model came from, it reads the experts from there, and they keep their encoding.
 
     With a `group`, every rank calls with the same whole model, keeps its share of the experts, and then runs its own
     batches, in step with the others. `chunked` lets a batch exceed the capacity. `device` is where the experts go,
@@ -76,15 +81,29 @@ def convert(
         )
         for experts in found:
             _check_split(experts, num_ranks)
-        return [(experts, _pack(experts, rank, num_ranks, device, target)) for experts in found]
+        reread = [experts for experts in found if checkpoint is not None or experts.stands_in]
+        stored = StoredExperts(model.name_or_path if checkpoint is None else checkpoint, reread) if reread else None
+
+        def pack(experts: ExpertsModule) -> dict[str, Any]:
+            share = experts.num_experts // num_ranks
+            own, place = (
+                range(rank * share, (rank + 1) * share),
+                resolve_device(experts.device if device is None else device),
+            )
+            if stored is not None and experts in reread:
+                return stored.read(experts, own, place, encoding)
+            return _pack(experts, slice(own.start, own.stop), place, target)
+
+        return [(experts, pack(experts)) for experts in found]
 
     layers: dict[str, MegaMoE] = {}
     buffers: dict[tuple[object, ...], SymmBuffer] = {}
     packed = groups.on_every_rank(group, pack_all, _meeting_device(model, device), step_name="the conversion")
-    if encoding is None and any(experts.encoding is None for experts, _ in packed):
+    if encoding is checkpoint is None and not all(experts.encoding or experts.stands_in for experts, _ in packed):
         warnings.warn(
             "convert rounds floating experts to MXFP4, which costs accuracy. To keep them exactly, pass "
-            "encoding='bf16'. To round them without this warning, name another encoding",
+            "encoding='bf16', or, if transformers has expanded quantized ones, their checkpoint. "
+            "To round them without this warning, name another encoding",
             stacklevel=2,
         )
     token_dtype = widest_tokens(*(encoding_of(weights["l1_weights"]) for _, weights in packed)).dtype
@@ -98,6 +117,9 @@ def convert(
             buffers[key], **weights, **experts.activation.keywords(), tag=tag_for(experts.name)
         )
 
+    for experts in (experts for experts, _ in packed if experts.stands_in):
+        experts.parent.__class__, experts.parent.experts = GptOssMLP, experts.module.train(model.training)
+        vars(experts.parent).pop("forward", None)  # Some versions put the packed block's there.
     if not all(isinstance(experts.module, ExpertsView) for experts, _ in packed):
         model.set_experts_implementation(IMPLEMENTATION)
     for experts, _ in packed:
@@ -107,7 +129,7 @@ def convert(
         else:
             module.config._experts_implementation = IMPLEMENTATION  # The call above skips configs that it cannot trace.
         module.megamoe, module.megamoe_chunked = layers[experts.name], chunked
-        _release_weights(module, experts.parameter_names())
+        _release_weights(module, experts.parameter_names(), experts.device)
     return Conversion(layers, list(buffers.values()))
 
 
@@ -130,25 +152,22 @@ def _check_split(experts: ExpertsModule, num_ranks: int) -> None:
         raise ValueError(f"group has {num_ranks} ranks; use a divisor of the {experts.num_experts} of {experts.name}")
 
 
-def _pack(experts: ExpertsModule, rank: int, num_ranks: int, device: DeviceLike, target: Encoding) -> dict[str, Any]:
+def _pack(experts: ExpertsModule, own: slice, device: torch.device, target: Encoding) -> dict[str, Any]:
     """This rank's weights and biases, as keywords of MegaMoE."""
-    share = experts.num_experts // num_ranks
-    own = slice(rank * share, (rank + 1) * share)
-    resolved = resolve_device(experts.device if device is None else device)
     encoding = experts.encoding or target
     try:
-        stored = experts.quantized(own, resolved, encoding)
+        stored = experts.quantized(own, device, encoding)
         l1, l2 = transform_weights_for_mega_moe(*stored, encoding=encoding.name, gated=experts.activation.is_gated)
     except ValueError as error:
         raise ValueError(f"{experts.name}: {error}") from error
-    return {"l1_weights": l1, "l2_weights": l2, **experts.biases(own, resolved)}
+    return {"l1_weights": l1, "l2_weights": l2, **experts.biases(own, device)}
 
 
-def _release_weights(module: torch.nn.Module, names: list[str]) -> None:
+def _release_weights(module: torch.nn.Module, names: list[str], device: torch.device) -> None:
     """Leaves empty ones of the same kind: transformers sums a module's output over ranks only if they are sharded."""
     for name in names:
         if (weights := getattr(module, name, None)) is not None:
-            empty = torch.empty((0, 0, 0), dtype=weights.dtype, device=weights.device)
+            empty = torch.empty((0, 0, 0), dtype=weights.dtype, device=device)
             if isinstance(weights, DTensor):
                 empty = DTensor.from_local(empty, weights.device_mesh, weights.placements)
             setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
