@@ -1,7 +1,7 @@
 """Serves a small random model through an installed vLLM, with megamoe and with vLLM's own back ends, on one GPU.
 
 It compares their log-probabilities, and times one whole MoE block: router, routed experts and shared expert.
-Each model has two layers at full width, with the experts that one of eight ranks would hold.
+Each model has one or two layers at full width, with the experts that one of eight ranks would hold.
 """
 
 import argparse
@@ -32,13 +32,19 @@ class Model(NamedTuple):
 MODELS = {
     "v4-flash": Model("deepseek-v4", Sizes(4096, 2048, 32, 6), ("auto", MEGA_LAYER), ("auto", MEGA_LAYER)),
     "qwen3-235b": Model("qwen3", Sizes(4096, 1536, 16, 8), ("auto",), ("auto", "deep_gemm")),
+    # Qwen3's block, at the sizes of Qwen3-235B, Kimi K2.5, GLM-5 and GLM-4.7.
+    "bf16": Model("qwen3-bf16", Sizes(4096, 1536, 16, 8), ("auto",), ("auto", "triton")),
+    "int4": Model("qwen3-int4", Sizes(7168, 2048, 48, 8, layers=1), ("auto",), ("marlin", "humming")),
+    "nvfp4": Model("qwen3-nvfp4", Sizes(6144, 2048, 32, 8, layers=1), ("auto",), ("marlin", "humming")),
+    "row-fp8": Model("qwen3-row_fp8", Sizes(5120, 1536, 20, 8), ("auto",), ("auto", "triton")),
+    "mxfp8": Model("qwen3-mxfp8", Sizes(4096, 1536, 16, 8), ("auto",), ("auto",)),
 }
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="what to serve")
+    add("--models", nargs="+", choices=list(MODELS), default=list(MODELS)[:2], help="what to serve")
     add("--tokens", nargs="+", type=int, default=[1, 16, 128, 512, 2048], help="batch sizes")
     add("--rounds", type=int, default=4, help="turns that each engine takes, in alternating order")
     add("--llm", type=json.loads, default={}, metavar="JSON", help="further arguments of vllm.LLM")

@@ -107,10 +107,19 @@ def test_a_refusal_still_gives_the_sizes(inspect, tmp_path, config, reason):
     assert reason in inspect(tmp_path, status=1)
 
 
-def test_no_command_is_given_that_would_be_refused(inspect, tmp_path):
-    edit_config(tmp_path, **SIZES, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 128})
+@pytest.mark.parametrize(
+    ("quantization", "is_served"),
+    [
+        ({"quant_method": "awq"}, True),
+        ({"quant_method": "awq", "group_size": 96}, False),
+        ({"quant_method": "gptq", "sym": True}, True),
+        ({"quant_method": "gptq", "sym": False}, False),
+    ],
+)
+def test_no_command_is_given_that_would_be_refused(inspect, tmp_path, quantization, is_served):
+    edit_config(tmp_path, **SIZES, quantization_config={"bits": 4, "group_size": 128} | quantization)
     facts = inspect(tmp_path, "--json")
-    assert (facts["encoding"], facts["exact"], facts["command"]) == ("int4", True, None)
+    assert (facts["encoding"], facts["exact"], bool(facts["command"])) == ("int4", True, is_served)
 
 
 def test_float16_is_not_exact(inspect, tmp_path):

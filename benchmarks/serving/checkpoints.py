@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-Tensors = dict[str, torch.Tensor]
+from serving.compressed import FORMATS, Format, Tensors
 
 VOCABULARY = 4096
 _BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
@@ -91,6 +92,21 @@ def _in_block_fp8(kind: str, options: Callable[[Sizes], dict[str, Any]]) -> Call
 def _qwen3(sizes: Sizes) -> dict[str, Any]:
     experts = {"num_experts": sizes.experts, "moe_intermediate_size": sizes.intermediate, "norm_topk_prob": True}
     return experts | {"head_dim": 128}
+
+
+def _qwen3_in(form: Format | None) -> Callable[[Path, Sizes], None]:
+    """None is BF16. A seed gives the same weights in each, up to the rounding."""
+
+    def write(folder: Path, sizes: Sizes) -> None:
+        config, tensors = _by_transformers(folder, "qwen3_moe", sizes, **_qwen3(sizes))
+        if form is not None:
+            config["quantization_config"] = form.config()
+            experts = [name.removesuffix(".up_proj.weight") for name in tensors if name.endswith(".up_proj.weight")]
+            for expert, stems in product(experts, [("gate_proj", "up_proj"), ("down_proj",)]):
+                tensors |= form.store({f"{expert}.{stem}": tensors.pop(f"{expert}.{stem}.weight") for stem in stems})
+        _save(folder, config, tensors)
+
+    return write
 
 
 def _with_shared_expert(sizes: Sizes) -> dict[str, Any]:
@@ -202,6 +218,8 @@ FAMILIES: dict[str, Callable[[Path, Sizes], None]] = {
     "gpt-oss": _write_gpt_oss,
     "minimax-m2": _in_block_fp8("minimax_m2", _minimax_m2),
     "qwen3": _in_block_fp8("qwen3_moe", _qwen3),
+    "qwen3-bf16": _qwen3_in(None),
+    **{f"qwen3-{encoding}": _qwen3_in(form) for encoding, form in FORMATS.items()},
 }
 
 

@@ -17,6 +17,7 @@ from megamoe.transports.config import BufferConfig
 Facts = dict[str, Any]
 
 _USUAL_RANKS = 8
+_MARLIN_GROUPS, _MARLIN_HIDDEN_STEP = (None, 32, 64, 128), 128
 
 
 def facts_of(options: Options) -> Facts:
@@ -86,7 +87,11 @@ def _memory(summary: Summary, ranks: int, tokens: int) -> Facts:
 def _is_served_in_vllm(routed: Expert, family: Family) -> bool:
     scheme = routed.scheme
     if isinstance(scheme, schemes.Int4):
-        return isinstance(scheme, schemes.CompressedInt4) and scheme.is_symmetric and scheme.group_size is not None
+        # vLLM gives AWQ and GPTQ another method, which the plug-in does not read, where Marlin lacks their sizes.
+        suits_marlin = scheme.group_size in _MARLIN_GROUPS and routed.hidden % _MARLIN_HIDDEN_STEP == 0
+        if isinstance(scheme, schemes.Gptq):
+            return suits_marlin and scheme.is_symmetric
+        return scheme.group_size is not None and (suits_marlin or isinstance(scheme, schemes.CompressedInt4))
     if family.interleaves_gates:
         return isinstance(scheme, schemes.Mxfp4)
     return scheme != schemes.BlockedFp8((GROUP_K, GROUP_K))

@@ -201,3 +201,11 @@ def test_mxfp4_on_bf16_tokens(tmp_path, monkeypatch):
     assert served(load(configure(folder))).encoding == "mxfp4"
     monkeypatch.setenv("MEGAMOE_VLLM_MXFP4_BF16", "1")
     assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder, quantize="mxfp4_bf16"))
+
+
+@pytest.mark.parametrize(("encoding", "limit"), [("int4", 0.2), ("nvfp4", 0.2), ("row_fp8", 0.1), ("mxfp8", 0.1)])
+def test_the_benchmarks_checkpoints_hold_the_rounded_bf16_weights(checkpoint, encoding, limit):
+    """Four bits put about 0.1 into each of an expert's three matrices."""
+    plain, rounded = (load(configure(checkpoint(f"qwen3-{each}"))) for each in ("bf16", encoding))
+    assert (served(plain).encoding, served(rounded).encoding) == ("bf16", encoding)
+    assert 0 < testing.relative_error(output_of(rounded), output_of(plain)) < limit
