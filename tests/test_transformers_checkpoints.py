@@ -109,6 +109,13 @@ def test_another_models_checkpoint_is_refused(tmp_path, other, message):
         convert(writers.build("qwen3_moe"), checkpoint=True)
 
 
+def test_a_tensor_is_read_by_its_name(tmp_path):
+    (model := writers.build("qwen3_moe")).save_pretrained(tmp_path)
+    assert_same_bits(Checkpoint(tmp_path).read_tensor("lm_head.weight"), model.lm_head.weight.detach())
+    with pytest.raises(ValueError, match=r"name is 'lm_head'; use one of Checkpoint\.tensor_names"):
+        Checkpoint(tmp_path).read_tensor("lm_head")
+
+
 def test_fp32_experts_need_an_encoding(tmp_path):
     writers.build("qwen3_moe").float().save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match="pass encoding='bf16'"):

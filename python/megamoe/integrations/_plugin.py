@@ -3,6 +3,7 @@
 import inspect
 import os
 import pkgutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -61,6 +62,19 @@ class Settings:
                 f"megamoe cannot serve {subject}: {reason}. To leave such layers to {self.engine}, "
                 f"set {self.FALLBACK}=1; to leave all of them, unset {self.SWITCH}"
             ) from None
+
+    def may_take_over(self, change: str | None, installed: str, tested: str) -> bool:
+        """`change` is how the engine's interface differs from that of the `tested` version, if it does."""
+        self.timeout_s()  # A bad value should not wait for the weights to load.
+        falls_back = self.is_on(self.FALLBACK)
+        if change:
+            problem = f"megamoe cannot serve this {self.engine}: {change}; install {self.engine.lower()}=={tested}"
+            if not falls_back:
+                raise RuntimeError(f"{problem}, or set {self.FALLBACK}=1 to leave every MoE layer to {self.engine}")
+            warnings.warn(f"{problem}. It serves no MoE layer, as {self.FALLBACK}=1 allows", stacklevel=2)
+        elif installed.partition("+")[0] != tested:
+            warnings.warn(f"megamoe's plug-in is tested with {self.engine} {tested}, not {installed}", stacklevel=2)
+        return not change
 
     def with_remedy(self, failure: Exception) -> str:
         return f"{failure}. In {self.engine}, that takes a restart of the engine, and timeout_s is {self.TIMEOUT}"

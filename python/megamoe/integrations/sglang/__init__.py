@@ -1,7 +1,6 @@
 """The plug-in that SGLang loads in each of its processes. See docs/engines.md. This module imports none of SGLang."""
 
 import functools
-import warnings
 
 from megamoe.integrations._plugin import SGLANG as settings
 
@@ -22,15 +21,8 @@ def register() -> None:
 def _take_over() -> None:
     from megamoe.integrations.sglang import interface
 
-    settings.timeout_s()  # A bad value should not wait for the weights to load.
-    falls_back = settings.is_on(settings.FALLBACK)
-    if change := interface.first_change():
-        problem = f"megamoe cannot serve this SGLang: {change}; install sglang=={interface.TESTED_VERSION}"
-        if not falls_back:
-            raise RuntimeError(f"{problem}, or set {settings.FALLBACK}=1 to leave every MoE layer to SGLang")
-        warnings.warn(f"{problem}. It serves no MoE layer, as {settings.FALLBACK}=1 allows", stacklevel=2)
+    if not settings.may_take_over(interface.first_change(), interface.installed_version(), interface.TESTED_VERSION):
         return
-    interface.warn_if_untested()
 
     from megamoe.integrations.sglang import hooks
 

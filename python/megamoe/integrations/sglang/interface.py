@@ -1,7 +1,5 @@
 """What the plug-in relies on in SGLang, checked first: SGLang only logs a hook that it cannot apply."""
 
-import warnings
-
 import sglang
 
 from megamoe.integrations._plugin import changed_arguments
@@ -45,8 +43,5 @@ def first_change() -> str | None:
     return changed_arguments(_ARGUMENTS, sglang.__version__)
 
 
-def warn_if_untested() -> None:
-    if sglang.__version__.partition("+")[0] != TESTED_VERSION:
-        warnings.warn(
-            f"megamoe's plug-in is tested with SGLang {TESTED_VERSION}, not {sglang.__version__}", stacklevel=2
-        )
+def installed_version() -> str:
+    return str(sglang.__version__)

@@ -5,7 +5,6 @@ that `--moe-backend deep_gemm_mega_moe` selects. This module imports nothing of 
 """
 
 import functools
-import warnings
 
 from megamoe.integrations._plugin import VLLM as settings
 
@@ -25,15 +24,8 @@ def take_over() -> None:
     """From now on, the MoE layers that vLLM builds in this process run on megamoe."""
     from megamoe.integrations.vllm import interface
 
-    settings.timeout_s()  # A bad value should not wait for the weights to load.
-    falls_back = settings.is_on(settings.FALLBACK)
-    if change := interface.first_change():
-        problem = f"megamoe cannot serve this vLLM: {change}; install vllm=={interface.TESTED_VERSION}"
-        if not falls_back:
-            raise RuntimeError(f"{problem}, or set {settings.FALLBACK}=1 to leave every MoE layer to vLLM")
-        warnings.warn(f"{problem}. It serves no MoE layer, as {settings.FALLBACK}=1 allows", stacklevel=2)
+    if not settings.may_take_over(interface.first_change(), interface.installed_version(), interface.TESTED_VERSION):
         return
-    interface.warn_if_untested()
 
     from megamoe.integrations.vllm import generic_layer, mega_models, shared_expert, worker
 

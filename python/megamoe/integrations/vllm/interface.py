@@ -1,7 +1,5 @@
 """What the plug-in relies on in vLLM, checked before it changes anything there."""
 
-import warnings
-
 import torch
 import vllm
 
@@ -73,6 +71,5 @@ def _lets_a_layer_reload_in_place() -> bool:
     return not any(capture_layer_to_meta(layer))
 
 
-def warn_if_untested() -> None:
-    if vllm.__version__.partition("+")[0] != TESTED_VERSION:
-        warnings.warn(f"megamoe's plug-in is tested with vLLM {TESTED_VERSION}, not {vllm.__version__}", stacklevel=2)
+def installed_version() -> str:
+    return str(vllm.__version__)
