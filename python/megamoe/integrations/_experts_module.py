@@ -51,13 +51,16 @@ class ExpertsModule:
             raise ValueError(
                 f"{self._title} has biases, and is split within each expert; load it with expert parallelism"
             )
-        self.has_weights = not down.is_meta
         self.device = next((each.device for each in (down, *parent.parameters()) if not each.is_meta), down.device)
         self.num_experts, self.hidden = down.shape[:2]
         self.intermediate = down.shape[2] * (self.encoding.values_per_byte if self.encoding else 1)
         check_features(f"H of {self._title}", self.hidden)
         check_features(f"I of {self._title}", self.intermediate)
         self.topk = self._find_topk(parent) if topk is None else topk
+
+    def require_weights(self) -> None:
+        if self._weights("down_proj").is_meta:
+            raise ValueError(f"{self._title} is on the meta device; load its weights, without offloading them")
 
     def _find_encoding(self, dtype: torch.dtype) -> Encoding | None:
         if (found := encoding_with_codes(dtype)) is None or found.values_per_byte > 1:
@@ -71,8 +74,6 @@ class ExpertsModule:
 
     def quantized(self, experts: slice, device: torch.device, encoding: Encoding) -> tuple[Stored, Stored]:
         """Both projections, with the gate rows first. Those that are quantized already are used as they are."""
-        if not self.has_weights:
-            raise ValueError("it is on the meta device; load its weights without offloading them, or pass checkpoint")
 
         def read(name: str) -> torch.Tensor:
             return self._read(name, experts, device)

@@ -79,9 +79,11 @@ def convert(
             encoding_named(DEFAULT_ENCODING if encoding is None else encoding),
             find_experts(model, num_topk),
         )
+        reread = [experts for experts in found if checkpoint is not None or experts.stands_in]
         for experts in found:
             _check_split(experts, num_ranks)
-        reread = [experts for experts in found if checkpoint is not None or experts.stands_in]
+            if experts not in reread:
+                experts.require_weights()
         stored = StoredExperts(model.name_or_path if checkpoint is None else checkpoint, reread) if reread else None
 
         def pack(experts: ExpertsModule) -> dict[str, Any]:
