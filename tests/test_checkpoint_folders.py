@@ -167,7 +167,7 @@ def test_memory_beyond_the_packed_weights_does_not_grow_with_the_checkpoint(tmp_
 @pytest.mark.parametrize("encoding", FORMATS)
 def test_memory_beyond_the_packed_weights_of_quantized_experts(tmp_path, encoding):
     """The allocator is told to return what is freed, or it would keep a few projections more in some runs."""
-    matrix, form = torch.ones(2048, 4096, dtype=torch.bfloat16), FORMATS[encoding]
+    matrix, form = torch.ones(2048, 7168, dtype=torch.bfloat16), FORMATS[encoding]
     parts = form.store({"w1": matrix, "w3": matrix}) | form.store({"w2": matrix.T.contiguous()})
     tensors = {f"layers.0.ffn.experts.{e}.{name}": each.clone() for e in range(40) for name, each in parts.items()}
     save_file(tensors, tmp_path / "model.safetensors")
@@ -177,4 +177,4 @@ def test_memory_beyond_the_packed_weights_of_quantized_experts(tmp_path, encodin
     (tmp_path / "model.safetensors").unlink()
     beyond = 3 * int(done.stdout) / sum(each.nbytes for each in parts.values())
     print(f"Beyond the packed weights, in stored projections: {beyond:.2f}")
-    assert beyond < 4  # of the 60 that are read
+    assert beyond < 1.6  # Linux maps up to 2 MiB more on each side of a tensor, and this one may have 8.

@@ -96,11 +96,11 @@ def _pack_rows(weights: Stored, packed: Packed, shape: WeightShape, packing: Pac
         with torch.inference_mode():  # It may have been made in that mode.
             packed.narrow(-2, first_row, weights[0].shape[1]).copy_(weights[0])
         return
+    encoding = ENCODING_OF_LAYOUT[packing.layout]
     for chunk, part in expert_chunks(weights):
-        operands, codes = Operands(), part[0].view(torch.uint8)
-        sources = ENCODING_OF_LAYOUT[packing.layout].sources(part, packing)
+        operands, codes, sources = Operands(), part[0].view(torch.uint8), encoding.sources(part, packing)
         backend_for(codes.device).pack(
-            codes=operands.address(codes),
+            codes=operands.address(codes, alignment=encoding.code_alignment),
             **{name: 0 if each is None else operands.words(each) for name, each in sources._asdict().items()},
             num_experts=len(codes),
             first_row=first_row,

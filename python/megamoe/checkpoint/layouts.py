@@ -195,6 +195,7 @@ class StoredLayer:
         """One expert's matrix and bias, with the gate rows first."""
         scheme, (rows, k), tensors = self.schemes[projection], self.shape_of(projection), {}
         names = {role: self.names.tensor(expert, ending) for role, (_, ending) in self._parts(projection).items()}
+        self._shards.trim()
         for role, name in names.items():
             tensor = self._shards.read(name, expert if self.names.is_stacked else None).to(device)
             tensors[role] = tensor.mT if self._is_transposed and tensor.dim() == 2 else tensor

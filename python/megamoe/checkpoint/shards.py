@@ -136,12 +136,15 @@ class Shards:
 
     def read(self, tensor: str, index: int | None = None) -> torch.Tensor:
         """All of a tensor, or one index of its first dimension."""
-        if self._mapped_bytes > _MOST_MAPPED_BYTES:
-            self.close()
         with torch.device("cpu"):  # whatever the default device is
             values: torch.Tensor = self._slice(tensor)[... if index is None else index]
         self._mapped_bytes += values.nbytes
         return values
+
+    def trim(self) -> None:
+        """Between matrices. Within one, a second mapping would count the pages around its tensors twice."""
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self.close()
 
     def close(self) -> None:
         """Unmaps the files. Later reads open them again."""

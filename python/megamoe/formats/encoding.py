@@ -31,6 +31,7 @@ class Encoding(ABC):
     code_dtypes: ClassVar[tuple[torch.dtype, ...]]
     scale_dtypes: ClassVar[tuple[torch.dtype, ...]]
     values_per_byte: ClassVar[int]  # in an element of the codes
+    code_alignment: ClassVar[int] = 4  # that its packer needs. Codes that a file has left with less are copied first.
     part_counts: ClassVar[tuple[int, ...]] = (2,)
     how_to_pass: ClassVar[str] = A_STORED_PAIR
     other_layouts: ClassVar[tuple[str, ...]] = ()
@@ -131,12 +132,15 @@ def require_everywhere(
             raise ValueError(f"{name} has the {what} {value} at expert {chunk.start + expert}, {place}; {rule}")
 
 
+def rows_with_nan(codes: torch.Tensor) -> torch.Tensor:
+    """Of E4M3, with no copy of it: the largest byte is one NaN if it is signed, and the other if it is not."""
+    return (codes.view(torch.int8).amax(2) == 0x7F) | (codes.view(torch.uint8).amax(2) == 0xFF)
+
+
 def refuse_nan_codes(name: str, codes: torch.Tensor) -> None:
-    """Of E4M3."""
-    for chunk, (part,) in expert_chunks((codes,)):
-        if (has_nan := (part.view(torch.uint8) & 0x7F).amax(2) == 0x7F).any():
-            expert, row = has_nan.nonzero()[0].tolist()
-            raise ValueError(f"{name} holds NaN at expert {chunk.start + expert}, row {row}; pass finite weights")
+    if (has_nan := rows_with_nan(codes)).any():
+        expert, row = has_nan.nonzero()[0].tolist()
+        raise ValueError(f"{name} holds NaN at expert {expert}, row {row}; pass finite weights")
 
 
 def check_floating(weights: torch.Tensor, group_size: int = 1) -> torch.Size:

@@ -68,7 +68,7 @@ class Int4(Encoding):
             require_everywhere(name, "zero point", zero_points, lambda part: part <= _MOST_CODE, rule)
         has_groups, rerounded = self.packing_of(weights).layout == _GROUPS, 0
         for _, (scales,) in expert_chunks(weights[1:2]):
-            rerounded += int((_lost_in_fp16(scales) if has_groups else _too_far_below(scales)).sum())
+            rerounded += int((_lost_in_fp16(scales) if has_groups else _too_far_below(scales)).count_nonzero())
         if rerounded:
             kept = "FP16's 11 bits of each, and fewer of one" if has_groups else "fewer bits of one"
             warnings.warn(

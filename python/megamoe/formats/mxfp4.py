@@ -17,6 +17,7 @@ class Mxfp4(Encoding):
     code_dtypes = (torch.uint8, torch.int8)
     scale_dtypes = microscaling.SCALE_DTYPES
     values_per_byte = 2
+    code_alignment = 16
 
     def scale_shape(self, rows: int, k: int, dtype: torch.dtype | None = None) -> tuple[int, int]:
         return rows, microscaling.scale_columns(k, dtype)

@@ -5,7 +5,7 @@ import math
 import torch
 
 from megamoe._runtime.checks import Stored, check_choice, check_tensor
-from megamoe.formats.encoding import Encoding, Sources, check_floating, require_everywhere
+from megamoe.formats.encoding import Encoding, Sources, check_floating, require_everywhere, rows_with_nan
 from megamoe.formats.packing import Packing
 from megamoe.formats.rounding import FP4_MAX, FP4_RMS, FP8_MAX, finite_chunks, fp4_codes, random_nibbles, two_a_byte
 
@@ -35,8 +35,8 @@ class Nvfp4(Encoding):
 
     def check_values(self, name: str, weights: Stored) -> int:
         _, scales, factors = weights
-        rule = "every scale must be finite"
-        require_everywhere(name, "scale", scales, lambda part: part.view(torch.uint8) & 0x7F != 0x7F, rule)
+        if rows_with_nan(scales).any():
+            require_everywhere(name, "scale", scales, lambda part: ~part.isnan(), "every scale must be finite")
         rule = "every factor must be finite, and at most 2^119"
         require_everywhere(name, "factor", factors, lambda part: part.abs() <= _MOST_FACTOR, rule)
         return 0
