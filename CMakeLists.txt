@@ -18,7 +18,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 include_directories(csrc)
 
 find_package(Threads REQUIRED)
-add_library(megamoe_cpu STATIC csrc/cpu/fused.cpp csrc/cpu/unfused.cpp csrc/cpu/messages.cpp)
+add_library(megamoe_cpu STATIC csrc/cpu/fused.cpp csrc/cpu/unfused.cpp csrc/cpu/messages.cpp csrc/cpu/router.cpp)
 # Fused and unfused paths must round alike, so neither compiler may contract a * b + c.
 target_compile_options(megamoe_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(megamoe_cpu PUBLIC Threads::Threads)

@@ -4,7 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 cd "$root"
 python -m pip install --quiet --requirement scripts/lint-requirements.txt
-mapfile -t cpp_files < <(find csrc tests/protocol tests/stand_ins -type f)
+mapfile -t cpp_files < <(find csrc tests/protocol tests/simulated_gpu tests/stand_ins -type f)
 if [[ ${1-} == --fix ]]; then
   ruff format
   ruff check --fix

@@ -15,6 +15,7 @@ from checkpoints import tensors_of, write
 from layers import Layer
 from models import save_with_tokenizer
 from processes import exit_codes
+from routers import random_router
 from safetensors.torch import save_file
 
 ROOT = Path(__file__).parents[1]
@@ -38,7 +39,7 @@ def default_device(device, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "count"), [("../README.md", 1), ("api.md", 3), ("encodings.md", 1), ("deep_gemm.md", 1)]
+    ("page", "count"), [("../README.md", 1), ("api.md", 3), ("encodings.md", 1), ("router.md", 1), ("deep_gemm.md", 1)]
 )
 def test_the_snippets(default_device, page, count):
     exec(snippets_of(page, count), {})
@@ -160,3 +161,19 @@ def test_the_sweep_alternates_who_goes_first(monkeypatch):
     monkeypatch.setattr(megamoe.testing, "time_us", lambda call, *_: (order.append(call), next(times))[1])
     assert time_in_turns(mock.Mock(), {"a": "first", "b": "second"}, repeats=1, rounds=2) == {"a": 2.0, "b": 15.0}
     assert order == ["first", "second", "second", "first"]
+
+
+@pytest.mark.slow
+def test_the_routers_benchmark(device):
+    result = run("benchmarks/router.py", "--device", device.type, "--models", "v3", "--tokens", 2, "--repeats", 1)
+    assert result.returncode == 0, result.stdout + result.stderr
+    model, tokens, ours, gemm, _, ratio = result.stdout.splitlines()[-1].split()
+    assert (model, tokens, float(ratio)) == ("v3", "2", pytest.approx(float(ours) / float(gemm), rel=0.03))
+
+
+def test_the_routers_peer_computes_the_same():
+    from router import in_pytorch
+
+    x, options = random_router("v3", 20, 64, "cpu", torch.float32)
+    for theirs, ours in zip(in_pytorch(x.float(), **options), megamoe.route(x, **options), strict=True):
+        torch.testing.assert_close(theirs, ours)

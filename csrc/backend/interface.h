@@ -3,6 +3,7 @@
 
 #include "collective/calls.h"
 #include "core/calls.h"
+#include "router/call.h"
 
 namespace megamoe {
 
@@ -11,6 +12,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
   virtual void pack(const PackCall&) const = 0;
+  virtual void route(const router::Call&) const = 0;
   virtual void map_experts(const MapCall&) const = 0;
   virtual void place_experts(const PlaceCall&) const = 0;
   // Before a call that competes with another buffer's for the SMs: see kernels/turns.h.

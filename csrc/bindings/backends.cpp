@@ -12,6 +12,7 @@ namespace megamoe {
 void bind_backends(py::module_& m) {
   py::class_<Backend> backends(m, "Backend");
   bind_messages(m, backends);
+  bind_router(m, backends);
   backends
       .def(
           "pack",

@@ -27,6 +27,7 @@ void bind_buffer(py::module_& m);
 void bind_operands(py::module_& m);
 void bind_backends(py::module_& m);
 void bind_failures(py::module_& m, py::class_<Rank>& ranks);
+void bind_router(py::module_& m, py::class_<Backend>& backends);
 void bind_messages(py::module_& m, py::class_<Backend>& backends);
 
 }  // namespace megamoe

@@ -8,6 +8,7 @@ namespace megamoe::cpu {
 class CpuBackend final : public Backend {
  public:
   void pack(const PackCall&) const override;
+  void route(const router::Call&) const override;
   void map_experts(const MapCall&) const override;
   void place_experts(const PlaceCall&) const override;
   void handshake(const Rank&, const HandshakeCall&) const override;

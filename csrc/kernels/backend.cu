@@ -6,6 +6,7 @@
 #include "kernels/backend.h"
 #include "kernels/launch.h"
 #include "kernels/messages.h"
+#include "kernels/router.h"
 #include "kernels/tensor_map.h"
 #include "kernels/turns.h"
 
@@ -36,6 +37,7 @@ void preload_once(int device, const KernelSet& kernels) {
   preload_exchange();
   preload_rows();
   preload_messages();
+  preload_router();
   loaded.insert({device, &kernels});
 }
 
@@ -50,6 +52,7 @@ class CudaBackend final : public Backend {
   }
 
   void pack(const PackCall& call) const override { run(call); }
+  void route(const router::Call& call) const override { run(call); }
   void map_experts(const MapCall& call) const override { run(call); }
   void place_experts(const PlaceCall& call) const override { run(call); }
   void take_turn() const override {

@@ -20,6 +20,7 @@ from megamoe.quantize import (
     quantize_nvfp4,
     quantize_row_fp8,
 )
+from megamoe.router import route
 from megamoe.timeline import record_timeline
 from megamoe.weights import (
     pack_weights,
@@ -54,6 +55,7 @@ __all__ = [
     "reference",
     "replace_expert",
     "replica_table",
+    "route",
     "sharded_state_dict",
     "transform_weights_for_mega_moe",
     "unfused",

@@ -173,6 +173,20 @@ class Activation:
     is_gated: bool
     def __init__(self, clamp: float, fast_math: bool, kind: ActivationKind, alpha: float, beta: float) -> None: ...
 
+class Scoring(Enum):
+    SOFTMAX = ...
+    SIGMOID = ...
+    SQRTSOFTPLUS = ...
+
+class RouterRule:
+    def __init__(
+        self, scoring: Scoring, topk: int, num_groups: int, topk_groups: int, renormalize: bool, scale: float
+    ) -> None: ...
+
+class RouterSizes:
+    num_parts: int
+    def __init__(self, num_tokens: int, hidden: int, num_experts: int, gate_is_fp32: bool) -> None: ...
+
 class MessageFormat:
     line_bytes: int
     has_chunks: bool
@@ -207,6 +221,20 @@ class Backend:
         first_row: int,
         num_rows: int,
         packed: PackedWeights,
+    ) -> None: ...
+    def route(
+        self,
+        sizes: RouterSizes,
+        rule: RouterRule,
+        x: int,
+        gate: int,
+        gate_bias: tuple[int, bool],
+        selection_bias: tuple[int, bool],
+        is_padding: int,
+        parts: int,
+        logits: int,
+        ids: int,
+        weights: int,
     ) -> None: ...
     def map_experts(
         self, logical: Routing, topk: int, table: int, num_logical: int, num_physical: int, rank: int, physical: int

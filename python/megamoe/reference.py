@@ -8,6 +8,12 @@ _Pair = tuple[torch.Tensor, torch.Tensor]
 _Weights = torch.Tensor | tuple[torch.Tensor, ...]
 _FP4_VALUES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
 
+_SCORINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: logits.logaddexp(torch.zeros_like(logits)).sqrt(),
+}
+
 
 def _scale_values(scales: torch.Tensor) -> torch.Tensor:
     if scales.dtype == torch.float32:
@@ -237,3 +243,33 @@ def moe(
         shared = run_expert(tokens, tokens.new_ones(1), shared_l1_weights, shared_l2_weights, name, None)
         y += shared if shared_gate is None else shared * shared_gate.double().reshape(-1, 1)
     return y.bfloat16().double() if rounded else y
+
+
+def route(
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    topk: int,
+    scoring: str = "softmax",
+    selection_bias: torch.Tensor | None = None,
+    num_groups: int = 1,
+    topk_groups: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    *,
+    gate_bias: torch.Tensor | None = None,
+) -> _Pair:
+    """`megamoe.route` in float64. Where two experts' scores differ by less than FP32 can tell, its choice may too."""
+    logits = x.double() @ gate.double().T + (0 if gate_bias is None else gate_bias.double())
+    if scoring not in _SCORINGS:
+        raise ValueError(f"scoring is {scoring!r}; use {' or '.join(map(repr, _SCORINGS))}")
+    scores = _SCORINGS[scoring](logits)
+    merits = scores.detach() + (0 if selection_bias is None else selection_bias.detach().double())
+    candidates = torch.arange(len(gate), device=x.device).expand(len(x), -1)
+    if topk_groups < num_groups:
+        group_merits = merits.unflatten(1, (num_groups, -1)).topk(2).values.sum(2)
+        groups = group_merits.argsort(dim=1, descending=True, stable=True)[:, :topk_groups].sort().values
+        candidates = candidates.unflatten(1, (num_groups, -1)).take_along_dim(groups[..., None], 1).flatten(1)
+    ids = candidates.gather(1, merits.gather(1, candidates).argsort(dim=1, descending=True, stable=True)[:, :topk])
+    weights = scores.gather(1, ids)
+    total = weights.sum(1, keepdim=True)
+    return ids, scale * (weights / total.where(total != 0, 1) if renormalize else weights)

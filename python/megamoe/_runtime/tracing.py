@@ -18,5 +18,5 @@ def refuse_recording() -> None:
     ):
         raise RuntimeError(
             "this megamoe function is no PyTorch operator, so the trace would leave it out; call it before tracing. "
-            "megamoe.moe, megamoe.map_experts and MegaMoE can be traced"
+            "megamoe.moe, megamoe.route, megamoe.map_experts and MegaMoE can be traced"
         )

@@ -1,0 +1,91 @@
+// The router: the gate GEMM, and then a block for each token. As two kernels it needs no counter, and so no memory
+// that outlives a call. The second is launched while the first runs.
+#include "kernels/router.h"
+#include "kernels/router/logits.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "router/selection.h"
+
+namespace megamoe::kernels {
+
+using namespace router;
+
+constexpr int kMostSelectThreads = 256;
+constexpr uint32_t kLeastSharedBytesOfAGpu = 99 * 1024;
+
+extern __shared__ uint4 router_memory[];
+
+struct SelectingWarp : WarpTeam {
+  // Every lane gets the same bits.
+  MEGAMOE_DEVICE float sum(float value) const {
+    for (int distance = kSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
+    return value;
+  }
+};
+
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads) logits_kernel(const __grid_constant__ Call call) {
+  static_assert(Block::kSharedBytes <= kLeastSharedBytesOfAGpu);
+  ptx::let_next_kernel_start();
+  Block(call, __cvta_generic_to_shared(router_memory)).run();
+}
+
+__global__ void __launch_bounds__(kMostSelectThreads) select_kernel(const __grid_constant__ Call call) {
+  const Scratch scratch = Scratch::in(router_memory, call);
+  const int token = blockIdx.x;
+  ptx::await_last_kernel();
+  for (int e = threadIdx.x; e < call.sizes.num_experts; e += blockDim.x)
+    scratch.scores[e] = call.finish_logit(token, e);
+  __syncthreads();
+  if (threadIdx.x < kWarpThreads) select_experts(SelectingWarp(), call, token, scratch);
+}
+
+namespace {
+
+struct LogitsBuild {
+  void (*function)(Call);
+  TileShape tile;
+  bool gate_is_fp32;
+  int num_threads;
+  uint32_t shared_bytes;
+
+  template <class Block>
+  static LogitsBuild of(TileShape tile, bool gate_is_fp32) {
+    return {logits_kernel<Block>, tile, gate_is_fp32, Block::kThreads, Block::kSharedBytes};
+  }
+};
+
+const LogitsBuild kBuilds[] = {
+    LogitsBuild::of<NarrowTile<Bf16>>(kNarrow, false), LogitsBuild::of<NarrowTile<float>>(kNarrow, true),
+    LogitsBuild::of<MediumTile<Bf16>>(kMedium, false), LogitsBuild::of<MediumTile<float>>(kMedium, true),
+    LogitsBuild::of<WideTile>(kWide, false),
+};
+
+void enqueue(void (*kernel)(Call), const Call& call, dim3 grid, int num_threads, size_t shared_bytes, bool starts_early,
+             cudaStream_t stream) {
+  cudaLaunchAttribute early = {};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, dim3(num_threads), shared_bytes, stream, &early, starts_early};
+  check(cudaLaunchKernelEx(&config, kernel, call), "launch the router");
+}
+
+}  // namespace
+
+void preload_router() {
+  for (const LogitsBuild& build : kBuilds) preload(build.function, build.shared_bytes);
+  preload(select_kernel, 3 * kMaxExperts * sizeof(float));
+}
+
+void launch(const Call& call, cudaStream_t stream) {
+  const Sizes& sizes = call.sizes;
+  if (sizes.num_tokens == 0) return;
+  for (const LogitsBuild& build : kBuilds)
+    if (build.tile == sizes.tile() && build.gate_is_fp32 == sizes.gate_is_fp32)
+      enqueue(build.function, call, dim3(sizes.num_tiles(build.tile), call.num_parts), build.num_threads,
+              build.shared_bytes, false, stream);
+  // Further warps only help to add up the parts.
+  const int num_threads = call.num_parts > 1 ? kMostSelectThreads : kWarpThreads;
+  enqueue(select_kernel, call, dim3(sizes.num_tokens), num_threads, Scratch::num_bytes(call), true, stream);
+}
+
+}  // namespace megamoe::kernels

@@ -1,0 +1,137 @@
+// One block's tile of the gate GEMM. In a tile of any shape, a logit takes the same instructions in the same order.
+#pragma once
+
+#include "device/memory_model.cuh"
+#include "kernels/router/gate.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/mma.cuh"
+#include "router/call.h"
+
+namespace megamoe::router {
+
+template <class GateValue, int kExperts, int kTokens, int kWarpExperts, int kWarpTokens, int kStages>
+class LogitTile {
+  using Gate = GateFragment<GateValue>;
+  static constexpr int kStagesPerSegment = kSegmentK / kStageK;
+  static constexpr int kExpertSteps = kWarpExperts / kStepExperts, kTokenSteps = kWarpTokens / kStepTokens;
+  static constexpr uint32_t kGateAt = kTokens * kLineBytes;
+  static constexpr uint32_t kStageBytes = kGateAt + Gate::kLinesPerRow * kExperts * kLineBytes;
+
+ public:
+  static constexpr int kThreads = kExperts / kWarpExperts * (kTokens / kWarpTokens) * kWarpThreads;
+  static constexpr uint32_t kSharedBytes = kStages * kStageBytes;
+
+  MEGAMOE_DEVICE LogitTile(const Call& call, uint32_t shared)
+      : call_(call),
+        shared_(shared),
+        first_expert_(blockIdx.x % ceil_div(call.sizes.num_experts, kExperts) * kExperts),
+        first_token_(blockIdx.x / ceil_div(call.sizes.num_experts, kExperts) * kTokens),
+        first_k_(blockIdx.y * kSegmentK),
+        num_stages_((call.num_parts > 1 ? lesser(call.sizes.hidden - first_k_, int(kSegmentK)) : call.sizes.hidden) /
+                    kStageK) {}
+
+  MEGAMOE_DEVICE void run() const {
+    Sums total = {}, segment = {};
+    for (int stage = 0; stage < kStages - 1; ++stage) load(stage);
+#pragma unroll 1
+    for (int stage = 0; stage < num_stages_; ++stage) {
+      ptx::await_copies<kStages - 2>();
+      __syncthreads();  // Every thread's copies of this stage have arrived, and nobody still reads the last.
+      load(stage + kStages - 1);
+      multiply(address_of(stage), segment);
+      if ((stage + 1) % kStagesPerSegment == 0 || stage + 1 == num_stages_)
+        for_each_sum([&](int e, int t, int i) {
+          total[e][t][i] = add_segment(total[e][t][i], segment[e][t][i]);
+          segment[e][t][i] = 0;
+        });
+    }
+    store(total);
+  }
+
+ private:
+  using Sums = float[kExpertSteps][kTokenSteps][4];
+
+  template <class Run>
+  MEGAMOE_DEVICE static void for_each_sum(Run run) {
+#pragma unroll
+    for (int i = 0; i < kExpertSteps * kTokenSteps * 4; ++i) run(i / 4 / kTokenSteps, i / 4 % kTokenSteps, i % 4);
+  }
+
+  MEGAMOE_DEVICE static int lane() { return threadIdx.x % kWarpThreads; }
+  MEGAMOE_DEVICE static int warp_expert() {
+    return threadIdx.x / kWarpThreads / (kTokens / kWarpTokens) * kWarpExperts;
+  }
+  MEGAMOE_DEVICE static int warp_token() { return threadIdx.x / kWarpThreads % (kTokens / kWarpTokens) * kWarpTokens; }
+  MEGAMOE_DEVICE uint32_t address_of(int stage) const { return shared_ + uint32_t(stage) % kStages * kStageBytes; }
+
+  // A line of each of kRows rows of a matrix [num_rows][H], from `column` on. Rows past its end are zero.
+  template <int kRows, class Value>
+  MEGAMOE_DEVICE void load_lines(uint32_t to, const Value* column, int first_row, int num_rows) const {
+    constexpr int kRowsAtOnce = kThreads / kChunksPerBlock;
+    static_assert(kRows % kRowsAtOnce == 0);
+    const int chunk = threadIdx.x % kChunksPerBlock;
+#pragma unroll
+    for (int pass = 0; pass < kRows / kRowsAtOnce; ++pass) {
+      const int line = pass * kRowsAtOnce + threadIdx.x / kChunksPerBlock, row = first_row + line;
+      const Value* from = column + size_t(lesser(row, num_rows - 1)) * call_.sizes.hidden;
+      ptx::copy_async(chunk_address(to, line, chunk), from + chunk * (kChunkBytes / sizeof(Value)), row < num_rows);
+    }
+  }
+
+  // Past the last stage it commits an empty group, so that a wait always counts back the same number.
+  MEGAMOE_DEVICE void load(int stage) const {
+    if (stage < num_stages_) {
+      const int k = first_k_ + stage * kStageK;
+      load_lines<kTokens>(address_of(stage), call_.x + k, first_token_, call_.sizes.num_tokens);
+#pragma unroll
+      for (int run = 0; run < Gate::kLinesPerRow; ++run)
+        load_lines<kExperts>(address_of(stage) + kGateAt + run * kExperts * kLineBytes,
+                             static_cast<const GateValue*>(call_.gate) + k + run * (kStageK / Gate::kLinesPerRow),
+                             first_expert_, call_.sizes.num_experts);
+    }
+    ptx::commit_copies();
+  }
+
+  MEGAMOE_DEVICE static void multiply(uint32_t stage, Sums& sums) {
+#pragma unroll
+    for (int first = 0; first < kStageK / kStepK; first += 2) {
+      uint32_t tokens[kTokenSteps][4];  // two steps of K
+#pragma unroll
+      for (int t = 0; t < kTokenSteps; ++t)
+        ptx::load_matrices(chunk_address(stage, warp_token() + t * kStepTokens + lane() % 8, 2 * first + lane() / 8),
+                           tokens[t]);
+#pragma unroll
+      for (int i = 0; i < 2 * kExpertSteps; ++i) {
+        const int step = i / kExpertSteps, e = i % kExpertSteps;
+        const Gate gate(stage + kGateAt, kExperts, warp_expert() + e * kStepExperts, first + step, lane());
+#pragma unroll
+        for (int j = 0; j < Gate::kTerms * kTokenSteps; ++j) {
+          const int t = j % kTokenSteps;
+          ptx::mma(sums[e][t], gate.terms[j / kTokenSteps], tokens[t][2 * step], tokens[t][2 * step + 1]);
+        }
+      }
+    }
+  }
+
+  MEGAMOE_DEVICE void store(const Sums& sums) const {
+    for_each_sum([&](int e, int t, int i) {
+      const int expert = first_expert_ + warp_expert() + e * kStepExperts + i / 2 * 8 + lane() / 4;
+      const int token = first_token_ + warp_token() + t * kStepTokens + lane() % 4 * 2 + i % 2;
+      if (expert < call_.sizes.num_experts && token < call_.sizes.num_tokens)
+        call_.part(blockIdx.y, token)[expert] = sums[e][t][i];
+    });
+  }
+
+  const Call& call_;
+  uint32_t shared_;
+  int first_expert_, first_token_, first_k_, num_stages_;
+};
+
+// A narrow tile has all of a segment on its way at once.
+template <class GateValue>
+using NarrowTile = LogitTile<GateValue, kNarrow.experts, kNarrow.tokens, 16, 8, kSegmentK / kStageK + 1>;
+template <class GateValue>
+using MediumTile = LogitTile<GateValue, kMedium.experts, kMedium.tokens, 32, 32, 4>;
+using WideTile = LogitTile<Bf16, kWide.experts, kWide.tokens, 64, 32, 3>;
+
+}  // namespace megamoe::router
