@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ with needing_extra("transformers"):
 
     from megamoe.integrations._experts_module import ExpertsModule, find_experts
     from megamoe.integrations._llama4 import ConvertedMoe, ExpertsView
+    from megamoe.integrations._routers import replace_router
     from megamoe.integrations._stored_experts import Source, StoredExperts
 
 __all__ = ["IMPLEMENTATION", "Conversion", "convert"]
@@ -39,6 +40,7 @@ __all__ = ["IMPLEMENTATION", "Conversion", "convert"]
 class Conversion:
     layers: dict[str, MegaMoE]  # by the name of the experts module that each serves
     buffers: list[SymmBuffer]  # one, unless layers differ in size or device
+    routed: list[str] = field(default_factory=list)  # the layers whose router `megamoe.route` has replaced
 
     def check(self) -> None:
         """Waits for the device, and raises CallFailedError if a call failed there."""
@@ -61,10 +63,12 @@ def convert(
     timeout_s: float = DEFAULT_TIMEOUT_S,
     encoding: str | None = None,
     checkpoint: Source | None = None,
+    router: bool = False,
 ) -> Conversion:
     """Moves a loaded model's routed experts to megamoe, in place. Floating ones get `encoding`, or else MXFP4.
 
     Given the `checkpoint` that the model came from, it reads the experts from there, and they keep their encoding.
+    With `router`, `megamoe.route` replaces each router that is one of its forms.
 
     With a `group`, every rank calls with the same whole model, keeps its share of the experts, and then runs its own
     batches, in step with the others. `chunked` lets a batch exceed the capacity. `device` is where the experts go,
@@ -132,7 +136,14 @@ def convert(
             module.config._experts_implementation = IMPLEMENTATION  # The call above skips configs that it cannot trace.
         module.megamoe, module.megamoe_chunked = layers[experts.name], chunked
         _release_weights(module, experts.parameter_names(), experts.device)
-    return Conversion(layers, list(buffers.values()))
+    routed = [experts.name for experts, _ in packed if router and replace_router(experts)]
+    if router and (left := [name for name in layers if name not in routed]):
+        warnings.warn(
+            f"router=True leaves {len(left)} of {len(layers)} routers to transformers, first that of {left[0]}: "
+            "megamoe.route does not compute the same. Their bits may depend on the batch",
+            stacklevel=2,
+        )
+    return Conversion(layers, list(buffers.values()), routed)
 
 
 def _meeting_device(model: Any, device: DeviceLike) -> torch.device | None:

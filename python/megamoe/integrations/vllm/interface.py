@@ -44,6 +44,7 @@ _ARGUMENTS = {
         self param loaded_weight weight_name shard_id expert_id return_success""",
     f"{_MEGA}:DeepGemmMegaMoEExperts.shared_weight_loader": "self param loaded_weight weight_name",
     f"{_MEGA}:DeepGemmMegaMoEExperts.forward": "self hidden_states topk_weights topk_ids shared_experts",
+    f"{_MOE}.router.base_router:BaseRouter._compute_routing": "self hidden_states router_logits indices_type input_ids",
     f"{_MOE}.router.base_router:get_moe_padding_mask": "num_tokens",
     "vllm.model_executor.layers.quantization.online.requantization:skip_checkpoint_backend_selection": "",
     "vllm.model_executor.model_loader.reload.meta:capture_layer_to_meta": "layer",

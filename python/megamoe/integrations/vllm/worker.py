@@ -13,6 +13,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import megamoe
 from megamoe.integrations._plugin import VLLM as settings
+from megamoe.integrations.vllm import router
 from megamoe.integrations.vllm.buffers import raise_if_failed
 from megamoe.integrations.vllm.encodings import MXFP4_BF16, wants_mxfp4_on_bf16
 from megamoe.integrations.vllm.generic_layer import ServedMethod
@@ -58,6 +59,14 @@ def report(config: Any, models: list[torch.nn.Module]) -> None:
     )
 
 
+def replace_routers(models: list[torch.nn.Module]) -> None:
+    if not router.wants_own_router():
+        return
+    replaced, total = router.take_over(models), len(list(_moe_layers(models)))
+    log = logger.info if replaced else logger.warning
+    log("%s is 1, and megamoe routes the tokens in %d of %d MoE layers.", router.OWN_ROUTER, replaced, total)
+
+
 def _checked(step: Callable[..., Any]) -> Callable[..., Any]:
     """A replayed graph runs no Python that could raise. Once vLLM has a step's tokens, it has waited for that step's
     calls, so the check of `get_output` sees a failure before anyone sees those tokens.
@@ -83,13 +92,16 @@ def _load_model(wrapper: Any, *arguments: object, **options: object) -> None:
     worker = wrapper.worker
     worker.load_model(*arguments, **options)
     draft = worker.get_draft_model()
-    report(worker.vllm_config, [worker.get_model(), *([] if draft is None else [draft])])
+    models = [worker.get_model(), *([] if draft is None else [draft])]
+    report(worker.vllm_config, models)
+    replace_routers(models)
     # Every executor, and an idle rank's dummy batch, goes through these.
     for method in ("execute_model", "sample_tokens"):
         _check_after(worker.model_runner.__class__, method)
 
 
 def install() -> None:
+    router.wants_own_router()  # A bad value should not wait for the weights to load.
     WorkerWrapperBase.load_model = _load_model  # The wrapper stands before any class of worker.
 
     # vLLM passes these variables on to Ray's workers, and hashes what the functions return into the key of its cache
@@ -97,4 +109,5 @@ def install() -> None:
     envs.environment_variables[settings.SWITCH] = lambda: megamoe.__version__
     envs.environment_variables[settings.FALLBACK] = lambda: settings.is_on(settings.FALLBACK)
     envs.environment_variables[MXFP4_BF16] = wants_mxfp4_on_bf16
+    envs.environment_variables[router.OWN_ROUTER] = router.wants_own_router
     envs.environment_variables[settings.TIMEOUT] = lambda: None

@@ -1,0 +1,132 @@
+"""Puts `megamoe.route` in the place of a loaded model's gates and top-k kernels, where that computes the same."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.router import base_router
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+import megamoe
+from megamoe._router.rule import Rule
+from megamoe.integrations._plugin import is_set
+from megamoe.integrations.vllm.generic_layer import ServedMethod
+from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
+
+OWN_ROUTER = "MEGAMOE_VLLM_ROUTER"
+
+# These call their gate themselves, on their experts' tokens, and hand the logits straight to vLLM's layer.
+_GATE_OF_BLOCK = {
+    **dict.fromkeys(("Glm4MoE", "GraniteMoeMoE", "MiMoV2MoE", "MiniMaxM2MoE", "MixtralMoE"), "gate"),
+    "MLPBlock": "router",  # gpt-oss
+}
+_V4_FORWARD = "vllm.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward"
+_PLAIN_GATES = ("GateLinear", "ReplicatedLinear")
+
+
+def wants_own_router() -> bool:
+    return is_set(OWN_ROUTER, "route tokens with megamoe too")
+
+
+def rule_of(router: Any) -> Rule | None:
+    """What one of vLLM's routers does with the logits, if `route` can. The class must be vLLM's very own."""
+    kind = type(router).__name__ if type(router).__module__.startswith(base_router.__package__ or "") else None
+    extras = "bias_vl", "_hash_indices_table", "custom_routing_function"
+    if any(getattr(router, name, None) is not None for name in extras):
+        return None
+    if kind not in ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter"):
+        return None
+    rule = Rule(router.top_k, router.scoring_func, renormalize=router.renormalize)
+    if kind == "FusedTopKRouter":
+        return rule
+    rule, has_bias = rule._replace(scale=router.routed_scaling_factor), router.e_score_correction_bias is not None
+    if kind == "GroupedTopKRouter" or getattr(router, "use_grouped_topk", False):
+        # With no bias, a group's score is that of its best alone.
+        drops_groups = router.topk_group < router.num_expert_group
+        rule = rule._replace(num_groups=router.num_expert_group, topk_groups=router.topk_group)
+        return rule if has_bias or not drops_groups else None
+    ignores_both = kind == "CPURouter" and rule.scoring == "softmax"
+    return None if ignores_both and (has_bias or rule.scale != 1) else rule
+
+
+def _fits(rule: Rule, gate: Any, hidden: int) -> bool:
+    if type(gate).__name__ not in _PLAIN_GATES or not isinstance(weight := getattr(gate, "weight", None), torch.Tensor):
+        return False
+    is_plain = weight.dtype in (torch.bfloat16, torch.float32) and weight.shape == (gate.output_size, hidden)
+    try:
+        rule.checked(gate.output_size)
+    except ValueError:
+        return False
+    return is_plain and not gate.skip_bias_add
+
+
+def _route(rule: Rule, gate: Any, selection_bias: torch.Tensor | None, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """In vLLM's order. It reads the parameters anew each time, since a reload may replace them."""
+    options = {"selection_bias": selection_bias, "gate_bias": gate.bias, **rule._asdict()}
+    ids, weights = megamoe.route(x, gate.weight, is_padding=base_router.get_moe_padding_mask(len(x)), **options)
+    return weights, ids
+
+
+class _SkippedGate:
+    """Its logits have no columns, so that any code which does read them fails."""
+
+    def __init__(self, gate: torch.nn.Module) -> None:
+        self._gate = gate
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_gate"), name)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, None]:
+        logits = x.new_empty((x.shape[0], 0))
+        return (logits, None) if self.return_bias else logits
+
+
+def _take_generic(block: Any, runner: Any) -> bool:
+    owner, name = (runner, "gate") if runner.gate is not None else (block, _GATE_OF_BLOCK.get(type(block).__name__, ""))
+    gate, router, moe = getattr(owner, name, None), runner.router, runner.moe_config
+    sees_other_tokens = runner.routed_input_transform is not None or moe.pcp_size > 1
+    if sees_other_tokens or runner._fse_fuse_gate or (rule := rule_of(router)) is None:
+        return False
+    if not _fits(rule, gate, moe.hidden_dim):
+        return False
+
+    def compute_routing(hidden_states: torch.Tensor, *arguments: object, **options: object) -> tuple[torch.Tensor, ...]:
+        return _route(rule, gate, getattr(router, "e_score_correction_bias", None), hidden_states)
+
+    router._compute_routing = compute_routing
+    vars(owner)[name] = _SkippedGate(getattr(owner, name))  # It hides the module from that attribute, not from loaders.
+    return True
+
+
+def _deepseek_v4_forward(
+    block: Any, rule: Rule, hidden_states: torch.Tensor, *arguments: object, **options: object
+) -> Any:
+    weights, ids = _route(rule, block.gate, block.gate.e_score_correction_bias, hidden_states)
+    return block.experts(hidden_states, weights, ids, block.shared_experts)
+
+
+def _take_mega(block: Any, experts: MegaMoEExperts) -> bool:
+    """On that layer each model has routing code of its own. V4's is known, but for its hash layers and images."""
+    forward = type(block).forward
+    if f"{forward.__module__}:{forward.__qualname__}" != _V4_FORWARD:
+        return False
+    if block.gate.tid2eid is not None or block.gate.bias_vl is not None:
+        return False
+    rule = Rule(experts.top_k, block.scoring_func, renormalize=block.renormalize, scale=block.routed_scaling_factor)
+    if fits := _fits(rule, block.gate, experts.hidden_size):
+        block.forward = partial(_deepseek_v4_forward, block, rule)
+    return fits
+
+
+def _way_to_take(layer: Any) -> Callable[[Any, Any], bool] | None:
+    if isinstance(layer, MegaMoEExperts):
+        return _take_mega
+    is_served = type(layer) is MoERunner and isinstance(layer.routed_experts.quant_method, ServedMethod)
+    return _take_generic if is_served else None
+
+
+def take_over(models: list[torch.nn.Module]) -> int:
+    """Before anything is compiled or captured. Returns the number of layers that `route` now serves."""
+    blocks = torch.nn.ModuleList(models).modules()
+    return sum(take(block, layer) for block in blocks for layer in block.children() if (take := _way_to_take(layer)))
