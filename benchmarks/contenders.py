@@ -7,7 +7,6 @@ from collections.abc import Callable
 import grouped_peers
 import megamoe
 import torch
-import torch.distributed as dist
 from cases import CLAMP, Batch, Call, Experts, MakeCall
 from megamoe import testing
 from megamoe._runtime.checks import Packed, Weights
@@ -81,10 +80,11 @@ def _deep_gemm(experts: Experts, block_fp8: bool) -> MakeCall:
             for codes, scales in (experts.w1, experts.w2)
         ]
     l1, l2 = deep_gemm.transform_weights_for_mega_moe(*weights)
-    group = types.SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)
+    alone = types.SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)
+    group = experts.device_group if experts.group else alone
 
     def make_call(batch: Batch) -> Call:
-        sizes = (experts.count, len(batch.x), experts.topk, experts.hidden, experts.intermediate)
+        sizes = (experts.total, len(batch.x), experts.topk, experts.hidden, experts.intermediate)
         buffer = deep_gemm.get_symm_buffer_for_mega_moe(group, *sizes, mma_type="fp8xfp8" if block_fp8 else "fp8xfp4")
         values, scales = megamoe.quantize_fp8(batch.x, "fp32")
         testing.fill_buffer(buffer, (values, scales.view(buffer.x_sf.dtype)), batch.topk_idx, batch.topk_weights)
@@ -99,19 +99,62 @@ def _deep_gemm(experts: Experts, block_fp8: bool) -> MakeCall:
     return make_call
 
 
+def deep_ep(experts: Experts, waits: bool) -> MakeCall:
+    """DeepEP's dispatch and combine around DeepGEMM's grouped GEMMs, in block FP8, which they have on Hopper.
+
+    Unless the host `waits` for the counts, the activation runs on rows for the worst routing.
+    """
+    exchange, gemms = importlib.import_module("deep_ep"), importlib.import_module("deep_gemm")
+    w1, w2 = block_fp8_weights(experts)
+    alignment = gemms.get_mk_alignment_for_contiguous_layout()
+
+    def gemm(rows: Pair, weights: Pair, ends: torch.Tensor) -> torch.Tensor:
+        out = torch.empty(len(rows[0]), weights[0].shape[1], dtype=torch.bfloat16, device=experts.device)
+        gemms.m_grouped_fp8_gemm_nt_contiguous(rows, weights, out, ends, use_psum_layout=True)
+        return out
+
+    def make_call(batch: Batch) -> Call:
+        sizes = {"num_max_tokens_per_rank": len(batch.x), "hidden": experts.hidden, "num_topk": experts.topk}
+        buffer = exchange.ElasticBuffer(experts.device_group, **sizes, use_fp8_dispatch=True)
+        x, routing = (
+            megamoe.quantize_fp8(batch.x, "fp32"),
+            {"topk_idx": batch.topk_idx, "topk_weights": batch.topk_weights},
+        )
+        layout = {"expert_alignment": alignment, "do_expand": True, "do_cpu_sync": waits}
+
+        def call() -> torch.Tensor:
+            rows, _, weights, handle, _ = buffer.dispatch(x, **routing, num_experts=experts.total, **layout)
+            ends = handle.psum_num_recv_tokens_per_expert
+            activations = _weighted_swiglu_in_fp8(gemm(rows, w1, ends), weights)
+            y: torch.Tensor = buffer.combine(gemm(activations, w2, ends), handle=handle)[0]
+            return y
+
+        return call
+
+    return make_call
+
+
+@torch.compile(dynamic=True)
+def _weighted_swiglu_in_fp8(gate_up: torch.Tensor, weights: torch.Tensor) -> Pair:
+    gate, up = gate_up.float().chunk(2, 1)
+    hidden = torch.nn.functional.silu(gate.clamp(max=CLAMP)) * up.clamp(-CLAMP, CLAMP) * weights[:, None]
+    groups = hidden.unflatten(1, (-1, 128))
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 448
+    return (groups / scales).to(torch.float8_e4m3fn).flatten(1), scales[..., 0]
+
+
 def flashinfer(experts: Experts) -> MakeCall:
     peer = importlib.import_module("flashinfer.megamoe")
-    if not dist.is_initialized():
-        dist.init_process_group(
-            "nccl", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1, device_id=experts.device
-        )
     (w1, l1_factors), (w2, l2_factors) = map(_as_flashinfer_stores, (experts.w1, experts.w2))
     l1, l2 = peer.transform_mxfp4_weights_for_mega_moe(w1, w2)
 
     def make_call(batch: Batch) -> Call:
         capacity = -(-len(batch.x) // _FLASHINFER_CAPACITY_STEP) * _FLASHINFER_CAPACITY_STEP
-        sizes = experts.count, capacity, experts.topk, experts.hidden, experts.intermediate
-        buffer, y = peer.MegaMoESymmBuffer(dist.group.WORLD, *sizes, activation_clamp=CLAMP), torch.empty_like(batch.x)
+        sizes = experts.total, capacity, experts.topk, experts.hidden, experts.intermediate
+        buffer, y = (
+            peer.MegaMoESymmBuffer(experts.device_group, *sizes, activation_clamp=CLAMP),
+            torch.empty_like(batch.x),
+        )
         buffer.stage(*megamoe.quantize_fp8(batch.x, "fp32"), batch.topk_idx, batch.topk_weights)
 
         def call() -> torch.Tensor:
@@ -158,6 +201,8 @@ CONTENDERS: dict[str, Callable[[Experts], MakeCall]] = {
     "vllm-mxfp4": lambda experts: _deep_gemm(experts, block_fp8=False),
     "vllm-block-fp8": lambda experts: _deep_gemm(experts, block_fp8=True),
     "flashinfer-mxfp4": flashinfer,
+    "deepep-prefill": lambda experts: deep_ep(experts, waits=True),
+    "deepep-decode": lambda experts: deep_ep(experts, waits=False),
     "pytorch-bf16": pytorch,
     "pytorch-compiled": grouped_peers.compiled_pytorch,
     "deepgemm-grouped": grouped_peers.deep_gemm,
@@ -165,16 +210,27 @@ CONTENDERS: dict[str, Callable[[Experts], MakeCall]] = {
     "humming-grouped": lambda experts: grouped_peers.humming(experts, "grouped_contiguous"),
 }
 OURS = ("fused", "fused-bf16-in", "fused-block-fp8", "fused-portable", "unfused")
+_DEEP_EP = ("deepep-prefill", "deepep-decode")
+# Those that exchange tokens between ranks.
+ACROSS_RANKS = ("fused", "fused-block-fp8", "unfused", "vllm-mxfp4", "vllm-block-fp8", "flashinfer-mxfp4", *_DEEP_EP)
 # The module of each peer, and the function that it must have.
 _PEERS = {
     "vllm": ("deep_gemm", "fp8_fp4_mega_moe"),
     "flashinfer": ("flashinfer.megamoe", "mxfp4_mega_moe"),
+    "deepep": ("deep_ep", "ElasticBuffer"),
     "deepgemm": ("deep_gemm", "m_grouped_bf16_gemm_nt_contiguous"),
     "humming": ("humming.forward", "humming_forward"),
 }
 _FOR_ANY_ENCODING = ("fused", "fused-bf16-in", "fused-portable", "unfused")
 _FOR_ONE_ENCODING = {
-    "mxfp4": ("fused-block-fp8", "vllm-mxfp4", "vllm-block-fp8", "flashinfer-mxfp4", "pytorch-bf16"),
+    "mxfp4": (
+        "fused-block-fp8",
+        "vllm-mxfp4",
+        "vllm-block-fp8",
+        "flashinfer-mxfp4",
+        *_DEEP_EP,
+        "pytorch-bf16",
+    ),
     "bf16": ("pytorch-compiled", "deepgemm-grouped"),
     **dict.fromkeys(grouped_peers.HUMMING_SCHEMAS, ("humming-indexed", "humming-grouped")),
 }

@@ -11,17 +11,15 @@ from typing import Any
 
 import megamoe
 import torch
-from cases import ROUTINGS, Batch, Call, Experts, MakeCall
+from cases import ERROR_LIMIT, ROUTINGS, Batch, Call, Experts, MakeCall
 from contenders import CONTENDERS, OURS, serves, why_missing
-from floor import Floor
+from floor import Floor, dense_product, sustained_tflops
 from megamoe import testing
 from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, STORAGE, Storage, model_name
 from megamoe.bench.report import device_name
 from megamoe.formats.table import DEFAULT_ENCODING, ENCODINGS
 
-# FP8 tokens and activations cost about 4.6e-2, and a sample is a few tokens.
-ERROR_LIMIT = 6e-2
 RIVAL = "vllm-mxfp4"
 
 Row = dict[str, Any]
@@ -37,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS), help="what to time")
     add("--repeats", type=int, default=20, help="calls that each median is of")
     add("--rounds", type=int, default=2, help="turns that each contender takes, in alternating order")
+    add("--sustain", type=float, default=3.0, metavar="SECONDS", help="of calls at the largest size; 0 skips them")
     add("--device", help="the current GPU if not given")
     add("--output", type=Path, default=Path("sweep.json"), help="the plot goes beside it, as a PNG")
     options = parser.parse_args()
@@ -44,6 +43,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--tokens is {options.tokens} and --repeats is {options.repeats}; use positive integers")
     if options.rounds < 1:
         parser.error(f"--rounds is {options.rounds}; use a positive integer")
+    if not 0 <= options.sustain <= 3600:
+        parser.error(f"--sustain is {options.sustain}; use a number of seconds from 0 to 3600")
     if options.output.suffix != ".json" or not options.output.parent.is_dir():
         parser.error(f"--output is {options.output}; name a .json file in a folder that exists")
     for path in (options.output, options.output.with_suffix(".png")):
@@ -104,6 +105,16 @@ def time_in_turns(batch: Batch, calls: dict[str, Call], repeats: int, rounds: in
     return {name: round(statistics.median(medians), 1) for name, medians in times.items()}
 
 
+def sustain(batch: Batch, seconds: float) -> Row:
+    """The fused layer, and cuBLAS's dense product in the tokens' type."""
+    experts = batch.experts
+    calls = (CONTENDERS["fused"](experts)(batch), batch.flops), dense_product(experts.device, experts.token_type.dtype)
+    ours, dense = (sustained_tflops(call, flops, experts.device, seconds) for call, flops in calls)
+    print(f"    Sustained for {seconds:g} s at {len(batch.x)} tokens: {ours:.4g} TFLOPS, ", end="")
+    print(f"{ours / dense:.1%} of dense {experts.token_type.name.upper()}'s {dense:.4g}", flush=True)
+    return {"model": experts.model, "tokens": len(batch.x), "seconds": seconds, "tflops": ours, "dense_tflops": dense}
+
+
 def speedup(times: dict[str, float], encoding: str) -> float | None:
     """Over vLLM's fused kernel, on FP8 tokens. Where it cannot read the encoding, over the fastest peer, from BF16."""
     if serves(RIVAL, encoding):
@@ -138,8 +149,9 @@ def main() -> int:
     print(f"{'model':11}{'routing':8}{'tokens':>7}{''.join(f'{name:>17}' for name in [*names, 'floor'])} speed-up")
 
     rows: list[Row] = []
+    sustained: list[Row] = []
     results = {"megamoe": megamoe.__version__, "torch": torch.__version__, "device": device_name(device)}
-    document = {**results, "floor": floor and asdict(floor), "not_found": missing, "rows": rows}
+    document = {**results, "floor": floor and asdict(floor), "not_found": missing, "rows": rows, "sustained": sustained}
     for model, encoding in encodings.items():
         experts = Experts(model, device, encoding=encoding)
         ready, refused = prepare([name for name in names if serves(name, encoding)], experts)
@@ -164,6 +176,9 @@ def main() -> int:
                 for name, reason in row["not_timed"].items():
                     print(f"    NOT TIMED: {name}: {reason}")
                 options.output.write_text(json.dumps(document, indent=1) + "\n")  # An interrupted sweep keeps its rows.
+        if options.sustain and "fused" in ready:
+            sustained.append(sustain(experts.batch(max(options.tokens)), options.sustain))
+            options.output.write_text(json.dumps(document, indent=1) + "\n")
 
     if importlib.util.find_spec("matplotlib"):
         from plot import plot

@@ -118,13 +118,16 @@ def test_the_sweep_names_missing_peers_and_writes_json_and_a_plot(tmp_path):
         1,
         "--rounds",
         1,
+        "--sustain",
+        0.1,
         "--output",
         tmp_path / "sweep.json",
     ]
     result = run("benchmarks/sweep.py", *flags)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "NOT FOUND: vllm-mxfp4" in result.stdout and "NOT FOUND: flashinfer-mxfp4" in result.stdout
-    rows = json.loads((tmp_path / "sweep.json").read_text())["rows"]
+    rows, [sustained] = map(json.loads((tmp_path / "sweep.json").read_text()).get, ("rows", "sustained"))
+    assert f"at 3 tokens: {sustained['tflops']:.4g} TFLOPS" in result.stdout and sustained["dense_tflops"] > 0
     assert [row["routing"] for row in rows] == ["uniform", "zipf", "hot"]
     assert all(
         set(row["us"]) == {"fused", "fused-bf16-in", "fused-block-fp8", "unfused", "pytorch-bf16"} for row in rows
@@ -137,6 +140,7 @@ def test_the_sweep_names_missing_peers_and_writes_json_and_a_plot(tmp_path):
 @pytest.mark.parametrize(("weights", "encoding"), [("published", "bf16"), ("nvfp4", "nvfp4"), ("row_fp8", "row_fp8")])
 def test_the_sweep_takes_other_encodings(tmp_path, weights, encoding):
     flags = f"--device cpu --models granite-1b --tokens 2 --repeats 1 --rounds 1 --routings hot --weights {weights}"
+    flags += " --sustain 0.1"
     result = run("benchmarks/sweep.py", *flags.split(), "--output", tmp_path / "sweep.json")
     assert result.returncode == 0, result.stdout + result.stderr
     (row,) = json.loads((tmp_path / "sweep.json").read_text())["rows"]
