@@ -7,6 +7,7 @@ if(NOT MEGAMOE_CUDA MATCHES "^(ON|OFF|AUTO)$")
 endif()
 
 set(MEGAMOE_ARCHITECTURES "" CACHE STRING "Of the portable back end, such as 90;100. Empty is all that nvcc knows")
+set(MEGAMOE_NVSHMEM_HOME "" CACHE STRING "Where NVSHMEM is, to build the relay between nodes")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -18,7 +19,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 include_directories(csrc)
 
 find_package(Threads REQUIRED)
-add_library(megamoe_cpu STATIC csrc/cpu/fused.cpp csrc/cpu/unfused.cpp csrc/cpu/messages.cpp csrc/cpu/router.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+add_library(megamoe_cpu STATIC ${cpu_sources})
 # Fused and unfused paths must round alike, so neither compiler may contract a * b + c.
 target_compile_options(megamoe_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(megamoe_cpu PUBLIC Threads::Threads)
@@ -59,4 +61,7 @@ if(MEGAMOE_NVCC)
                                                        "MEGAMOE_NVCC_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\""
                                                        "MEGAMOE_PORTABLE_ARCHITECTURES=${architecture_list}")
   target_link_libraries(_native PRIVATE megamoe_kernels)
+endif()
+if(MEGAMOE_NVSHMEM_HOME)
+  include(cmake/Relay.cmake)
 endif()

@@ -21,6 +21,7 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
             "MEGAMOE_CUDA": os.environ.get("MEGAMOE_CUDA", "AUTO").upper(),
             "MEGAMOE_ARCHITECTURES": os.environ.get("MEGAMOE_ARCHITECTURES", ""),
+            "MEGAMOE_NVSHMEM_HOME": os.environ.get("MEGAMOE_NVSHMEM_HOME", ""),
         }
         # CMake remembers where its tools are, and an isolated build gets new ones each time.
         tools = [*map(shutil.which, ("cmake", "ninja", "nvcc")), *map(os.environ.get, ("CUDA_HOME", "CXX"))]
@@ -33,6 +34,10 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", str(build_dir)], check=True)
         module.parent.mkdir(parents=True, exist_ok=True)
         self.copy_file(str(build_dir / module.name), str(module))
+        relay = (ROOT / "python/megamoe" if self.editable_mode else module.parent) / "_relay.so"
+        relay.unlink(missing_ok=True)
+        if options["MEGAMOE_NVSHMEM_HOME"]:
+            self.copy_file(str(build_dir / relay.name), str(relay))
 
 
 setup(ext_modules=[Extension("megamoe._native", sources=[])], cmdclass={"build_ext": CMakeBuild})

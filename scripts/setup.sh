@@ -24,7 +24,7 @@ print(pathlib.Path(torch.__file__).parents[1])' 2>/dev/null); then
 fingerprint() (
   cd "$root"
   find cmake csrc CMakeLists.txt setup.py pyproject.toml -type f -print0 | sort -z | xargs -0 sha256sum
-  echo "${MEGAMOE_CUDA-} ${MEGAMOE_ARCHITECTURES-} ${CUDA_HOME-} $(command -v nvcc || true)" python/megamoe/_native*.so
+  echo "${MEGAMOE_CUDA-} ${MEGAMOE_ARCHITECTURES-} ${MEGAMOE_NVSHMEM_HOME-} ${CUDA_HOME-} $(command -v nvcc || true)" python/megamoe/_native*.so
 )
 
 install_megamoe() {

@@ -1,6 +1,7 @@
 """`megamoe doctor`, on a machine that works and on ones that do not."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -86,3 +87,15 @@ def test_the_versions_of_the_driver_and_nvcc(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert main(ONE_CPU_RANK) == 0
     assert "driver 580.65.06, nvcc 12.8.93" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_between_nodes_both_transports_are_checked_and_timed():
+    flags = ["--device", "cpu", "--num-processes", "2", "--ranks-per-node", "1"]
+    run = subprocess.run([sys.executable, "-m", "megamoe", "doctor", *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "auto picks collective" in run.stdout and "ok     nvshmem: the ranks together equal one alone" in run.stdout
+    collective, relayed, faster = re.search(
+        r"(\d+) us on collective and (\d+) us on nvshmem: (\w+)", run.stdout
+    ).groups()
+    assert collective == relayed or (faster == "nvshmem") == (int(relayed) < int(collective))

@@ -1,6 +1,7 @@
 """The CPU back end's protocol under ThreadSanitizer: clean as it is, and caught with any ordering or wait removed."""
 
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -32,12 +33,27 @@ def stress(tmp_path_factory):
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_one, [*HERE.glob("*.cpp"), *SOURCES.glob("cpu/*.cpp")]))
     wraps = [f"-Wl,--wrap=__tsan_atomic{name}" for name in ATOMICS]
-    subprocess.run([*compiler, "-fsanitize=thread", *objects, *wraps, "-o", folder / "stress"], check=True)
+
+    def link(name, objects):
+        subprocess.run([*compiler, "-fsanitize=thread", *objects, *wraps, "-o", folder / name], check=True)
+
+    def link_with_faulty_relay(file, right, wrong):
+        text, faulty = (SOURCES / "relay" / file).read_text(), folder / "faulty"
+        assert right in text
+        shutil.copytree(SOURCES / "relay", faulty / "relay", dirs_exist_ok=True)
+        (faulty / "relay" / file).write_text(text.replace(right, wrong))
+        source = ["-fsanitize=thread", f"-iquote{faulty}", "-c", SOURCES / "cpu/relay.cpp"]
+        subprocess.run([*compiler, *source, "-o", faulty / "relay.o"], check=True)
+        link("faulty_stress", [faulty / each.name if each.stem == "relay" else each for each in objects])
+
+    link("stress", objects)
     # Older sanitizers cannot start under the wide address randomization of newer kernels.
     fixed_addresses = ["setarch", "-R"] if subprocess.run(["setarch", "-R", "true"]).returncode == 0 else []
 
-    def run(*arguments):
-        command = [*fixed_addresses, folder / "stress", *map(str, arguments)]
+    def run(*arguments, relay_fault=None):
+        if relay_fault:
+            link_with_faulty_relay(*relay_fault)
+        command = [*fixed_addresses, folder / ("faulty_stress" if relay_fault else "stress"), *map(str, arguments)]
         environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1 history_size=7"}
         return subprocess.run(command, capture_output=True, text=True, env=environment)
 
@@ -60,4 +76,27 @@ def test_a_fault_is_a_race(stress, fault, word):
 
 def test_without_the_wait_for_offsets_the_results_are_wrong(stress):
     errors = stress(500, 1, "wait", "offsets").stderr
+    assert any(sign in errors for sign in ("Wrong result", RACE, "Failed: rank"))
+
+
+@pytest.mark.parametrize(("ranks_per_node", "ranks"), [(1, 3), (2, 6), (3, 6)])
+def test_no_race_between_nodes(stress, ranks_per_node, ranks):
+    result = stress(30, 1, ranks_per_node)
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", f"30 calls on {ranks} ranks\n")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("carrier.h", "at_.link.fence();", ""),
+        ("carrier.h", "route < routes.end && !await_results(hop, place, expert + 1)", "false"),
+        ("carrier.h", "if (!await_results(hop, place)) return false;", ";"),
+        ("carrier.h", "is_healthy = await_tokens(hop);", ";"),
+        ("station.h", "number * num_carriers)", "number * num_carriers - 1)"),
+        ("proxy.h", "at_.call.has_shared ? at_.call.num_tokens : 0", "-1000"),
+    ],
+    ids=lambda fault: fault[1][:24],
+)
+def test_a_fault_in_the_relay_is_caught(stress, fault):
+    errors = stress(200, 1, 3, relay_fault=fault).stderr
     assert any(sign in errors for sign in ("Wrong result", RACE, "Failed: rank"))

@@ -9,7 +9,9 @@ from megamoe.formats.table import ENCODINGS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE, SOURCES = ROOT / "python/megamoe", ROOT / "csrc"
-FOLDERS = "core ptx formats collective router backend device epilogue gemm arch kernels builds cpu bindings"
+FOLDERS = (
+    "core ptx formats collective router relay backend device epilogue gemm arch kernels builds nvshmem cpu bindings"
+)
 
 
 def name_of(path):

@@ -47,10 +47,11 @@ def choices(rank, device):
         with layer.buffer(5, group, timeout_s=60) as buffer:
             assert buffer.transport == "collective" and "rank 0 is on node0 and rank 1" in buffer.transport_reason
             assert_same_bits(layer.call(inputs, buffer), layer.expected(inputs))
-        with pytest.raises(
-            (ValueError, RuntimeError), match=r"transport is 'nvshmem'.* but (device is cpu|rank 0 is on)"
-        ):
-            layer.buffer(5, group, transport="nvshmem")
+        if device.type == "cpu" or nvshmem.why_no_relay():
+            with pytest.raises(
+                RuntimeError, match=r"(CPU ranks share memory|cannot be loaded).*(collective|pip install)"
+            ):
+                layer.buffer(5, group, transport="nvshmem")
     with pytest.raises(ValueError, match=r"transport is '.*' here but '.*' on rank"):
         layer.buffer(5, group, transport=("auto", "collective")[rank])
     for options in ({"transport": "rdma"}, {"decode_tokens": 0}, {"chunk_tokens": 1.5}):

@@ -25,6 +25,7 @@ constexpr py::call_guard<py::gil_scoped_release> without_gil;
 void bind_formats(py::module_& m);
 void bind_buffer(py::module_& m);
 void bind_operands(py::module_& m);
+void bind_relay(py::module_& m);
 void bind_backends(py::module_& m);
 void bind_failures(py::module_& m, py::class_<Rank>& ranks);
 void bind_router(py::module_& m, py::class_<Backend>& backends);

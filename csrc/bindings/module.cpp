@@ -37,4 +37,5 @@ PYBIND11_MODULE(_native, m) {
   megamoe::bind_buffer(m);
   megamoe::bind_operands(m);
   megamoe::bind_backends(m);
+  megamoe::bind_relay(m);
 }

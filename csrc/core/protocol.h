@@ -212,12 +212,6 @@ class Protocol {
     return true;
   }
 
- private:
-  using Flags = BufferLayout::Symmetric<uint32_t>;
-
-  MEGAMOE_INLINE Control& control() const { return *rank_.own(rank_.layout.control); }
-  MEGAMOE_INLINE Watchdog<Memory> watchdog() const { return Watchdog<Memory>(rank_); }
-
   MEGAMOE_INLINE uint32_t* progress(int tile, Progress what) const {
     return &rank_.own(rank_.layout.progress)[tile].counts[int(what)];
   }
@@ -232,6 +226,12 @@ class Protocol {
     const int first = 2 * RouteTable::num_words(rank_.shape);
     return rank_.on(peer, rank_.layout.route_offsets) + first + (copy + source) * Identity::kWords;
   }
+
+ private:
+  using Flags = BufferLayout::Symmetric<uint32_t>;
+
+  MEGAMOE_INLINE Control& control() const { return *rank_.own(rank_.layout.control); }
+  MEGAMOE_INLINE Watchdog<Memory> watchdog() const { return Watchdog<Memory>(rank_); }
 
   // Each word carries the stamp, so weight loads can start without a fence or a second flag.
   MEGAMOE_INLINE void send_word(uint64_t* to, uint32_t value) const {

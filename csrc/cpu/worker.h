@@ -9,6 +9,11 @@
 
 namespace megamoe::cpu {
 
+inline void fail_on_the_host(const Rank& rank) {
+  Watchdog<HostMemory>(rank).fail(Cause::kHostError, {});
+  Watchdog<HostMemory>(rank).tell_peers(SoloTeam());
+}
+
 // For work that other threads wait for: if it throws, the rank has failed, and their waits end.
 template <class Work>
 auto failing_rank_on_error(const Rank& rank, Work work) {
@@ -16,8 +21,7 @@ auto failing_rank_on_error(const Rank& rank, Work work) {
     try {
       work(index);
     } catch (...) {
-      Watchdog<HostMemory>(rank).fail(Cause::kHostError, {});
-      Watchdog<HostMemory>(rank).tell_peers(SoloTeam());
+      fail_on_the_host(rank);
       throw;
     }
   };

@@ -18,7 +18,7 @@ from megamoe._runtime.devices import DeviceLike, count_sms, resolve_device, reso
 from megamoe.failures import CallFailedError
 from megamoe.formats.packed import layer_shapes
 from megamoe.formats.table import DEFAULT_TOKENS
-from megamoe.transports import collective, nvshmem, set_up, symmetric, topology
+from megamoe.transports import collective, nvshmem, relay, set_up, symmetric, topology
 from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe.transports.protocol import Experts, RankSetup, Transport
 from megamoe.transports.workspace import DESTROYED
@@ -45,7 +45,8 @@ class SymmBuffer:
 
         self.config = config
         self.group: dist.ProcessGroup | None = None
-        self.transport, self.transport_reason = "symmetric", "the ranks are in one process"
+        self.transport = "nvshmem" if config.spans_nodes else "symmetric"
+        self.transport_reason = "the ranks are in one process"
         self.rank = rank
         self.num_ranks = config.num_ranks
         self.num_experts = config.num_experts
@@ -109,6 +110,11 @@ class SymmBuffer:
             self._synchronize()
         self.native()
 
+    def count_bytes_sent(self) -> int:
+        """To other nodes, by this rank's calls so far. It waits for the device."""
+        self.check()
+        return self.workspace.count_bytes_sent()
+
     def destroy(self) -> None:
         """Waits for this rank's calls, then frees its memory. A second call does nothing."""
         with self._calling:
@@ -167,9 +173,10 @@ def _share_sms(device: torch.device) -> None:
         if buffer.device == device and buffer.group and buffer.workspace.config.num_ranks > 1
     ]
     num_sms = count_sms(device)
-    is_crowded = sum(workspace.num_sms for workspace in workspaces) > num_sms
+    relay_sms = sum(workspace.relay_sms for workspace in workspaces)
+    is_crowded = sum(workspace.num_sms for workspace in workspaces) + relay_sms > num_sms
     for workspace in workspaces:
-        workspace.share_gpu(num_sms - is_crowded, takes_turns=is_crowded)
+        workspace.share_gpu(num_sms - relay_sms - is_crowded, takes_turns=is_crowded)
 
 
 def get_symm_buffer_for_mega_moe(
@@ -190,6 +197,7 @@ def get_symm_buffer_for_mega_moe(
     decode_tokens: int | None = None,
     chunk_tokens: int | None = None,
     token_dtype: torch.dtype = DEFAULT_TOKENS.dtype,
+    ranks_per_node: int | None = None,
 ) -> SymmBuffer:
     """Creates this rank's buffer. Every rank of `group` calls it together; None is a single rank.
 
@@ -197,13 +205,14 @@ def get_symm_buffer_for_mega_moe(
     a call uses. `ring_rows` overrides how many received rows the fused kernel holds at once. A shared
     expert may be `num_shared_experts` times as wide as a routed one. docs/scaling.md explains the next three.
     With `token_dtype=torch.bfloat16` the buffer serves every encoding, and not only those that take FP8 tokens.
+    `ranks_per_node` treats each so many ranks as a node, whatever can be mapped.
     """
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     num_ranks = 1 if group is None else group.size()
     sizes = num_ranks, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
     options = x_sf_format, ring_rows, num_shared_experts, transport, decode_tokens, chunk_tokens
-    config = BufferConfig(*sizes, *options, token_dtype=token_dtype)
+    config = BufferConfig(*sizes, *options, token_dtype=token_dtype, ranks_per_node=ranks_per_node)
 
     # NCCL must meet on this rank's GPU. If the device is the bad argument, the current one has to do.
     meeting_device = None
@@ -222,10 +231,12 @@ def get_symm_buffer_for_mega_moe(
 
     resolved, workers = groups.on_every_rank(group, check_arguments, meeting_device)
     set_up.compare_with_peers(group, config, resolved)
-    choice = topology.choose(transport, group, resolved)
-    setup = RankSetup(replace(config, transport=choice.transport), group, resolved, timeout_s, workers)
+    choice = topology.choose(transport, group, resolved, config.ranks_per_node)
+    config = replace(config, transport=choice.transport, ranks_per_node=choice.ranks_per_node)
+    setup = RankSetup(config, group, resolved, timeout_s, workers)
+    connect = relay.connect if config.spans_nodes else _CONNECT[choice.transport]
     with torch.inference_mode(False):  # Its inputs are filled later, perhaps outside that mode.
-        buffer = SymmBuffer(setup.config, setup.rank, _CONNECT[choice.transport](setup), timeout_s, workers)
-    buffer.group, (buffer.transport, buffer.transport_reason) = group, choice
+        buffer = SymmBuffer(config, setup.rank, connect(setup), timeout_s, workers)
+    buffer.group, buffer.transport, buffer.transport_reason = group, choice.transport, choice.reason
     _share_sms(resolved)
     return buffer

@@ -271,6 +271,11 @@ class _FusedExperts(NamedTuple):
     def token_type(self) -> TokenType:
         return self.packed.facts.routed.tokens
 
+    @property
+    def has_shared_tiles(self) -> bool:
+        shared = self.packed.facts.shared
+        return shared is not None and shared.tokens is self.token_type
+
     def run(
         self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
     ) -> None:
@@ -286,7 +291,7 @@ class _FusedExperts(NamedTuple):
         if not with_shared:
             shared = None
         elif shared and facts.shared:
-            if facts.shared.tokens is not facts.routed.tokens:
+            if not self.has_shared_tiles:
                 rows, shared = torch.empty_like(y), None
                 self._run_shared_alone(on, tokens, rows)
             addresses = SharedRows(rows, weights.shared_gate).addresses(operands)
@@ -299,7 +304,7 @@ class _FusedExperts(NamedTuple):
         assert facts and weights
         routing = Operands().routing(on.only_expert, on.unit_weights, len(rows))
         arguments = tokens, routing, *weights, self.activation, rows.data_ptr(), 0, NO_TIMELINE, None, 0, 0, NO_IDENTITY
-        on.run(lambda backend, rank: backend.fused(rank.alone(facts.down.shape.k), *arguments))
+        on.run_alone(lambda backend, rank: backend.fused(rank.alone(facts.down.shape.k), *arguments))
 
     def run_shared(self, x: Tokens, num_sms: int) -> SharedRows:
         return shared_rows_of(x, self.weights, self.packed.facts, self.activation, num_sms)

@@ -14,7 +14,9 @@ from megamoe.buffer import SymmBuffer
 from megamoe.formats.table import DEFAULT_TOKENS
 from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe.transports.local import connect_all
+from megamoe.transports.mapped import MappedTransport
 from megamoe.transports.protocol import RankSetup
+from megamoe.transports.relay import RelayTransport
 from megamoe.transports.set_up import check_set_up
 
 T = TypeVar("T")
@@ -46,6 +48,7 @@ class LocalRanks:
         ring_rows: int | None = None,
         num_shared_experts: int = 1,
         token_dtype: torch.dtype = DEFAULT_TOKENS.dtype,
+        ranks_per_node: int | None = None,
     ) -> None:
         config = BufferConfig(
             num_ranks,
@@ -58,14 +61,19 @@ class LocalRanks:
             ring_rows,
             num_shared_experts,
             token_dtype=token_dtype,
+            ranks_per_node=ranks_per_node,
         )
         self.device = check_set_up(config, device, timeout_s)
-        num_ranks = config.num_ranks
+        if config.spans_nodes and self.device.type == "cuda":
+            raise ValueError(
+                f"ranks_per_node is {ranks_per_node}, but NVSHMEM has one rank a process; use device='cpu'"
+            )
+        num_ranks, kind = config.num_ranks, RelayTransport if config.spans_nodes else MappedTransport
         workers = resolve_num_sms(num_sms, self.device, ranks_sharing=num_ranks)
         self._streams = _make_streams(num_ranks, self.device) if self.device.type == "cuda" else []
         waiting.release_collected(self.device)
         with torch.inference_mode(False):  # Their inputs are filled later, perhaps outside that mode.
-            transports = connect_all(RankSetup(config, None, self.device, timeout_s, workers))
+            transports = connect_all(RankSetup(config, None, self.device, timeout_s, workers), kind)
             self.buffers = [SymmBuffer(config, rank, each, timeout_s, workers) for rank, each in enumerate(transports)]
 
     def run(self, step: Callable[[SymmBuffer], T]) -> list[T]:

@@ -416,6 +416,10 @@ class _UnfusedExperts(NamedTuple):
     def token_type(self) -> TokenType:
         return self.facts.routed.tokens
 
+    @property
+    def has_shared_tiles(self) -> bool:
+        return False
+
     def run(
         self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
     ) -> None:

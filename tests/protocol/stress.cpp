@@ -1,11 +1,14 @@
 // Three ranks on threads make fused and unfused calls back to back, with nothing between them but the protocol.
 //
 //   stress CALLS SEED [FAULT WORD]
+//   stress CALLS SEED RANKS_PER_NODE    with relays between nodes. A node of several ranks makes it six in all.
 #include <cstdio>
 #include <deque>
+#include <optional>
 #include <random>
 
 #include "cpu/backend.h"
+#include "cpu/relay.h"
 #include "cpu/threads.h"
 #include "faults.h"
 #include "formats/table.h"
@@ -22,6 +25,19 @@ constexpr Activation kActivation{10, false};
 enum Routings { kUniform, kFirstRankOnly, kAllUnused, kRoutings };
 
 const cpu::CpuBackend backend;
+
+// One rank's way to the others.
+struct Member : Rank {
+  std::optional<relay::Call> relay = {};
+
+  template <class Run>
+  void call(CallKind kind, int num_tokens, int token_bytes, bool has_shared, Run run) const {
+    if (!relay) return faults::announce(*this, kind), run();
+    relay::Call beside = *relay;
+    beside.num_tokens = num_tokens, beside.token_bytes = token_bytes, beside.has_shared = has_shared;
+    cpu::run_threads(2, [&](int thread) { thread == 0 ? run() : cpu::run_relay(beside); });
+  }
+};
 
 struct Experts {
   std::vector<uint8_t> blocks;
@@ -58,24 +74,30 @@ struct Cluster {
   };
   std::deque<std::vector<Page>> memory;
   std::deque<Status> statuses;
-  std::vector<Rank> ranks;
+  std::vector<Member> ranks;
 
-  Cluster(int num_ranks, int capacity) {
+  Cluster(int num_ranks, int capacity, int ranks_per_node = 0) {
     const Shape shape{num_ranks, kExperts, kExperts / num_ranks, capacity, kTopk, kWidth, kWidth, kWidth, sizeof(Bf16)};
     const BufferLayout layout = make_layout(shape, kMaxTileRows);
     for (int index = 0; index < num_ranks; ++index)
-      ranks.push_back({.shape = shape,
-                       .layout = layout,
-                       .index = index,
-                       .num_workers = kWorkers,
-                       .timeout_ns = kTimeoutNs,
-                       .status = &statuses.emplace_back(),
-                       .pulled = layout.outbox,
-                       .scratch = zeros(layout.scratch_bytes),
-                       .symmetric = {}});
-    for (int peer = 0; peer < num_ranks; ++peer) {
-      std::byte* symmetric = zeros(layout.symmetric_bytes);
-      for (Rank& rank : ranks) rank.symmetric[peer] = symmetric;
+      ranks.push_back({{.shape = shape,
+                        .layout = layout,
+                        .index = index,
+                        .num_workers = kWorkers,
+                        .timeout_ns = kTimeoutNs,
+                        .status = &statuses.emplace_back(),
+                        .pulled = layout.outbox,
+                        .scratch = zeros(layout.scratch_bytes),
+                        .symmetric = {}}});
+    const auto nodes = relay::Layout::of(shape, layout, ranks_per_node ? ranks_per_node : num_ranks);
+    std::vector<std::byte*> addresses;
+    for (int peer = 0; peer < num_ranks; ++peer) addresses.push_back(zeros(nodes.num_bytes));
+    for (Member& rank : ranks) {
+      for (int peer = 0; peer < num_ranks; ++peer)
+        rank.symmetric[peer] = nodes.address_for(rank.index, peer, addresses.data());
+      if (nodes.num_nodes > 1) rank.relay = {rank, nodes, {}, 0, 0, false};
+      for (int hop = 1; hop < nodes.num_nodes; ++hop)
+        rank.relay->partners[hop] = uintptr_t(addresses[nodes.partner(rank.index, hop)]);
     }
   }
 
@@ -111,12 +133,11 @@ class Pool {
 
   std::vector<Bf16> expected[2][2];  // [tokens are BF16][there is a shared expert]
 
-  std::vector<Bf16> fused(const Rank& rank, int first, int count, bool in_bf16, bool with_shared) {
+  std::vector<Bf16> fused(const Member& rank, int first, int count, bool in_bf16, bool with_shared) {
     std::vector<Bf16> y(count * kWidth);
     std::vector<int> statistics(rank.shape.local_experts);
     const Inputs in = inputs(rank, first, count, !in_bf16);
-    faults::announce(rank, CallKind::kFused);
-    backend.fused(rank, {.inputs = in,
+    const FusedCall call{.inputs = in,
                          .estimate = TileEstimate::of(rank.shape, in.jobs),
                          .up = up_.of(rank, in_bf16),
                          .down = down_.of(rank, in_bf16),
@@ -125,11 +146,12 @@ class Pool {
                          .statistics = statistics.data(),
                          .timeline = {},
                          .shared_up = with_shared ? up_.from(1, in_bf16) : PackedWeights{},
-                         .shared_down = with_shared ? down_.from(1, in_bf16) : PackedWeights{}});
+                         .shared_down = with_shared ? down_.from(1, in_bf16) : PackedWeights{}};
+    rank.call(CallKind::kFused, count, kWidth << in_bf16, with_shared, [&] { backend.fused(rank, call); });
     return y;
   }
 
-  std::vector<Bf16> unfused(const Rank& rank, int first, int count) {
+  std::vector<Bf16> unfused(const Member& rank, int first, int count) {
     const int rows = rank.shape.max_rows();
     Staged tokens(rows), activations(rows);
     std::vector<float> weights(rows);
@@ -138,13 +160,17 @@ class Pool {
     std::vector<Bf16> gate_up(rows * 2 * kWidth), results(rows * kWidth), y(count * kWidth);
     const Inputs in = inputs(rank, first, count, true);
     const Grouping grouping{counts.data(), int(counts.size()), rows};
-    faults::announce(rank, CallKind::kDispatch);
-    backend.dispatch(rank, {Fp8Tokens::kId, in, {tokens.view(), weights.data(), homes.data()}, counts.data(), nullptr});
+    // Only a second dispatch would overwrite a mirror's tokens while the first still reads them.
+    for (int again = 0; again <= rank.relay.has_value(); ++again)
+      rank.call(CallKind::kDispatch, count, kWidth, false, [&] {
+        backend.dispatch(rank,
+                         {Fp8Tokens::kId, in, {tokens.view(), weights.data(), homes.data()}, counts.data(), nullptr});
+      });
     backend.gemm({tokens.view(), up_.of(rank), grouping, gate_up.data(), 1});
     backend.swiglu({Fp8Tokens::kId, gate_up.data(), weights.data(), kWidth, grouping, kActivation, activations.view()});
     backend.gemm({activations.view(), down_.of(rank), grouping, results.data(), 1});
-    faults::announce(rank, CallKind::kCombine);
-    backend.combine(rank, {results.data(), homes.data(), grouping, in.routing, y.data()});
+    rank.call(CallKind::kCombine, count, kWidth, false,
+              [&] { backend.combine(rank, {results.data(), homes.data(), grouping, in.routing, y.data()}); });
     return y;
   }
 
@@ -160,7 +186,7 @@ class Pool {
   std::vector<float> weights_;
 };
 
-void run_rank(Pool& pool, const Rank& rank, int num_calls, unsigned seed) {
+void run_rank(Pool& pool, const Member& rank, int num_calls, unsigned seed) {
   std::mt19937 shared(seed), own(seed + 1 + rank.index);
   for (int call = 0; call < num_calls; ++call) {
     // Every eighth call goes round the first rank's ring.
@@ -182,15 +208,17 @@ void run_rank(Pool& pool, const Rank& rank, int num_calls, unsigned seed) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 3 && count != 5) return 2;
+  if (count < 3 || count > 5) return 2;
   const int num_calls = std::stoi(arguments[1]), seed = std::stoi(arguments[2]);
   Pool pool{std::mt19937(seed)};
-  Cluster cluster(kRanks, kCapacity);
+  const int ranks_per_node = count == 4 ? std::stoi(arguments[3]) : 0,
+            num_ranks = ranks_per_node > 1 ? kExperts : kRanks;
+  Cluster cluster(num_ranks, kCapacity, ranks_per_node);
   for (const Rank& rank : cluster.ranks) {
     rank.own(rank.layout.control)->calls_ended.value = Stamp{UINT32_MAX}.number() - 5;  // It soon wraps.
     faults::watch(rank);
   }
   faults::inject(count == 5 ? arguments[3] : "", count == 5 ? arguments[4] : "", seed);
-  cpu::run_threads(kRanks, [&](int index) { run_rank(pool, cluster.ranks[index], num_calls, seed); });
-  std::printf("%d calls on %d ranks\n", num_calls, kRanks);
+  cpu::run_threads(num_ranks, [&](int index) { run_rank(pool, cluster.ranks[index], num_calls, seed); });
+  std::printf("%d calls on %d ranks\n", num_calls, num_ranks);
 }

@@ -49,6 +49,7 @@ class Options:
     seed: int
     timeout_s: float
     transport: str
+    ranks_per_node: int | None
     dump_profile_traces: str | None
     ncu_profile_only: bool
     local_rank_idx: int | None
@@ -99,6 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of the random inputs")
     add("--timeout-s", type=float, default=120.0, help="the limit on each wait for a peer (default: 120)")
     add("--transport", choices=TRANSPORTS, default="auto", help="how ranks reach each other (default: auto)")
+    add("--ranks-per-node", type=int, help="treats each so many ranks as a node (default: the real nodes)")
     add("--dump-profile-traces", metavar="FOLDER", help="write a Chrome trace for each rank there")
     add("--ncu-profile-only", action="store_true", help="make one fused call and exit")
     add("--local-rank-idx", type=int, metavar="I", help="run rank I alone here; start the others separately")
@@ -176,14 +178,21 @@ def _pick_variant(arguments: argparse.Namespace) -> Variant:
 def _check(options: Options) -> None:
     capacity = options.num_max_tokens_per_rank
     shape = (options.num_experts, capacity, options.num_topk, options.hidden, options.intermediate_hidden)
-    BufferConfig(
-        options.num_processes, *shape, x_sf_format="ue8m0", ring_rows=None, token_dtype=options.storage.token_type.dtype
-    ).validate()
+    config = BufferConfig(
+        options.num_processes,
+        *shape,
+        x_sf_format="ue8m0",
+        ring_rows=None,
+        transport=options.transport,
+        token_dtype=options.storage.token_type.dtype,
+        ranks_per_node=options.ranks_per_node,
+    )
+    config.validate()
     Activation.of_keywords(options.variant._asdict()).check()
     check_timeout(options.timeout_s)
-    if options.transport == "nvshmem":
+    if options.transport == "nvshmem" and not (config.spans_nodes and options.device == "cpu"):
         nvshmem.require_gpu("--transport", torch.device(options.device))
-        if reason := nvshmem.why_missing():
+        if reason := nvshmem.why_no_relay() if config.spans_nodes else nvshmem.why_missing():
             raise ValueError(f"--transport is 'nvshmem' but {reason}")
     check_range("--num-topk", options.num_topk, 1, options.num_experts)
     check_range("--num-tokens", options.num_tokens, 0, capacity)

@@ -32,7 +32,7 @@ class RankRun:
         self.speaks = self.rank == 0 or options.local_rank_idx is not None
         self.say(report.describe_run(options, device))
         self.buffer = megamoe.get_symm_buffer_for_mega_moe(
-            group_for_buffer(group, device, options.transport),
+            group_for_buffer(group, device, options.transport, options.ranks_per_node),
             options.num_experts,
             options.num_max_tokens_per_rank,
             options.num_topk,
@@ -41,6 +41,7 @@ class RankRun:
             device=device,
             timeout_s=options.timeout_s,
             transport=options.transport,
+            ranks_per_node=options.ranks_per_node,
             token_dtype=options.storage.token_type.dtype,
         )
         self.say(report.describe_buffer(self.buffer))

@@ -5,7 +5,9 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +19,7 @@ from megamoe.doctor import self_test
 from megamoe.doctor.options import Options
 from megamoe.doctor.report import Report, as_text, describe_machine
 from megamoe.doctor.self_test import Finding
-from megamoe.transports import symmetric, topology
+from megamoe.transports import nvshmem, symmetric, topology
 from megamoe.transports.topology import group_for_buffer
 
 _CANNOT_MEET = (
@@ -46,6 +48,7 @@ class _Examination:
         self.not_checked = _gaps_on(device)
         self.gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
         self.transport: dict[str, str] | None = None
+        self.times_us: dict[str, float] = {}
         self.findings = [Finding.of_error("the GPUs can be used", options.gpu_problem)] if options.gpu_problem else []
 
     @contextmanager
@@ -60,14 +63,38 @@ class _Examination:
 
     def examine(self, options: Options, group: dist.ProcessGroup | None, device: torch.device) -> None:
         with self.step("set-up"):
-            auto = topology.choose("auto", group, device)
+            auto = topology.choose("auto", group, device, options.ranks_per_node)
             tested = auto.transport if options.transport == "auto" else options.transport
             self.transport = {"auto": auto.transport, "reason": auto.reason, "tested": tested}
             self.rank["backend"] = groups.on_every_rank(group, lambda: backend_name(device))
-            buffer = self_test.make_buffer(group_for_buffer(group, device, tested), device, options.timeout_s, tested)
+            first = _buffer_arguments(options, group, device, tested)
+            buffer = self_test.make_buffer(**first)
         with self.step("the calls end"), buffer:
             findings = self_test.run(buffer)
         self.findings += findings
+        if options.transport == "auto" and tested == "collective" and self._can_relay(options, group, device):
+            self._compare(first, _buffer_arguments(options, group, device, "nvshmem"))
+
+    def _can_relay(self, options: Options, group: dist.ProcessGroup | None, device: torch.device) -> bool:
+        if device.type == "cpu":
+            return options.ranks_per_node is not None  # Its stand-in for NVSHMEM needs one machine.
+        if reason := next(filter(None, groups.gather(group, nvshmem.why_no_relay())), None):
+            self.not_checked.append(f"transport 'nvshmem', because {reason}")
+        return not reason
+
+    def _compare(self, collective: dict[str, Any], relayed: dict[str, Any]) -> None:
+        with self.step("nvshmem: set-up, and the calls end"), self_test.make_buffer(**relayed) as buffer:
+            findings = self_test.run(buffer)
+        self.findings += [replace(finding, name=f"nvshmem: {finding.name}") for finding in findings]
+        with self.step("both transports can be timed"):
+            self.times_us = {each["transport"]: self_test.time_decoding(**each) for each in (collective, relayed)}
+
+
+def _buffer_arguments(
+    options: Options, group: dist.ProcessGroup | None, device: torch.device, transport: str
+) -> dict[str, Any]:
+    own = {"transport": transport, "ranks_per_node": options.ranks_per_node, "timeout_s": options.timeout_s}
+    return {"group": group_for_buffer(group, device, transport, options.ranks_per_node), "device": device, **own}
 
 
 def _gaps_on(device: torch.device) -> list[str]:
@@ -118,6 +145,9 @@ def _join(examinations: list[_Examination]) -> Report:
         "machines": list({json.dumps(each.machine): each.machine for each in examinations}.values()),
         "ranks": [each.rank for each in examinations],
         "transport": examinations[0].transport,
+        "times_us": {
+            name: max(each.times_us.get(name, 0) for each in examinations) for name in examinations[0].times_us
+        },
         "checks": [
             {
                 "name": name,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from megamoe._runtime.checks import check_range
 from megamoe._runtime.devices import why_unsupported
 from megamoe._runtime.processes import pick_ranks
 from megamoe.transports.config import TRANSPORTS, check_timeout
@@ -19,6 +20,7 @@ class Options:
     transport: str
     timeout_s: float
     json: bool
+    ranks_per_node: int | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=["cuda", "cpu"], help="default: the GPUs if there are any, else the CPU")
     add("--num-processes", type=int, help="ranks (default: those that torchrun started, one a GPU, or 2 on the CPU)")
     add("--transport", choices=TRANSPORTS, default="auto", help="the one to test (default: auto)")
+    add("--ranks-per-node", type=int, help="treats each so many ranks as a node (default: the real nodes)")
     add("--timeout-s", type=float, default=60.0, help="the limit on each wait for a peer (default: 60)")
     add("--json", action="store_true", help="print the report as JSON")
 
@@ -37,7 +40,13 @@ def resolve(arguments: argparse.Namespace) -> Options:
     problem = why_unsupported(torch.device("cuda")) if expects_gpu else None
     device = "cuda" if expects_gpu and problem is None else "cpu"
     ranks = pick_ranks(arguments.num_processes, torch.cuda.device_count() if device == "cuda" else 0, [])
-    return Options(device, problem, ranks, arguments.transport, arguments.timeout_s, arguments.json)
+    if arguments.ranks_per_node is not None and ranks % check_range(
+        "--ranks-per-node", arguments.ranks_per_node, 1, ranks
+    ):
+        raise ValueError(f"--ranks-per-node is {arguments.ranks_per_node}; use a divisor of the {ranks} ranks")
+    return Options(
+        device, problem, ranks, arguments.transport, arguments.timeout_s, arguments.json, arguments.ranks_per_node
+    )
 
 
 def _has_gpu() -> bool:

@@ -89,6 +89,10 @@ def as_text(report: Report) -> str:
         for failure in check["failures"]:
             ranks = ", ".join(map(str, failure["ranks"]))
             lines += [f"       Rank {ranks}: {failure['problem']}", f"       Fix: {failure['fix']}"]
+    if times := report["times_us"]:
+        both = " and ".join(f"{us:.0f} us on {name}" for name, us in times.items())
+        caveat = "" if report["machines"][1:] else ", which says little on one machine"
+        lines.append(f"A decoding call takes {both}: {min(times, key=times.get)} is faster{caveat}.")
     lines += [f"Not checked: {gap}." for gap in report["not_checked"]]
     passed = "The checks that could run passed." if report["not_checked"] else "Everything passed."
     return "\n".join([*lines, passed if report["passed"] else "Something FAILED."])

@@ -37,11 +37,23 @@ class Finding:
         return Finding(name, problem, fix if separator else other)
 
 
-def make_buffer(
-    group: dist.ProcessGroup | None, device: torch.device, timeout_s: float, transport: str
-) -> megamoe.SymmBuffer:
+def make_buffer(group: dist.ProcessGroup | None, device: torch.device, **options: Any) -> megamoe.SymmBuffer:
     sizes = _LOCAL_EXPERTS * (group.size() if group else 1), _CAPACITY, _TOPK, _HIDDEN, _INTERMEDIATE
-    return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, timeout_s, transport=transport)
+    return megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, **options)
+
+
+def time_decoding(group: dist.ProcessGroup | None, device: torch.device, **options: Any) -> float:
+    """Microseconds of a call on this rank. On a GPU it has V4-Pro's traffic at 128 tokens, and little arithmetic."""
+    tokens, topk, hidden = (128, 6, 7168) if device.type == "cuda" else (4, _TOPK, _HIDDEN)
+    num_experts, generator = topk * (group.size() if group else 1), torch.Generator(device)
+    generator.manual_seed(group.rank() if group else 0)
+    weights = megamoe.transform_weights_for_mega_moe(*testing.random_experts(topk, hidden, _INTERMEDIATE, generator))
+    inputs = testing.random_inputs(tokens, hidden, num_experts, topk, generator)
+    sizes = num_experts, tokens, topk, hidden, _INTERMEDIATE
+    with megamoe.get_symm_buffer_for_mega_moe(group, *sizes, device, **options) as buffer:
+        microseconds = testing.time_us(lambda: megamoe.moe(*inputs, *weights, buffer), device)
+        buffer.check()
+    return microseconds
 
 
 def _problems(buffer: megamoe.SymmBuffer) -> Iterator[tuple[str | None, ...]]:

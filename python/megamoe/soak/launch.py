@@ -57,7 +57,7 @@ def _reporting_errors(soak: Callable[[], int]) -> int:
 
 
 def _buffer_arguments(options: Options, device: torch.device) -> dict[str, Any]:
-    left_out = ("num_ranks", "transport", "decode_tokens", "chunk_tokens")
+    left_out = ("num_ranks", "transport", "decode_tokens", "chunk_tokens", "ranks_per_node")
     sizes = {name: value for name, value in asdict(options.config).items() if name not in left_out}
     return {**sizes, "device": device, "timeout_s": options.timeout_s}
 

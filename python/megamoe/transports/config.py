@@ -34,6 +34,7 @@ class BufferConfig:
     decode_tokens: int | None = None
     chunk_tokens: int | None = None
     token_dtype: torch.dtype = DEFAULT_TOKENS.dtype
+    ranks_per_node: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -51,6 +52,14 @@ class BufferConfig:
     def widest_intermediate(self) -> int:
         return self.intermediate_hidden * max(self.num_shared_experts, 1)
 
+    @property
+    def spans_nodes(self) -> bool:
+        return self.ranks_per_node not in (None, self.num_ranks)
+
+    def node_of(self, rank: int) -> range:
+        size = self.ranks_per_node or self.num_ranks
+        return range(rank - rank % size, rank - rank % size + size)
+
     def validate(self) -> None:
         check_range("the number of ranks", self.num_ranks, 1, _native.MAX_RANKS)
         most_experts = _native.MAX_EXPERTS // self.num_ranks * self.num_ranks
@@ -63,6 +72,16 @@ class BufferConfig:
         token_type_of(self.token_dtype)
         check_choice("x_sf_format", self.x_sf_format, list(DEFAULT_TOKENS.scale_formats))
         check_choice("transport", self.transport, TRANSPORTS)
+        if self.ranks_per_node is not None:
+            if self.num_ranks % check_range("ranks_per_node", self.ranks_per_node, 1, self.num_ranks):
+                raise ValueError(
+                    f"ranks_per_node is {self.ranks_per_node}; use a divisor of the {self.num_ranks} ranks"
+                )
+            if self.spans_nodes and self.transport == "symmetric":
+                raise ValueError(
+                    f"ranks_per_node is {self.ranks_per_node}, but transport='symmetric' stays within a node; "
+                    "use 'nvshmem' or 'collective'"
+                )
         most_received = _native.MAX_SLOTS // self.num_topk // self.num_ranks
         for name, value in (("decode_tokens", self.decode_tokens), ("chunk_tokens", self.chunk_tokens)):
             if value is not None:
@@ -86,6 +105,9 @@ class BufferConfig:
     def layout(self) -> _native.Layout:
         shape = self.shape()
         return _native.Layout(shape, self.ring_rows or shape.default_ring_rows())
+
+    def relay_layout(self) -> _native.RelayLayout:
+        return _native.RelayLayout(self.shape(), self.layout(), len(self.node_of(0)))
 
 
 def check_timeout(timeout_s: float) -> None:

@@ -7,13 +7,12 @@ from megamoe.transports.protocol import RankSetup, Transport
 from megamoe.transports.workspace import SymmetricMemory
 
 
-def connect_all(setup: RankSetup) -> list[Transport]:
+def connect_all(setup: RankSetup, kind: type[MappedTransport]) -> list[Transport]:
     """Every rank's, since there is no group."""
     config, _, device, timeout_s, num_sms = setup
-    memories = allocate_in_process(config.num_ranks, config.layout().symmetric_bytes, device)
-    transports: list[Transport] = [
-        MappedTransport(config, rank, each, timeout_s, num_sms) for rank, each in enumerate(memories)
-    ]
+    num_bytes = config.relay_layout().num_bytes if config.spans_nodes else config.layout().symmetric_bytes
+    memories = allocate_in_process(config.num_ranks, num_bytes, device)
+    transports: list[Transport] = [kind(config, rank, each, timeout_s, num_sms) for rank, each in enumerate(memories)]
     handshakes = [Handshake(transport.workspace) for transport in transports]
     nonces = [handshake.send() for handshake in handshakes]
     for handshake in handshakes:

@@ -1,6 +1,7 @@
 """What the transports share whose ranks address each other's memory: the kernels do all the moving."""
 
 import secrets
+from collections.abc import Callable
 
 import torch
 
@@ -16,14 +17,14 @@ _ONE_NODE = "put the group's ranks on one node, on GPUs with peer access, or use
 
 
 class MappedTransport:
-    maps_peers = True
+    maps_peers, workspace_type = True, Workspace
 
     def __init__(
         self, config: BufferConfig, rank: int, memory: SymmetricMemory, timeout_s: float, num_sms: int
     ) -> None:
-        if 0 in memory.addresses:
-            raise RuntimeError(f"rank {rank} cannot map the memory of rank {memory.addresses.index(0)}; {_ONE_NODE}")
-        self.workspace = Workspace(config, rank, memory, timeout_s, num_sms)
+        for peer in (peer for peer in config.node_of(rank) if not memory.addresses[peer]):
+            raise RuntimeError(f"rank {rank} cannot map the memory of rank {peer}; {_ONE_NODE}")
+        self.workspace = self.workspace_type(config, rank, memory, timeout_s, num_sms)
         self.num_bytes = self.workspace.num_bytes
 
     def input_views(self) -> InputViews:
@@ -41,10 +42,10 @@ class MappedTransport:
 
 
 class Handshake:
-    """Proves that a rank's calls can write and read each peer's memory. No step waits on the device for a peer."""
+    """Proves that a rank's calls can write and read the memory of each peer on its node. No step waits for a peer."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.rank, self.native = workspace.rank, workspace.native()
+        self.rank, self.native, self.node = workspace.rank, workspace.native(), workspace.config.node_of(workspace.rank)
         first = workspace.config.layout().nonces
         self.received = workspace.symmetric[first : first + 8 * workspace.config.num_ranks].view(torch.int64)
 
@@ -61,15 +62,19 @@ class Handshake:
     def verify(self, nonces: list[int]) -> None:
         """Once every rank has sent its own."""
         for peer, received in enumerate(self.received.tolist()):
-            if received != nonces[peer] + self.rank:
+            if peer in self.node and received != nonces[peer] + self.rank:
                 raise RuntimeError(f"what rank {peer} writes for rank {self.rank} does not arrive; {_ONE_NODE}")
         self.received.zero_()
         synchronize(self.received.device)
 
 
 def connect(setup: RankSetup, memory: SymmetricMemory) -> MappedTransport:
-    config, group, device, timeout_s, num_sms = setup
-    transport = on_every_rank(group, lambda: MappedTransport(config, setup.rank, memory, timeout_s, num_sms), device)
+    return introduce(setup, lambda: MappedTransport(setup.config, setup.rank, memory, setup.timeout_s, setup.num_sms))
+
+
+def introduce(setup: RankSetup, make: Callable[[], MappedTransport]) -> MappedTransport:
+    group, device = setup.group, setup.device
+    transport = on_every_rank(group, make, device)
     handshake = Handshake(transport.workspace)
     nonces = gather(group, on_every_rank(group, handshake.send, device), device)
     on_every_rank(group, lambda: handshake.verify(nonces), device)

@@ -1,4 +1,4 @@
-"""Symmetric memory from NVSHMEM's heap, through its host library alone.
+"""Symmetric memory from NVSHMEM's heap, through its host library, and the library that has the relay's kernel.
 
 NVSHMEM has one set of PEs for a process, and all of them must allocate and free together. So it is started once and
 never stopped, and a destroyed buffer's memory is freed at the next set-up, when every rank is known to be there.
@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megamoe import _native
 from megamoe._runtime import groups
 from megamoe.transports import mapped
 from megamoe.transports.protocol import RankSetup, Transport
@@ -23,6 +24,7 @@ from megamoe.transports.workspace import SymmetricMemory
 LIBRARY_VARIABLE = "MEGAMOE_NVSHMEM_LIBRARY"
 
 _NAME = "libnvshmem_host.so.3"
+_RELAY = Path(__file__).parents[1] / "_relay.so"
 _WITH_UNIQUE_ID = 8
 _IS_INITIALIZED = 2  # and any later status
 _ALIGNMENT_BYTES = 512
@@ -91,6 +93,36 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def why_no_relay() -> str | None:
+    try:
+        relay_library()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def relay_library() -> ctypes.CDLL:
+    _library()
+    try:
+        library = ctypes.CDLL(str(_RELAY))
+    except OSError as error:
+        raise RuntimeError(
+            f"megamoe's relay between nodes cannot be loaded ({error}); reinstall megamoe with MEGAMOE_NVSHMEM_HOME "
+            "set to the folder that has NVSHMEM's include and lib, or use transport='collective'"
+        ) from error
+    library.megamoe_relay_start.argtypes = (ctypes.POINTER(_Attributes),)
+    library.megamoe_relay_launch.argtypes = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p
+    library.megamoe_relay_start.restype = library.megamoe_relay_launch.restype = ctypes.c_char_p
+    return library
+
+
+def launch_relay(call: _native.RelayCall, stream: torch.cuda.Stream) -> None:
+    arguments = bytes(call)
+    if problem := relay_library().megamoe_relay_launch(arguments, len(arguments), stream.cuda_stream):
+        raise RuntimeError(f"megamoe could not launch its relay: {problem.decode()}; reinstall megamoe")
+
+
 def version() -> str:
     parts = [ctypes.c_int() for _ in range(3)]
     _library().nvshmemx_vendor_get_version_info(*map(ctypes.byref, parts))
@@ -108,13 +140,17 @@ def _make_id() -> bytes:
     return bytes(unique_id)
 
 
-def _join(id_bytes: bytes, rank: int, num_ranks: int) -> None:
+def _join(id_bytes: bytes, rank: int, num_ranks: int, with_relay: bool = False) -> None:
     """Where NVSHMEM already runs, this only counts another user, so that the engine's finalize leaves it running."""
     unique_id = _UniqueId.from_buffer_copy(id_bytes)
     attributes = _Attributes(_first_version(144), None, _first_version(128), _first_version(24))
     arguments = rank, num_ranks, ctypes.byref(unique_id), ctypes.byref(attributes)
     _check(_library().nvshmemx_set_attr_uniqueid_args(*arguments), "take its unique id")
     _check(_library().nvshmemx_hostlib_init_attr(_WITH_UNIQUE_ID, attributes), "start")
+    if with_relay and (problem := relay_library().megamoe_relay_start(attributes)):
+        raise RuntimeError(
+            f"megamoe could not start its relay: {problem.decode()}; build megamoe with the NVSHMEM that it runs with"
+        )
 
 
 def _own_pe() -> tuple[int, int] | None:
@@ -127,7 +163,7 @@ def _own_pe() -> tuple[int, int] | None:
     )
 
 
-def _start(group: dist.ProcessGroup | None, device: torch.device) -> list[int]:
+def _start(group: dist.ProcessGroup | None, device: torch.device, with_relay: bool = False) -> list[int]:
     """Returns each rank's PE."""
     rank, num_ranks = (group.rank(), group.size()) if group else (0, 1)
     states = groups.gather(group, groups.on_every_rank(group, _own_pe, device), device)
@@ -141,7 +177,7 @@ def _start(group: dist.ProcessGroup | None, device: torch.device) -> list[int]:
             f"NVSHMEM already runs, with {states} as each rank's (PE, number of PEs), and all its PEs must allocate "
             f"together; pass a group of exactly those processes, not these {num_ranks}, or use another transport"
         )
-    groups.on_every_rank(group, lambda: _join(unique_id, rank, num_ranks), device)
+    groups.on_every_rank(group, lambda: _join(unique_id, rank, num_ranks, with_relay), device)
     return pes
 
 
@@ -173,9 +209,11 @@ def connect(setup: RankSetup) -> Transport:
     return mapped.connect(setup, allocate(setup.group, setup.config.layout().symmetric_bytes, setup.device))
 
 
-def allocate(group: dist.ProcessGroup | None, num_bytes: int, device: torch.device) -> SymmetricMemory:
+def allocate(
+    group: dist.ProcessGroup | None, num_bytes: int, device: torch.device, with_relay: bool = False
+) -> SymmetricMemory:
     with torch.cuda.device(device):
-        pes = _start(group, device)
+        pes = _start(group, device, with_relay)
         _free_released(group, device)
 
         def take() -> SymmetricMemory:
@@ -184,6 +222,7 @@ def allocate(group: dist.ProcessGroup | None, num_bytes: int, device: torch.devi
             torch.cuda.synchronize(device)
             if local.device != device:
                 raise ValueError(f"device is {device}, but NVSHMEM was started on {local.device}; use that one")
-            return SymmetricMemory(local, [_library().nvshmem_ptr(allocation.address, pe) or 0 for pe in pes])
+            addresses = [_library().nvshmem_ptr(allocation.address, pe) or 0 for pe in pes]
+            return SymmetricMemory(local, addresses, pes=pes)
 
         return groups.on_every_rank(group, take, device)

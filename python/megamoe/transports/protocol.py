@@ -47,6 +47,10 @@ class Experts(Protocol):
     def token_type(self) -> TokenType:
         """The one that the routed experts take."""
 
+    @property
+    def has_shared_tiles(self) -> bool:
+        """Whether a shared expert runs in the routed experts' launch."""
+
     def run(
         self, on: Workspace, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor, with_shared: bool
     ) -> None:

@@ -6,6 +6,7 @@ import socket
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class Place(NamedTuple):
 class Choice(NamedTuple):
     transport: str
     reason: str
+    ranks_per_node: int | None = None  # if a relay is to join the nodes
 
 
 def _uuid(index: int) -> str:
@@ -102,24 +104,49 @@ def pick(places: Sequence[Place]) -> Choice:
     return Choice("nvshmem", spans)
 
 
-def choose(wanted: str, group: dist.ProcessGroup | None, device: torch.device) -> Choice:
-    """Every rank must call, with the same wish. If it cannot be met, every rank raises."""
+def count_per_node(places: Sequence[Place]) -> int:
+    """How many ranks in a row can address each other. Raises unless that is the same for all."""
+    nodes = [list(run) for _, run in groupby(places, lambda place: place.fabric or place[:2])]
+    if reason := next(filter(None, map(why_unmappable, nodes)), None):
+        raise RuntimeError(f"transport is 'nvshmem', but within a node, {reason}; use transport='collective'")
+    if len(sizes := {len(node) for node in nodes}) > 1:
+        raise RuntimeError(
+            f"transport is 'nvshmem', but the ranks lie on their nodes in runs of {[len(node) for node in nodes]}; "
+            "give each node equally many in a row, or use transport='collective'"
+        )
+    return sizes.pop()
+
+
+def choose(
+    wanted: str, group: dist.ProcessGroup | None, device: torch.device, ranks_per_node: int | None = None
+) -> Choice:
+    """Every rank must call, with the same wishes. If they cannot be met, every rank raises."""
+    num_ranks = group.size() if group else 1
+    pretends = ranks_per_node not in (None, num_ranks)
+    if wanted == "auto" and pretends:
+        return Choice("collective", f"ranks_per_node={ranks_per_node} puts the {num_ranks} ranks on several nodes")
     if wanted == "auto":
-        return pick(survey(group, device)) if group and group.size() > 1 else pick([Place("", "")])
-    if wanted == "nvshmem":
+        return pick(survey(group, device)) if num_ranks > 1 else pick([Place("", "")])
+    if wanted != "nvshmem":
+        return Choice(wanted, "it was asked for")
+    if not pretends:
+        places = survey(group, device)
+        ranks_per_node = count_per_node(places) if why_unmappable(places) else num_ranks
+    if ranks_per_node == num_ranks:
         nvshmem.require_gpu("transport", device)
-        # NVSHMEM itself may end the process when it finds a peer that it cannot reach.
-        if reason := why_unmappable(survey(group, device)):
-            raise RuntimeError(f"transport is 'nvshmem', but {reason}; use transport='collective'")
-    return Choice(wanted, "it was asked for")
+        return Choice(wanted, "it was asked for")
+    link = ", over a stand-in for NVSHMEM" if device.type == "cpu" else ""
+    return Choice(wanted, f"it was asked for, with {ranks_per_node} ranks a node{link}", ranks_per_node)
 
 
-def group_for_buffer(group: dist.ProcessGroup | None, device: torch.device, transport: str) -> dist.ProcessGroup | None:
+def group_for_buffer(
+    group: dist.ProcessGroup | None, device: torch.device, transport: str, ranks_per_node: int | None = None
+) -> dist.ProcessGroup | None:
     """A new NCCL group where the collective transport can use one, else `group` itself. Every rank must call."""
     if group is None or device.type == "cpu" or transport not in ("auto", "collective"):
         return group
     places = survey(group, device)
-    is_collective = transport == "collective" or pick(places).transport == "collective"
+    is_collective = choose(transport, group, device, ranks_per_node).transport == "collective"
     if not is_collective or len({place.gpu for place in places}) < len(places):
         return group
     nccl_group: dist.ProcessGroup = dist.new_group(backend="nccl")

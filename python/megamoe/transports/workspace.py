@@ -24,6 +24,7 @@ class SymmetricMemory:
     local: torch.Tensor
     addresses: list[int]  # of each rank's copy, in this process; 0 if it could not be mapped
     owner: object = None  # keeps the peers' copies mapped
+    pes: list[int] | None = None  # each rank's, if it is NVSHMEM's
 
 
 class InputViews(NamedTuple):
@@ -59,6 +60,8 @@ class InputViews(NamedTuple):
 
 class Workspace:
     """A rank's symmetric memory, its scratch, and the addresses of the ranks that its kernels reach."""
+
+    relay_sms = 0  # that a call takes beside `num_sms`
 
     def __init__(
         self, config: BufferConfig, rank: int, memory: SymmetricMemory, timeout_s: float, num_sms: int
@@ -115,6 +118,11 @@ class Workspace:
             waiting.interruptibly(lambda: call(backend, rank))
         else:
             call(backend, rank)
+
+    run_alone = run  # For a call in which no peer takes part.
+
+    def count_bytes_sent(self) -> int:
+        raise ValueError("the buffer has no relay, which alone counts bytes; use transport='nvshmem' on several nodes")
 
     def share_gpu(self, most_sms: int, takes_turns: bool) -> None:
         if self._rank is not None:

@@ -1,12 +1,14 @@
 """Several ranks as processes, in vLLM's own groups. Each rank's result is compared with that of one rank alone."""
 
+import os
+
 import pytest
 import torch
 from blocks import FAMILIES, MEGA
 from in_process import DEVICE, SIZES, assert_close, block_of, configure, load, ranks, run, run_experts, tokens
 from layers import Layer, assert_same_bits
-from megamoe.integrations.vllm import refusals
-from megamoe.transports import topology
+from megamoe.integrations.vllm import buffers, refusals
+from megamoe.transports import nvshmem, topology
 from processes import exit_codes
 from vllm import distributed
 from vllm.distributed.eplb.eplb_communicator import create_eplb_communicator
@@ -88,6 +90,13 @@ def data_parallel(rank, configure_rank, expected):
     topology.Place.here = staticmethod(lambda device: topology.Place(f"node{rank}", ""))
     with pytest.raises(NotImplementedError, match=r"rank 1 on another machine.*--pipeline-parallel-size"):
         load(configure_rank("qwen3"))
+    has_relay = DEVICE.type == "cpu" or not nvshmem.why_no_relay()
+    for transport in ("collective", "nvshmem")[: 1 + has_relay]:
+        os.environ[buffers.TRANSPORT] = transport
+        block = block_of(load(config := configure_rank("glm4")))
+        assert_same_bits(run_on_each(config, block, [TOKENS, TOKENS]), expected["glm4"])
+        buffer = block.experts.routed_experts.quant_method.megamoe.buffers.current(DEVICE)
+        assert buffer.transport == transport and (transport == "collective" or buffer.count_bytes_sent() > 0)
 
 
 def tensor_parallel(rank, configure_rank, expected):

@@ -1,22 +1,33 @@
 """The buffers that an engine's layers share: one for each set of sizes and each micro-batch."""
 
+import os
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from vllm.distributed import get_ep_group
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 import megamoe
+from megamoe._runtime.checks import check_choice
 from megamoe.formats.table import DEFAULT_TOKENS
 from megamoe.formats.token_type import TokenType
 from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations._plugin import as_unsupported
 from megamoe.transports.config import BufferConfig
 
+TRANSPORT = "MEGAMOE_VLLM_TRANSPORT"
+
 # The layers own them, so that they end with the model.
 _shared: weakref.WeakValueDictionary[tuple[object, ...], megamoe.SymmBuffer] = weakref.WeakValueDictionary()
+
+
+def wanted_transport() -> str:
+    transport = os.environ.get(TRANSPORT) or "symmetric"
+    check_choice(TRANSPORT, transport, ("symmetric", "nvshmem", "collective"))
+    return transport
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,10 @@ class LayerBuffers:
         self._group, self._sizes, self._num_shared_experts = group, sizes, 1
         self._num_micro_batches = max(config.parallel_config.num_ubatches, 1)
         self._buffers: list[megamoe.SymmBuffer] = []
+        self._transport = "symmetric" if group is None else wanted_transport()
+        self._most_captured = config.compilation_config.max_cudagraph_capture_size or None
+        if self._transport == "collective":
+            self._group = get_ep_group().device_group  # Only NCCL can be captured.
         self._validate(1)
 
     def make_room_for_shared_expert(self, intermediate: int) -> None:
@@ -62,7 +77,15 @@ class LayerBuffers:
         return buffer
 
     def _find_or_create(self, device: torch.device, micro_batch: int) -> megamoe.SymmBuffer:
-        key = self._group, device, self._sizes, self._num_shared_experts, self.tokens.dtype, micro_batch
+        key = (
+            self._group,
+            device,
+            self._sizes,
+            self._num_shared_experts,
+            self.tokens.dtype,
+            self._transport,
+            micro_batch,
+        )
         if (buffer := _shared.get(key)) is None:
             _shared[key] = buffer = megamoe.get_symm_buffer_for_mega_moe(
                 self._group,
@@ -70,7 +93,8 @@ class LayerBuffers:
                 device,
                 settings.timeout_s(),
                 num_shared_experts=self._num_shared_experts,
-                transport="symmetric",
+                transport=self._transport,
+                decode_tokens=self._most_captured if self._transport == "collective" else None,
                 token_dtype=self.tokens.dtype,
             )
         return buffer

@@ -9,7 +9,8 @@ from vllm.logger import init_logger
 from megamoe._runtime.devices import resolve_device
 from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations._plugin import UnsupportedError, as_unsupported
-from megamoe.transports import topology
+from megamoe.integrations.vllm.buffers import TRANSPORT, wanted_transport
+from megamoe.transports import nvshmem, topology
 
 logger = init_logger("vllm.megamoe")  # vLLM prints only the loggers below its own.
 
@@ -35,11 +36,15 @@ def check_engine(config: Any, group: torch.distributed.ProcessGroup | None) -> N
         raise UnsupportedError("vLLM's specialized decode kernels read the experts' weights too; drop --monokernel")
     with as_unsupported():
         device = resolve_device(config.device_config.device)
-    if group is not None and (reason := _why_unmappable(group, device)):
+    if group is None or (transport := wanted_transport()) == "collective":
+        return
+    if (reason := _why_unmappable(group, device)) and transport == "symmetric":
         raise UnsupportedError(
-            f"{reason}, and the plug-in needs ranks that share memory; "
-            "keep the expert-parallel group on one node, with --pipeline-parallel-size between nodes"
+            f"{reason}; keep the expert-parallel group on one node, with --pipeline-parallel-size between nodes, "
+            f"or set {TRANSPORT} to nvshmem or collective"
         )
+    if reason and device.type == "cuda" and (problem := nvshmem.why_no_relay()):
+        raise UnsupportedError(problem)
 
 
 @functools.lru_cache(maxsize=1)

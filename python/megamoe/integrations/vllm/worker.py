@@ -14,7 +14,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 import megamoe
 from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations.vllm import router
-from megamoe.integrations.vllm.buffers import raise_if_failed
+from megamoe.integrations.vllm.buffers import TRANSPORT, raise_if_failed, wanted_transport
 from megamoe.integrations.vllm.encodings import MXFP4_BF16, wants_mxfp4_on_bf16
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
@@ -110,4 +110,5 @@ def install() -> None:
     envs.environment_variables[settings.FALLBACK] = lambda: settings.is_on(settings.FALLBACK)
     envs.environment_variables[MXFP4_BF16] = wants_mxfp4_on_bf16
     envs.environment_variables[router.OWN_ROUTER] = router.wants_own_router
+    envs.environment_variables[TRANSPORT] = wanted_transport
     envs.environment_variables[settings.TIMEOUT] = lambda: None

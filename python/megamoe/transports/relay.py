@@ -1,0 +1,98 @@
+"""The transport across nodes that sends from the device. docs/protocol.md describes it.
+
+The kernels are those of one node. They take a mirror on their own node for each distant rank's memory, and a relay
+beside them keeps the mirrors true: on a GPU with NVSHMEM, and on the CPU over a stand-in for it.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from megamoe import _native
+from megamoe._runtime import groups, waiting
+from megamoe._runtime.checks import Inputs
+from megamoe._runtime.devices import count_sms
+from megamoe.transports import mapped, nvshmem, symmetric
+from megamoe.transports.config import BufferConfig
+from megamoe.transports.protocol import Experts, RankSetup, Transport
+from megamoe.transports.workspace import SymmetricMemory, Workspace
+
+
+def connect(setup: RankSetup) -> Transport:
+    config, group, device = setup[:3]
+    num_bytes = config.relay_layout().num_bytes
+    if device.type == "cpu":
+        memory = symmetric.allocate(group, num_bytes, device)
+    else:
+        groups.on_every_rank(group, nvshmem.relay_library, device)  # Before NVSHMEM is started in vain.
+        memory = nvshmem.allocate(group, num_bytes, device, with_relay=True)
+    return mapped.introduce(setup, lambda: RelayTransport(config, setup.rank, memory, setup.timeout_s, setup.num_sms))
+
+
+class _Batch(NamedTuple):
+    num_tokens: int
+    token_bytes: int
+    has_shared: bool
+
+
+class RelayedWorkspace(Workspace):
+    relay_sms = 1
+
+    def __init__(
+        self, config: BufferConfig, rank: int, memory: SymmetricMemory, timeout_s: float, num_sms: int
+    ) -> None:
+        self.layout, self.batch, device = config.relay_layout(), _Batch(0, 0, False), memory.local.device
+        # On the CPU, the stand-in finds a partner by its address.
+        names = memory.pes or memory.addresses
+        self._partners = [names[self.layout.partner(rank, hop)] for hop in range(self.layout.num_nodes)]
+        addresses = [self.layout.address_for(rank, peer, memory.addresses) for peer in range(config.num_ranks)]
+        if device.type == "cuda":
+            num_sms = min(num_sms, count_sms(device) - self.relay_sms)
+            # PyTorch deals out the same streams again, so one of them may be the caller's.
+            self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(2)]
+        own = memory.local[: config.layout().symmetric_bytes]
+        super().__init__(config, rank, SymmetricMemory(own, addresses, memory), timeout_s, num_sms)
+        self.num_bytes += len(memory.local) - len(own)
+        self._words = memory.local.view(torch.int64)
+
+    def run(self, call: Callable[[_native.Backend, _native.Rank], None]) -> None:
+        relay = _native.RelayCall(self.native(), self.layout, self._partners, *self.batch)
+        if self.device.type == "cpu":
+            return waiting.interruptibly(lambda: self._run_on_threads(relay, call))
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream()
+            beside = self._streams[self._streams[0] == stream]
+            beside.wait_stream(stream)
+            super().run(call)  # First, so that no relay is left waiting if this raises.
+            nvshmem.launch_relay(relay, beside)
+            stream.wait_stream(beside)
+
+    def _run_on_threads(self, relay: _native.RelayCall, call: Callable[[_native.Backend, _native.Rank], None]) -> None:
+        with ThreadPoolExecutor(1, "megamoe relay") as pool:
+            relaying = pool.submit(relay.run_on_cpu)
+            try:
+                super().run(call)
+            except BaseException:
+                relay.abandon_on_cpu()
+                raise
+            relaying.result()
+
+    def count_bytes_sent(self) -> int:
+        return int(self._words[[offset // self._words.itemsize for offset in self.layout.byte_counts]].sum())
+
+    def close(self) -> None:
+        super().close()
+        del self._words
+
+
+class RelayTransport(mapped.MappedTransport):
+    maps_peers = False  # The relay knows which results to send only if a combine follows its own dispatch.
+    workspace_type = RelayedWorkspace
+    workspace: RelayedWorkspace
+
+    def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
+        token_bytes = experts.token_type.k_blocks_in(self.workspace.config.hidden) * _native.LINE_BYTES
+        self.workspace.batch = _Batch(len(y), token_bytes, experts.has_shared_tiles)
+        super().run_layer(experts, inputs, identity, y)
