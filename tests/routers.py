@@ -1,16 +1,12 @@
 """What the router's tests share: published models' forms, random inputs, and the GPU's kernels on the CPU."""
 
 import ctypes
-import os
-import subprocess
-from pathlib import Path
 
 import torch
 from megamoe import _native
 from megamoe._router.launch import empty_outputs
 from megamoe._router.rule import SCORINGS
-
-ROOT = Path(__file__).parents[1]
+from simulation import ROOT, build_simulated
 
 # The experts, the biases that it has, and the other keywords.
 FORMS = {
@@ -36,19 +32,7 @@ def random_router(form, tokens, hidden, device, gate_dtype=torch.bfloat16):
 
 def build_simulated_router(folder, sources=ROOT / "csrc"):
     """Returns a function like `route` with `return_logits`. It checks no argument, and takes only FP32 biases."""
-    stood_for = "kernels/launch.h device/memory_model.cuh"
-    for header in (
-        *stood_for.split(),
-        *(f"ptx/{each}.cuh" for each in ("async_copy", "copy", "dependent_launch", "mma")),
-    ):
-        (folder / header).parent.mkdir(exist_ok=True)
-        (folder / header).touch()
-    flags = ["-std=c++20", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
-    source, library = ROOT / "tests/simulated_gpu/router.cpp", folder / "router.so"
-    subprocess.run(
-        [os.environ.get("CXX", "c++"), *flags, f"-I{folder}", f"-I{sources}", source, "-o", library], check=True
-    )
-    function = ctypes.CDLL(str(library)).route
+    function = build_simulated("router", folder, sources).route
     function.argtypes = [*[ctypes.c_int] * 9, ctypes.c_float, *[ctypes.c_void_p] * 9, ctypes.c_int]
     function.restype = ctypes.c_char_p
 

@@ -96,6 +96,35 @@ def test_the_rebalancing_example(device):
 
 
 @pytest.mark.slow
+def test_the_fine_tuning_example(device):
+    result = run("examples/fine_tune.py", "--device", device.type)
+    assert result.returncode == 0, result.stdout + result.stderr
+    first, *_, last = map(float, re.findall(r": loss ([\d.]+)", result.stdout))
+    assert last < first / 2 and "same bits" in result.stdout
+
+
+@pytest.mark.slow
+def test_the_training_benchmark(device):
+    flags = f"--device {device.type} --sizes 512 256 4 2 --tokens 128 --repeats 1"
+    result = run("benchmarks/training.py", *flags.split())
+    assert result.returncode == 0, result.stdout + result.stderr
+    kept, kept_by_pytorch = map(float, result.stdout.splitlines()[-1].split()[4:6])
+    assert kept < kept_by_pytorch
+
+
+def follow_the_training_guide(rank, folder):
+    torch.manual_seed(rank)
+    exec(snippets_of("training.md", 3), {"folder": folder / "saved"})
+
+
+@pytest.mark.slow
+def test_the_training_guide_on_two_ranks(device, tmp_path, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert exit_codes(follow_the_training_guide, 2, tmp_path, tmp_path) == [0, 0]
+
+
+@pytest.mark.slow
 def test_the_example_on_a_saved_layer(device, tmp_path):
     layer = Layer(torch.device("cpu"))
     weights = dict(zip(["w1_codes", "w1_scales", "w2_codes", "w2_scales"], (*layer.w1, *layer.w2), strict=True))

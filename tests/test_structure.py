@@ -9,9 +9,8 @@ from megamoe.formats.table import ENCODINGS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE, SOURCES = ROOT / "python/megamoe", ROOT / "csrc"
-FOLDERS = (
-    "core ptx formats collective router relay backend device epilogue gemm arch kernels builds nvshmem cpu bindings"
-)
+FOLDERS = """core ptx formats collective router relay training backend device epilogue gemm arch kernels builds nvshmem
+    cpu bindings"""
 
 
 def name_of(path):

@@ -4,6 +4,7 @@
 #include "collective/calls.h"
 #include "core/calls.h"
 #include "router/call.h"
+#include "training/calls.h"
 
 namespace megamoe {
 
@@ -24,6 +25,8 @@ class Backend {
   virtual void gemm(const GemmCall&) const = 0;
   virtual void swiglu(const SwigluCall&) const = 0;
   virtual void combine(const Rank&, const CombineCall&) const = 0;
+  virtual void activation_gradient(const training::ActivationGradientCall&) const = 0;
+  virtual void weight_gradient(const training::WeightGradientCall&) const = 0;
 
   virtual void plan(const PlanCall&) const = 0;
   virtual void write_lines(const WriteLinesCall&) const = 0;

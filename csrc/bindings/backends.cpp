@@ -13,6 +13,7 @@ void bind_backends(py::module_& m) {
   py::class_<Backend> backends(m, "Backend");
   bind_messages(m, backends);
   bind_router(m, backends);
+  bind_training(m, backends);
   backends
       .def(
           "pack",

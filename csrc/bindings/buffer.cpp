@@ -68,6 +68,14 @@ void bind_buffer(py::module_& m) {
           [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },
           "outbox"_a)
       .def("alone", &Rank::alone, "intermediate"_a)
+      .def(
+          "narrowed",
+          [](Rank rank, int max_tokens, int hidden) {
+            rank.shape.max_tokens = lesser(rank.shape.max_tokens, max_tokens);
+            rank.shape.hidden = lesser(rank.shape.hidden, hidden);
+            return rank;
+          },
+          "max_tokens"_a, "hidden"_a, py::keep_alive<0, 1>())
       .def_readwrite("num_workers", &Rank::num_workers)
       .def_property_readonly("placement_digest", [](const Rank& rank) {
         return Address(&rank.own(rank.layout.control)->placement_digest.value);

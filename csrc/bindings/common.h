@@ -29,6 +29,7 @@ void bind_relay(py::module_& m);
 void bind_backends(py::module_& m);
 void bind_failures(py::module_& m, py::class_<Rank>& ranks);
 void bind_router(py::module_& m, py::class_<Backend>& backends);
+void bind_training(py::module_& m, py::class_<Backend>& backends);
 void bind_messages(py::module_& m, py::class_<Backend>& backends);
 
 }  // namespace megamoe

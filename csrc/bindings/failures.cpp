@@ -40,7 +40,8 @@ void bind_identities(py::module_& m) {
              return IdentitySource{
                  tag, ordinal, num_layers, token_type, at<uint32_t>(placement_digest), at<int64_t>(slots)};
            }),
-           "tag"_a, "ordinal"_a, "num_layers"_a, "token_type"_a, "placement_digest"_a, "slots"_a);
+           "tag"_a, "ordinal"_a, "num_layers"_a, "token_type"_a, "placement_digest"_a, "slots"_a)
+      .def("with_tag_inverted", [](IdentitySource source) { return source.tag = ~source.tag, source; });
   py::class_<Identity>(m, "Identity")
       .def(py::init(&bits_as<Identity, std::array<int, Identity::kWords>>), "words"_a)
       .def_property_readonly("tag", &Identity::tag)

@@ -74,8 +74,9 @@ struct Situ {
 // GELU's tanh form, as a sigmoid, which keeps the small values of a negative gate accurate.
 template <class Math>
 struct Geglu {
+  static constexpr float kLinear = 1.5957691216f, kCubic = 0.044715f * kLinear;
+
   MEGAMOE_INLINE float operator()(float gate, float up) const {
-    constexpr float kLinear = 1.5957691216f, kCubic = 0.044715f * kLinear;
     return gate * Math::sigmoid(gate * fmaf(gate * gate, kCubic, kLinear)) * up;
   }
 };

@@ -18,6 +18,8 @@ class CpuBackend final : public Backend {
   void gemm(const GemmCall&) const override;
   void swiglu(const SwigluCall&) const override;
   void combine(const Rank&, const CombineCall&) const override;
+  void activation_gradient(const training::ActivationGradientCall&) const override;
+  void weight_gradient(const training::WeightGradientCall&) const override;
 
   void plan(const PlanCall&) const override;
   void write_lines(const WriteLinesCall&) const override;

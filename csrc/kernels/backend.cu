@@ -8,6 +8,7 @@
 #include "kernels/messages.h"
 #include "kernels/router.h"
 #include "kernels/tensor_map.h"
+#include "kernels/training.h"
 #include "kernels/turns.h"
 
 namespace megamoe::kernels {
@@ -38,6 +39,7 @@ void preload_once(int device, const KernelSet& kernels) {
   preload_rows();
   preload_messages();
   preload_router();
+  preload_training();
   loaded.insert({device, &kernels});
 }
 
@@ -80,6 +82,8 @@ class CudaBackend final : public Backend {
   }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
+  void activation_gradient(const training::ActivationGradientCall& call) const override { run(call); }
+  void weight_gradient(const training::WeightGradientCall& call) const override { run(call); }
 
   void plan(const PlanCall& call) const override { run(call); }
   void write_lines(const WriteLinesCall& call) const override { run(call); }

@@ -1,5 +1,6 @@
 // The router: the gate GEMM, and then a block for each token. As two kernels it needs no counter, and so no memory
 // that outlives a call. The second is launched while the first runs.
+#include "device/warp_sum.cuh"
 #include "kernels/router.h"
 #include "kernels/router/logits.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -13,14 +14,6 @@ constexpr int kMostSelectThreads = 256;
 constexpr uint32_t kLeastSharedBytesOfAGpu = 99 * 1024;
 
 extern __shared__ uint4 router_memory[];
-
-struct SelectingWarp : WarpTeam {
-  // Every lane gets the same bits.
-  MEGAMOE_DEVICE float sum(float value) const {
-    for (int distance = kSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
-    return value;
-  }
-};
 
 template <class Block>
 __global__ void __launch_bounds__(Block::kThreads) logits_kernel(const __grid_constant__ Call call) {
@@ -36,7 +29,7 @@ __global__ void __launch_bounds__(kMostSelectThreads) select_kernel(const __grid
   for (int e = threadIdx.x; e < call.sizes.num_experts; e += blockDim.x)
     scratch.scores[e] = call.finish_logit(token, e);
   __syncthreads();
-  if (threadIdx.x < kWarpThreads) select_experts(SelectingWarp(), call, token, scratch);
+  if (threadIdx.x < kWarpThreads) select_experts(SummingWarp(), call, token, scratch);
 }
 
 namespace {

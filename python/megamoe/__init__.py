@@ -1,6 +1,6 @@
 """An expert-parallel mixture-of-experts layer as one kernel."""
 
-from megamoe import reference, unfused
+from megamoe import reference, training, unfused
 from megamoe._layer.sharding import sharded_state_dict
 from megamoe._runtime.devices import use_backend
 from megamoe._version import __version__
@@ -57,6 +57,7 @@ __all__ = [
     "replica_table",
     "route",
     "sharded_state_dict",
+    "training",
     "transform_weights_for_mega_moe",
     "unfused",
     "use_backend",

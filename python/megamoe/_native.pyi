@@ -92,6 +92,7 @@ class IdentitySource:
     def __init__(
         self, tag: int, ordinal: int, num_layers: int, token_type: int, placement_digest: int, slots: int
     ) -> None: ...
+    def with_tag_inverted(self) -> IdentitySource: ...
 
 class Identity:
     tag: int
@@ -122,6 +123,7 @@ class Rank:
         symmetric: list[int],
         owner: object,
     ) -> None: ...
+    def narrowed(self, max_tokens: int, hidden: int) -> Rank: ...
     def alone(self, intermediate: int) -> Rank: ...
     def pull_from(self, outbox: int) -> None: ...
     def cancel_waits(self, cancelled: bool) -> None: ...
@@ -187,6 +189,12 @@ class RouterSizes:
     num_parts: int
     def __init__(self, num_tokens: int, hidden: int, num_experts: int, gate_is_fp32: bool) -> None: ...
 
+class OrderedRows:
+    def __init__(self, rows: StagedRows, places: int, width: int) -> None: ...
+
+class ExpertRows:
+    def __init__(self, first_rows: int, counts: int, num_experts: int, max_rows: int) -> None: ...
+
 class RelayLayout:
     num_bytes: int
     num_nodes: int
@@ -237,6 +245,26 @@ class Backend:
         first_row: int,
         num_rows: int,
         packed: PackedWeights,
+    ) -> None: ...
+    def activation_gradient(
+        self,
+        experts: ExpertRows,
+        expert_of_row: int,
+        activation: Activation,
+        intermediate: int,
+        gate_up: int,
+        tokens: OrderedRows,
+        weights: int,
+        bias: tuple[int, bool],
+        routing_weights: int,
+        hidden_gradient: int,
+        hidden_gradient_places: int,
+        hidden: StagedRows,
+        gate_up_gradient: StagedRows,
+        routing_gradient: int,
+    ) -> None: ...
+    def weight_gradient(
+        self, experts: ExpertRows, outputs: OrderedRows, inputs: OrderedRows, out: int, accumulates: bool
     ) -> None: ...
     def route(
         self,

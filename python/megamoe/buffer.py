@@ -20,7 +20,7 @@ from megamoe.formats.packed import layer_shapes
 from megamoe.formats.table import DEFAULT_TOKENS
 from megamoe.transports import collective, nvshmem, relay, set_up, symmetric, topology
 from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
-from megamoe.transports.protocol import Experts, RankSetup, Transport
+from megamoe.transports.protocol import BackwardBatch, Experts, ExpertsBackward, RankSetup, TokenGradients, Transport
 from megamoe.transports.workspace import DESTROYED
 
 __all__ = ["CallFailedError", "SymmBuffer", "get_symm_buffer_for_mega_moe"]
@@ -93,6 +93,13 @@ class SymmBuffer:
         """One whole call, on any transport."""
         with self._calling:
             self._transport.run_layer(experts, inputs, identity, y)
+
+    def run_backward(
+        self, experts: ExpertsBackward, batch: BackwardBatch, identity: _native.IdentitySource
+    ) -> TokenGradients:
+        """The backward pass of one call, on any transport."""
+        with self._calling:
+            return self._transport.run_backward(experts, batch, identity)
 
     def run(self, call: Callable[[_native.Backend, _native.Rank], None]) -> None:
         """One kernel that reaches the peers through their memory."""

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from megamoe import _native
 from megamoe._call.activation import Activation
@@ -15,7 +16,7 @@ from megamoe._call.checks import (
     check_statistics,
     make_output,
 )
-from megamoe._call.gradients import refuse_gradient
+from megamoe._call.gradients import refuse_gradient, refuse_tangents
 from megamoe._call.identity import Identity
 from megamoe._call.kernel_weights import KernelWeights, kernel_weights
 from megamoe._call.layer_weights import LayerWeights, clear_of
@@ -23,6 +24,7 @@ from megamoe._runtime.checks import Inputs, Packed, Tokens, check_choice, check_
 from megamoe._runtime.memory import awaiting_collectives
 from megamoe._runtime.operands import Operands, optional_address
 from megamoe._runtime.tracing import is_watched
+from megamoe._training.operator import attach_backward, has_backward
 from megamoe.buffer import SymmBuffer, buffer_numbered
 from megamoe.formats.packed import native_weights
 from megamoe.formats.token_type import TokenType
@@ -58,7 +60,7 @@ def moe(
     Every rank of the buffer must call, also with no tokens. `x` is BF16 [tokens, H] or the result of
     `quantize_fp8`. An id outside [0, num_experts) marks an unused slot. The call fails unless `tag` is the same
     on every rank, so a number for each layer catches ranks that are out of step. `shared_gate`, one number a token,
-    scales the shared expert's rows.
+    scales the shared expert's rows. With BF16 tensors for weights it is differentiable: see docs/training.md.
     """
     return call_layer(
         (x, topk_idx, topk_weights),
@@ -79,15 +81,43 @@ def call_layer(
     activation: Activation,
     identity: Identity,
     out: torch.Tensor | None,
+    anchor: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Directly, or as the operator if anything records operators."""
+    """With an `anchor`, which needs a gradient, this rank joins the backward pass even if nothing else does."""
     x, topk_idx, topk_weights = inputs
+    if forward_ad._current_level >= 0:
+        refuse_tangents(x, topk_weights, *weights)
+    if not (torch.is_grad_enabled() and has_backward(x, topk_weights, weights, anchor)):
+        y = _forward(inputs, weights, buffer, statistics, activation, identity, out)
+        y = refuse_gradient(y, x, topk_weights, *weights)
+        return y if out is None or y is out else _check_out(out, y).copy_(y)
+    if out is not None:
+        _check_out(out, x)
+        inputs = out.clone() if out is x else x, topk_idx, topk_weights  # The backward pass reads x again.
+    y = _forward(inputs, weights, buffer, statistics, activation, identity, None)
+    y = attach_backward(y, inputs, weights, anchor, buffer, activation, identity)
+    return y if out is None else out.copy_(y)
+
+
+def _check_out(out: torch.Tensor, like: Any) -> torch.Tensor:
+    return check_tensor("out", out, [torch.bfloat16], tuple(like.shape), like.device, for_kernel=False)
+
+
+def _forward(
+    inputs: Inputs,
+    weights: LayerWeights,
+    buffer: SymmBuffer,
+    statistics: torch.Tensor | None,
+    activation: Activation,
+    identity: Identity,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    """Directly, or if anything records operators, as the operator, which leaves `out` alone."""
     if not is_watched():
-        y = _run(inputs, weights, buffer, statistics, activation, identity, out)
-        return refuse_gradient(y, x, topk_weights, *weights)
+        return _run(inputs, weights, buffer, statistics, activation, identity, out)
     l1, l2, l1_bias, l2_bias, shared_l1, shared_l2, shared_gate = weights
-    y = torch.ops.megamoe.moe(
-        *operator_arguments(x, topk_idx, topk_weights, l1, l2, buffer),
+    y: torch.Tensor = torch.ops.megamoe.moe(
+        *operator_arguments(*inputs, l1, l2, buffer),
         statistics,
         _detached(l1_bias),
         _detached(l2_bias),
@@ -98,10 +128,7 @@ def call_layer(
         **activation.keywords(),
         fast_math=activation.fast_math,
     )
-    y = refuse_gradient(y, x, topk_weights, *weights)
-    if out is None:
-        return y
-    return check_tensor("out", out, [torch.bfloat16], tuple(y.shape), y.device, for_kernel=False).copy_(y)
+    return y
 
 
 def operator_arguments(
@@ -228,16 +255,18 @@ def fp8_fp4_mega_moe(
     check_choice("recipe", tuple(recipe) if isinstance(recipe, list) else recipe, [(1, 1, 32)])
     inputs = check_staged_inputs(num_tokens, buffer)
     statistics = cumulative_local_expert_recv_stats
+    weights = LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights, shared_gate)
     _launch(
         y,
         "y",
         inputs,
-        LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights, shared_gate),
+        weights,
         buffer,
         statistics,
         Activation(activation, activation_clamp, activation_alpha, activation_beta, fast_math),
         Identity(tag),
     )
+    refuse_gradient(y, inputs[0], inputs[2], *weights)
 
 
 def _launch(

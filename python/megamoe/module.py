@@ -11,7 +11,7 @@ from megamoe._call.checks import check_buffer, check_routing, check_shared_gate
 from megamoe._call.identity import Identity
 from megamoe._call.layer_weights import LayerWeights
 from megamoe._layer import collectives, loading, moves, sharding
-from megamoe._layer.tensors import PACKED, LayerTensors
+from megamoe._layer.tensors import PACKED, LayerTensors, as_multiplied
 from megamoe._native import FEATURE_STEP
 from megamoe._runtime import groups
 from megamoe._runtime.checks import (
@@ -29,7 +29,7 @@ from megamoe._runtime.checks import (
 from megamoe._runtime.memory import awaiting_collectives
 from megamoe._runtime.tags import check_tag
 from megamoe.buffer import SymmBuffer
-from megamoe.formats.packed import encoding_of, layer_shapes
+from megamoe.formats.packed import encoding_of, is_read_in_place, layer_shapes
 from megamoe.formats.table import DEFAULT_ENCODING, encoding_named
 from megamoe.fused import call_layer
 from megamoe.placement import Placement, check_placement, propose_placement
@@ -45,7 +45,7 @@ class MegaMoE(LayerTensors):
     `shared_intermediate_hidden` adds such a shared expert, in `shared_encoding` if it has another.
     `placement` gives the logical expert in each of the buffer's slots, on all ranks: a layer that has one takes
     logical ids, and its experts can move. Ranks check that they call the same layer, by `tag`, or else by the order
-    in which they made their layers.
+    in which they made their layers. A `trainable` layer holds its weights and biases as parameters, in BF16 or FP32.
     """
 
     @awaiting_collectives
@@ -69,9 +69,10 @@ class MegaMoE(LayerTensors):
         shared_intermediate_hidden: int | None = None,
         shared_encoding: str | None = None,
         tag: int | None = None,
+        trainable: bool = False,
     ) -> None:
         check_buffer(buffer)
-        super().__init__(buffer)
+        super().__init__(buffer, bool(trainable))
         gated = Activation(activation, activation_clamp, activation_alpha, activation_beta).is_gated
         encoding_named(encoding)
         shared_encoding = encoding_named(shared_encoding or encoding, "shared_encoding").name
@@ -95,14 +96,18 @@ class MegaMoE(LayerTensors):
                 shared_l1_weights, shared_l2_weights = _zero_expert(
                     buffer, shared_intermediate_hidden, shared_encoding, gated
                 )
-            LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights).check(
-                buffer, gated
-            )
             matrices = l1_weights, l2_weights, shared_l1_weights, shared_l2_weights
+            if trainable:
+                _check_trainable(matrices, placement)
+            l1, l2, shared_l1, shared_l2 = map(as_multiplied, matrices) if trainable else matrices
+            LayerWeights(l1, l2, l1_bias, l2_bias, shared_l1, shared_l2).check(buffer, gated)
+            self._anchor = (
+                torch.zeros(1, device=device, requires_grad=True) if trainable and buffer.num_ranks > 1 else None
+            )
             for name, packed in zip(PACKED, matrices, strict=True):
                 self._register_packed(name, packed)
             for name, bias in (("l1_bias", l1_bias), ("l2_bias", l2_bias)):
-                self.register_buffer(name, None if bias is None else _as_the_kernel_reads(bias))
+                self._register_weights(name, None if bias is None else _as_the_kernel_reads(bias))
             self.register_buffer("slots", torch.tensor(self.own_slots(), device=device))
             self.register_buffer("placement", None if experts is None else torch.tensor(experts, device=device))
             statistics = torch.zeros(buffer.num_local_experts, dtype=torch.int32, device=device)
@@ -146,6 +151,8 @@ class MegaMoE(LayerTensors):
         # mappings of its own, which have no `|`.
         own: dict[str, Any] = {**self._buffers, **self._parameters}
         packed = [own[blocks] if own[scales] is None else (own[blocks], own[scales]) for blocks, scales in _KEYS]
+        if self.trainable:
+            packed = [as_multiplied(each) for each in packed]
         return call_layer(
             (x, topk_idx, topk_weights),
             LayerWeights(packed[0], packed[1], own["l1_bias"], own["l2_bias"], packed[2], packed[3], shared_gate),
@@ -156,6 +163,7 @@ class MegaMoE(LayerTensors):
             ),
             Identity(tag, ordinal, own["slots"], own["placement"], self.num_logical_experts),
             out,
+            self._anchor,
         )
 
     @awaiting_collectives
@@ -204,6 +212,8 @@ class MegaMoE(LayerTensors):
         """
         expert = check_range("expert", expert, 0, self.num_logical_experts - 1)
         check_choice("projection", projection, PROJECTIONS)
+        if self.trainable:
+            raise ValueError("this layer is trainable, so its experts are parameters; copy into them under no_grad()")
         biases = self.l2_bias if projection == "down" else self.l1_bias
         if bias is not None:
             if biases is None:
@@ -296,6 +306,7 @@ class MegaMoE(LayerTensors):
             self._register_packed(name, packed)
         self._has_loaded |= prefix + "l1_blocks" in state
         super()._load_from_state_dict(state, prefix, *arguments)
+        self.follow_parameters()
         if self.recv_stats.is_meta and not self.l1_blocks.is_meta:  # With assign=True, only the state has left "meta".
             with torch.inference_mode(False):
                 self.recv_stats = torch.zeros_like(self.recv_stats, device=self.l1_blocks.device)
@@ -309,6 +320,20 @@ class MegaMoE(LayerTensors):
             f"intermediate={buffer.intermediate_hidden}, topk={buffer.num_topk}, activation={self.activation}, "
             f"activation_clamp={self.activation_clamp}, bias={self.l1_bias is not None or self.l2_bias is not None}, "
             f"encoding={encoding_of(self.l1_weights)}, shared_expert={self.shared_l1_blocks is not None}"
+        )
+
+
+def _check_trainable(matrices: tuple[Packed | None, ...], placement: Placement | None) -> None:
+    for name, weights in zip(PACKED, matrices, strict=True):
+        if weights is not None and not is_read_in_place(as_multiplied(weights)):
+            raise TypeError(
+                f"trainable is True, but {name}_weights is quantized; pass one BF16 or FP32 tensor, "
+                "or for an empty layer, name the BF16 encoding"
+            )
+    if placement is not None:
+        raise ValueError(
+            "trainable is True, but a placement's replicas would drift apart, and an optimizer's state would not "
+            "move with an expert; pass placement=None"
         )
 
 

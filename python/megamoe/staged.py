@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from megamoe import _native
+from megamoe._call.gradients import refuse_gradient
 from megamoe._native import LINE_BYTES, ROW_ALIGNMENT
 from megamoe._runtime.checks import (
     Pair,
@@ -82,4 +83,5 @@ def stage_tokens(x: Tokens, *, token_dtype: torch.dtype = DEFAULT_TOKENS.dtype) 
     staged = StagedTokens.empty(len(values), values.shape[1], values.device, token_dtype)
     operands = Operands()
     backend_for(values.device).stage(tokens.id, operands.tokens(x), num_rows=len(values), out=staged.native())
+    refuse_gradient(staged.scales, x)  # The codes are bytes, which can carry none.
     return staged

@@ -5,7 +5,7 @@ device) counts them, and each expert's rows start at the next multiple of ROW_AL
 other rows hold is unspecified. Nothing here waits for the device, so all of it can be captured.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from megamoe._call.checks import (
     check_statistics,
     make_output,
 )
+from megamoe._call.exchange import Dispatched, combine_on, dispatch_on
 from megamoe._call.gradients import refuse_gradient
 from megamoe._call.identity import Identity
 from megamoe._call.layer_weights import LayerFacts, LayerWeights, check_one_expert, clear_of
@@ -40,7 +41,7 @@ from megamoe._runtime.checks import (
 )
 from megamoe._runtime.devices import backend_for, require_supported, resolve_num_sms
 from megamoe._runtime.memory import awaiting_collectives, overlap_error, overlaps, span_of, spared
-from megamoe._runtime.operands import Operands, optional_address
+from megamoe._runtime.operands import Operands
 from megamoe.buffer import SymmBuffer
 from megamoe.formats.packed import check_packed, native_weights
 from megamoe.formats.table import DEFAULT_TOKENS, token_type_of, tokens_for
@@ -61,17 +62,6 @@ __all__ = [
     "stage_tokens",
     "swiglu",
 ]
-
-
-@dataclass(frozen=True)
-class Dispatched:
-    """A row for each slot, on any rank, that chose one of this rank's experts."""
-
-    tokens: StagedTokens
-    routing_weights: torch.Tensor  # float32 [rows]
-    rows_per_expert: torch.Tensor  # int32 [local experts]; -1 if the call failed
-    homes: torch.Tensor  # int32 [rows]: rank * 2^24 + token * topk + choice
-    topk_idx: torch.Tensor  # of this rank's own tokens, which combine reads again
 
 
 @awaiting_collectives
@@ -96,42 +86,10 @@ def dispatch(
     check_room_for(tokens, "the call asks for", buffer)
     tokens.check_takes(x, f"token_dtype={tokens.dtype}")
     identity = Identity(tag).source(buffer, tokens)
-    return _dispatch((x, topk_idx, topk_weights), tokens, buffer, cumulative_local_expert_recv_stats, identity)
-
-
-def _dispatch(
-    inputs: Inputs,
-    tokens: TokenType,
-    on: SymmBuffer | Workspace,
-    statistics: torch.Tensor | None,
-    identity: _native.IdentitySource,
-) -> Dispatched:
-    x, topk_idx, topk_weights = inputs
-    config, device, num_tokens = on.config, on.device, len(topk_idx)
-    rows = config.shape(num_tokens if config.num_ranks == 1 else None).max_rows()
-    result = Dispatched(
-        tokens=StagedTokens.empty(rows, config.hidden, device, tokens.dtype),
-        routing_weights=torch.empty(rows, dtype=torch.float32, device=device),
-        rows_per_expert=torch.empty(config.num_local_experts, dtype=torch.int32, device=device),
-        homes=torch.empty(rows, dtype=torch.int32, device=device),
-        topk_idx=topk_idx,
-    )
-    operands = Operands()
-    on.run(
-        lambda backend, rank: backend.dispatch(
-            rank=rank,
-            token_type=tokens.id,
-            x=operands.tokens(x),
-            routing=operands.routing(topk_idx, topk_weights, num_tokens),
-            tokens=result.tokens.native(),
-            routing_weights=result.routing_weights.data_ptr(),
-            homes=result.homes.data_ptr(),
-            rows_per_expert=result.rows_per_expert.data_ptr(),
-            statistics=optional_address(statistics),
-            identity_source=identity,
-        )
-    )
-    return result
+    received = dispatch_on((x, topk_idx, topk_weights), tokens, buffer, cumulative_local_expert_recv_stats, identity)
+    refuse_gradient(received.tokens.scales, x)
+    refuse_gradient(received.routing_weights, topk_weights)
+    return received
 
 
 @awaiting_collectives
@@ -180,7 +138,7 @@ def grouped_gemm(
         num_workers=num_workers,
         bias_factors=0 if bias_factors is None else operands.address(bias_factors, torch.float32),
     )
-    return out
+    return refuse_gradient(out, tokens.scales, weights, bias, bias_factors)
 
 
 def _staged_for(tokens: StagedTokens | Tokens, wanted: TokenType, k: int, device: torch.device) -> StagedTokens:
@@ -193,7 +151,8 @@ def _staged_for(tokens: StagedTokens | Tokens, wanted: TokenType, k: int, device
                 f"tokens is staged as {tokens.dtype}, but weights takes {wanted.dtype}; "
                 f"make it with token_dtype={wanted.dtype}"
             )
-        tokens = tokens.to_rows()[0]  # Quantizing BF16 rows here gives the bits of doing so before the dispatch.
+        # Quantizing BF16 rows here gives the bits of doing so before the dispatch.
+        tokens = refuse_gradient(tokens.to_rows()[0], tokens.scales)
     # Packed weights do not say whether their last K block is half full.
     spare = wanted.block_k - _native.FEATURE_STEP
     is_short = check_tokens("tokens", tokens, "K", device).shape[1] == k - spare
@@ -252,6 +211,7 @@ def _activate(
         activation=activation,
         out=staged.native(),
     )
+    refuse_gradient(staged.scales, gate_up, routing_weights)
     return staged
 
 
@@ -339,31 +299,8 @@ def combine(
         rows, topk_idx = spared(output, rows), spared(output, topk_idx)
         shared_rows = None if shared_rows is None else spared(output, shared_rows, may_be_output=True)
         shared_gate = None if shared_gate is None else spared(output, shared_gate)
-    _combine(rows, replace(dispatched, topk_idx=topk_idx), buffer, SharedRows(shared_rows, shared_gate), y)
-    return y
-
-
-def _combine(
-    rows: torch.Tensor,
-    dispatched: Dispatched,
-    on: SymmBuffer | Workspace,
-    shared: SharedRows,
-    y: torch.Tensor,
-) -> None:
-    operands = Operands()
-    shared_rows, shared_gates = shared.addresses(operands)
-    on.run(
-        lambda backend, rank: backend.combine(
-            rank=rank,
-            rows=operands.address(rows),
-            homes=operands.words(dispatched.homes),
-            grouping=operands.grouping(dispatched.rows_per_expert, len(rows)),
-            routing=operands.routing(dispatched.topk_idx, None, len(y)),
-            y=y.data_ptr(),
-            shared_rows=shared_rows,
-            shared_gates=shared_gates,
-        )
-    )
+    combine_on(rows, replace(dispatched, topk_idx=topk_idx), buffer, SharedRows(shared_rows, shared_gate), y)
+    return refuse_gradient(y, rows, shared_rows, shared_gate)
 
 
 @awaiting_collectives
@@ -402,7 +339,8 @@ def moe(
     own: Inputs = x, topk_idx, topk_weights
     if out is not None:
         own = clear_of("out", out, own, weights, weights.spans(), statistics)
-    buffer.run_layer(_UnfusedExperts(weights, facts, function, statistics), own, identity, y)
+    with torch.no_grad():
+        buffer.run_layer(_UnfusedExperts(weights, facts, function, statistics), own, identity, y)
     return refuse_gradient(y, x, topk_weights, *weights)
 
 
@@ -425,13 +363,13 @@ class _UnfusedExperts(NamedTuple):
     ) -> None:
         weights, _, activation, statistics = self
         shared = self.run_shared(inputs[0], on.num_sms) if with_shared else SharedRows()
-        received = _dispatch(inputs, self.token_type, on, statistics, identity)
+        received = dispatch_on(inputs, self.token_type, on, statistics, identity)
         counts, factors = received.rows_per_expert, received.routing_weights
         gate_up = grouped_gemm(received.tokens, weights.l1, counts, num_sms=on.num_sms, bias=weights.l1_bias)
         hidden = _activate(gate_up, factors, counts, activation, self.token_type)
         del gate_up
         rows = grouped_gemm(hidden, weights.l2, counts, num_sms=on.num_sms, bias=weights.l2_bias, bias_factors=factors)
-        _combine(rows, received, on, shared, y)
+        combine_on(rows, received, on, shared, y)
 
     def run_shared(self, x: Tokens, num_sms: int) -> SharedRows:
         return shared_rows_of(x, self.weights, self.facts, self.activation, num_sms)

@@ -1,4 +1,5 @@
-// Stands for CUDA, and for the wrappers of csrc/ptx/ that the router uses, as the PTX manual describes them.
+// Stands for CUDA, and for the wrappers of csrc/ptx/ that the router and the backward pass use, as the PTX manual
+// describes them.
 #pragma once
 
 #include <deque>
@@ -11,7 +12,7 @@
 #define __global__
 #define __shared__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct float2 {
   float x, y;
@@ -74,6 +75,8 @@ struct WarpTeam {
   int max(int value) const { return std::ranges::max(simulated::gather(value)); }
 };
 
+inline int warp_index() { return threadIdx.x / kWarpThreads; }
+
 }  // namespace megamoe
 
 namespace megamoe::ptx {
@@ -112,6 +115,14 @@ inline void load_matrices(uint32_t address, uint32_t (&words)[4]) {
   const auto rows = simulated::gather(address);
   for (int matrix = 0; matrix < 4; ++matrix)
     words[matrix] = load_shared<uint4>(rows[8 * matrix + simulated::lane() / 4]).words[simulated::lane() % 4];
+}
+
+inline void load_transposed_matrices(uint32_t address, uint32_t (&words)[4]) {
+  const auto rows = simulated::gather(address);
+  const int column = simulated::lane() / 4, row = simulated::lane() % 4 * 2;
+  const auto value = [&](int at) { return load_shared<uint4>(rows[at]).words[column / 2] >> column % 2 * 16 & 0xFFFF; };
+  for (int matrix = 0; matrix < 4; ++matrix)
+    words[matrix] = value(8 * matrix + row) | value(8 * matrix + row + 1) << 16;
 }
 
 // m16n8k16. It rounds once, where the hardware truncates.
@@ -153,7 +164,7 @@ int cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument
   using namespace simulated;
   require(config->gridDim.x > 0 && config->dynamicSmemBytes <= gpu.allowed_shared_bytes.at((const void*)kernel),
           "a launch must have blocks, and no more shared memory than was asked for");
-  blockDim = config->blockDim, gpu.shared_bytes = config->dynamicSmemBytes;
+  gridDim = config->gridDim, blockDim = config->blockDim, gpu.shared_bytes = config->dynamicSmemBytes;
   for (unsigned block = 0; block < config->gridDim.x * config->gridDim.y; ++block) {
     blockIdx = {block % config->gridDim.x, block / config->gridDim.x};
     memset(gpu.shared, kNanByte, kSharedBytes);

@@ -19,7 +19,7 @@ struct dim3 {
   dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
 };
 
-inline dim3 threadIdx, blockIdx, blockDim;
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace simulated {
 

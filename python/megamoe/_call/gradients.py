@@ -1,8 +1,9 @@
-"""The layer has no backward pass. A forward pass works in any mode, and a backward pass through it raises."""
+"""For a call that has no backward pass. Its forward pass works in any mode, and asking for its gradient raises."""
 
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from megamoe._runtime.checks import Tokens
 
@@ -11,7 +12,9 @@ from megamoe._runtime.checks import Tokens
 def _no_gradient(gradient: torch.Tensor) -> torch.Tensor:
     """An operator, so that it raises when a compiled backward pass runs, and not when it is traced."""
     raise RuntimeError(
-        "megamoe is for inference, and has no gradient; detach the layer's output, or run it under torch.no_grad()"
+        "with quantized weights, or outside megamoe.moe and MegaMoE, megamoe is for inference, and has no gradient; "
+        "to train, give one of those two BF16 tensors for all experts, the shared one too. "
+        "Otherwise detach the output, or run it under torch.no_grad()"
     )
 
 
@@ -45,3 +48,10 @@ def refuse_gradient(y: torch.Tensor, x: Tokens, *others: Any) -> torch.Tensor:
         return y
     result: torch.Tensor = _Forward.apply(y, *sources)
     return result
+
+
+def refuse_tangents(*arguments: Any) -> None:
+    """Forward-mode differentiation would take the output for a constant."""
+    for each in arguments:
+        if isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:
+            raise NotImplementedError("megamoe has no forward-mode gradient; use backward(), or torch.autograd.grad")

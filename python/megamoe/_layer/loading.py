@@ -94,8 +94,10 @@ def _check_packed(layer: LayerTensors, state: dict[str, Any], prefix: str, name:
     key, own, saved = f"{prefix}{name}_blocks", getattr(layer, f"{name}_weights"), _saved(state, prefix + name)
     if own is None or key not in state:
         return False
-    if saved is None and isinstance(own, torch.Tensor):  # Loading would round it in silence.
-        raise TypeError(f"{key} has dtype {state[key].dtype} but the layer's is {own.dtype}; load a state that fits")
+    if saved is None and isinstance(own, torch.Tensor):
+        if state[key].dtype != (dtype := getattr(layer, f"{name}_blocks").dtype):  # Loading would round it in silence.
+            raise TypeError(f"{key} has dtype {state[key].dtype} but the layer's is {dtype}; load a state that fits")
+        return True
     if saved is None:
         return False
     found, wanted = _describe(layer, prefix + name, saved), _describe(layer, name, room.get(name, own))

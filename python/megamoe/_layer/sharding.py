@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from megamoe._layer import collectives
-from megamoe._layer.tensors import LayerTensors
+from megamoe._layer.averaging import Averaging, find_replicas
+from megamoe._layer.tensors import SHARDED, LayerTensors
 from megamoe._runtime import groups
 
-_SHARDED = ("l1_blocks", "l1_row_scales", "l2_blocks", "l2_row_scales", "l1_bias", "l2_bias")
 _PARTS = "layer_with_"
+_CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."  # which leaves itself out of the state's names
 _OPTIONAL = {"l1_bias": "l1_bias", "l2_bias": "l2_bias", "placement": "placement", "shared_l1_blocks": "shared_expert"}
 
 
@@ -24,12 +26,10 @@ def sharded_state_dict(model: torch.nn.Module, process_group: dist.ProcessGroup 
     They are views, so loading into them fills the model, on any number of ranks. Every rank of `process_group`, the
     one given to the checkpoint's `save` or `load`, must call.
     """
-    from torch.distributed.tensor import DTensor, Shard
-
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module, not its state")
     state = model.state_dict()
-    layers = dict(_layers_of(model))
+    layers = {prefix.replace(_CHECKPOINT_WRAPPER, ""): layer for prefix, layer in layers_of(model)}
     if layers and not all(prefix + "slots" in state for prefix in layers):
         raise ValueError("model is a wrapper that renames its state; pass the module that it wraps")
     if dist.is_initialized():
@@ -37,11 +37,17 @@ def sharded_state_dict(model: torch.nn.Module, process_group: dist.ProcessGroup 
     for prefix, layer in layers.items():
         state[prefix + "slots"] = torch.tensor([0, layer.buffer.num_experts], device="cpu")
         state[prefix + _parts_key(layer)] = torch.ones(1, dtype=torch.uint8, device="cpu")
-        if group := collectives.group_of(layer.buffer, "shard its state"):
-            mesh = DeviceMesh.from_group(group, layer.l1_blocks.device.type)
-            for key in (prefix + name for name in _SHARDED if prefix + name in state):
-                state[key] = DTensor.from_local(state[key], mesh, [Shard(0)])
+        for key in (prefix + name for name in SHARDED if prefix + name in state):
+            state[key] = as_shard(state[key], layer)
     return state
+
+
+def as_shard(tensor: torch.Tensor, layer: LayerTensors) -> torch.Tensor:
+    """A view of a tensor that has a slice for each of this rank's experts, as its part of one for all."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    group = collectives.group_of(layer.buffer, "shard its state")
+    return DTensor.from_local(tensor, DeviceMesh.from_group(group, tensor.device.type), [Shard(0)]) if group else tensor
 
 
 def _parts_key(layer: LayerTensors) -> str:
@@ -50,7 +56,7 @@ def _parts_key(layer: LayerTensors) -> str:
     return _PARTS + ("_and_".join(parts) or "routed_experts_only")
 
 
-def _layers_of(model: torch.nn.Module) -> Iterator[tuple[str, LayerTensors]]:
+def layers_of(model: torch.nn.Module) -> Iterator[tuple[str, LayerTensors]]:
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, LayerTensors):
             yield name and f"{name}.", module
@@ -77,7 +83,7 @@ def unshard(layer: LayerTensors, state: dict[str, Any], prefix: str) -> None:
     from torch.distributed.tensor import DTensor
 
     del state[mark]
-    for key in (prefix + name for name in _SHARDED if prefix + name in state):
+    for key in (prefix + name for name in SHARDED if prefix + name in state):
         if isinstance(state[key], DTensor):
             state[key] = state[key].to_local()
         elif len(state[key]) == layer.buffer.num_experts:  # The checkpoint was joined into one file.
@@ -94,8 +100,25 @@ def watch_for_data_parallel() -> None:
 def _keep_own_experts(parent: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or model is None:
         return
-    replicas = set(dist.get_process_group_ranks(parent.process_group))
-    for prefix, layer in _layers_of(model):
-        group = layer.buffer.group
-        if group and len(replicas.intersection(dist.get_process_group_ranks(group))) > 1:
-            parent.parameters_to_ignore.update(prefix + own for own in (*_SHARDED, "slots", "placement", "recv_stats"))
+    replicas = dist.get_process_group_ranks(parent.process_group)
+    for prefix, layer in layers_of(model):
+        if layer.shares_ranks_with(replicas):
+            # It looks for the outermost module's own parameters under a leading dot.
+            names = product((prefix, prefix or "."), (*SHARDED, "slots", "placement", "recv_stats"))
+            parent.parameters_to_ignore.update(map("".join, names))
+    average_gradients(model, parent.process_group)
+
+
+def average_gradients(model: torch.nn.Module, group: dist.ProcessGroup) -> list[LayerTensors]:
+    """For the trainable layers whose experts are spread over ranks of `group`, which it returns."""
+    ranks, replicas = dist.get_process_group_ranks(group), {}
+    layers = [layer for _, layer in layers_of(model) if layer.trainable and layer.shares_ranks_with(ranks)]
+    for layer in layers:
+        own = layer.buffer.group
+        assert own is not None
+        if own not in replicas:
+            replicas[own] = find_replicas(own, group, layer.buffer.device)
+        layer.averaging = layer.averaging or Averaging()
+        layer.averaging.num_ranks, layer.averaging.replicas = len(ranks), replicas[own]
+        layer.follow_parameters()
+    return layers

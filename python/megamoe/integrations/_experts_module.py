@@ -1,7 +1,7 @@
 """Reads the sizes, activation and weights of a module on transformers' experts interface."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -23,6 +23,20 @@ _KNOWN_FLAGS = ("has_gate", "has_bias")
 _FP8_BLOCKS = {(BLOCK_ROWS, BLOCK_K): "block_fp8", (GROUP_K, GROUP_K): "mxfp8", (1, GROUP_K): "mxfp8", (): "row_fp8"}
 _TOPK_NAMES = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _WITHIN_ANY_CLAMP, _BEYOND_ANY_CLAMP = 2.0**-8, 2.0**40
+
+
+class StoredLayout(NamedTuple):
+    """How a module keeps floating weights."""
+
+    names: dict[str, str]  # of its tensors, by MegaMoE's
+    is_concatenated: bool
+    is_transposed: bool
+
+    def as_stored(self, name: str, weights: torch.Tensor) -> torch.Tensor:
+        """The inverse of `ExpertsModule._read`."""
+        if name.startswith("gate_up") and not self.is_concatenated:
+            weights = torch.stack(weights.chunk(2, 1), 2).flatten(1, 2)
+        return (weights.mT if self.is_transposed and weights.dim() == 3 else weights).contiguous()
 
 
 class ExpertsModule:
@@ -87,6 +101,30 @@ class ExpertsModule:
             return codes, scales
 
         return projection(self._projections[0]), projection(self._projections[1])
+
+    def require_trainable(self) -> None:
+        if self.encoding or self.stands_in:
+            raise ValueError(f"trainable is True, but {self._title} is quantized; load the model dequantized")
+        if self.is_sharded:
+            raise ValueError(
+                f"trainable is True, but transformers has split {self._title}; load the whole model, and pass group"
+            )
+
+    def floating(self, experts: slice, device: torch.device) -> dict[str, torch.Tensor]:
+        """Copies of both projections in their own dtype, as keywords."""
+        copies = (
+            self._read(name, experts, device).clone(memory_format=torch.contiguous_format) for name in self._projections
+        )
+        return dict(zip(("l1_weights", "l2_weights"), copies, strict=True))
+
+    def layout(self) -> StoredLayout:
+        kinds = {"blocks": "", "bias": "_bias"} if self.module.has_bias else {"blocks": ""}
+        names = {
+            f"{ours}_{kind}": theirs + suffix
+            for ours, theirs in zip(("l1", "l2"), self._projections, strict=True)
+            for kind, suffix in kinds.items()
+        }
+        return StoredLayout(names, self.module.is_concatenated, self.module.is_transposed)
 
     def biases(self, experts: slice, device: torch.device) -> dict[str, torch.Tensor]:
         """As keywords. They are copies, which do not keep the other ranks' alive."""

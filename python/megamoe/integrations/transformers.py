@@ -32,8 +32,11 @@ with needing_extra("transformers"):
     from megamoe.integrations._llama4 import ConvertedMoe, ExpertsView
     from megamoe.integrations._routers import replace_router
     from megamoe.integrations._stored_experts import Source, StoredExperts
+    from megamoe.integrations._trained import keep_saving
 
 __all__ = ["IMPLEMENTATION", "Conversion", "convert"]
+
+_TRAINED_ENCODING = "bf16"
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,13 @@ def convert(
     encoding: str | None = None,
     checkpoint: Source | None = None,
     router: bool = False,
+    trainable: bool = False,
 ) -> Conversion:
     """Moves a loaded model's routed experts to megamoe, in place. Floating ones get `encoding`, or else MXFP4.
 
     Given the `checkpoint` that the model came from, it reads the experts from there, and they keep their encoding.
-    With `router`, `megamoe.route` replaces each router that is one of its forms.
+    With `router`, `megamoe.route` replaces each router that is one of its forms. With `trainable`, the experts stay
+    parameters, are multiplied in BF16, and are saved by `save_pretrained`.
 
     With a `group`, every rank calls with the same whole model, keeps its share of the experts, and then runs its own
     batches, in step with the others. `chunked` lets a batch exceed the capacity. `device` is where the experts go,
@@ -79,6 +84,11 @@ def convert(
     rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
 
     def pack_all() -> list[tuple[ExpertsModule, dict[str, Any]]]:
+        if trainable and (encoding not in (None, _TRAINED_ENCODING) or checkpoint is not None):
+            raise ValueError(
+                f"trainable is True, which keeps the model's own floating weights, but encoding is {encoding!r} and "
+                f"checkpoint is {checkpoint!r}; leave both out"
+            )
         target, found = (
             encoding_named(DEFAULT_ENCODING if encoding is None else encoding),
             find_experts(model, num_topk),
@@ -86,6 +96,8 @@ def convert(
         reread = [experts for experts in found if checkpoint is not None or experts.stands_in]
         for experts in found:
             _check_split(experts, num_ranks)
+            if trainable:
+                experts.require_trainable()
             if experts not in reread:
                 experts.require_weights()
         stored = StoredExperts(model.name_or_path if checkpoint is None else checkpoint, reread) if reread else None
@@ -98,21 +110,27 @@ def convert(
             )
             if stored is not None and experts in reread:
                 return stored.read(experts, own, place, encoding)
-            return _pack(experts, slice(own.start, own.stop), place, target)
+            rows = slice(own.start, own.stop)
+            if trainable:
+                return experts.floating(rows, place) | experts.biases(rows, place)
+            return _pack(experts, rows, place, target)
 
         return [(experts, pack(experts)) for experts in found]
 
     layers: dict[str, MegaMoE] = {}
     buffers: dict[tuple[object, ...], SymmBuffer] = {}
     packed = groups.on_every_rank(group, pack_all, _meeting_device(model, device), step_name="the conversion")
-    if encoding is checkpoint is None and not all(experts.encoding or experts.stands_in for experts, _ in packed):
+    is_rounding = not trainable and not all(experts.encoding or experts.stands_in for experts, _ in packed)
+    if encoding is checkpoint is None and is_rounding:
         warnings.warn(
             "convert rounds floating experts to MXFP4, which costs accuracy. To keep them exactly, pass "
             "encoding='bf16', or, if transformers has expanded quantized ones, their checkpoint. "
             "To round them without this warning, name another encoding",
             stacklevel=2,
         )
-    token_dtype = widest_tokens(*(encoding_of(weights["l1_weights"]) for _, weights in packed)).dtype
+    token_dtype = widest_tokens(
+        *(_TRAINED_ENCODING if trainable else encoding_of(weights["l1_weights"]) for _, weights in packed)
+    ).dtype
     for experts, weights in packed:
         place = parts_of(weights["l1_weights"])[0].device
         sizes = experts.num_experts, num_max_tokens_per_rank, experts.topk, experts.hidden, experts.intermediate
@@ -120,8 +138,10 @@ def convert(
         if key not in buffers:
             buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, place, timeout_s, token_dtype=token_dtype)
         layers[experts.name] = MegaMoE(
-            buffers[key], **weights, **experts.activation.keywords(), tag=tag_for(experts.name)
+            buffers[key], **weights, **experts.activation.keywords(), tag=tag_for(experts.name), trainable=trainable
         )
+    if trainable:
+        _hand_over_training(model, [(experts, layers[experts.name]) for experts, _ in packed])
 
     for experts in (experts for experts, _ in packed if experts.stands_in):
         experts.parent.__class__, experts.parent.experts = GptOssMLP, experts.module.train(model.training)
@@ -144,6 +164,13 @@ def convert(
             stacklevel=2,
         )
     return Conversion(layers, list(buffers.values()), routed)
+
+
+def _hand_over_training(model: Any, converted: list[tuple[ExpertsModule, MegaMoE]]) -> None:
+    for experts, layer in converted:
+        for ours, theirs in experts.layout().names.items():
+            layer.get_parameter(ours).requires_grad_(getattr(experts.module, theirs).requires_grad)
+    keep_saving(model, {experts.name: (layer, experts.layout()) for experts, layer in converted})
 
 
 def _meeting_device(model: Any, device: DeviceLike) -> torch.device | None:

@@ -17,10 +17,19 @@ from megamoe._runtime.groups import on_every_rank
 from megamoe._runtime.waiting import interruptibly, release_collected
 from megamoe.formats.table import TOKEN_TYPES
 from megamoe.formats.token_type import TokenType
+from megamoe.transports.collective_backward import CollectiveBackward
 from megamoe.transports.link import Arrival, make_link
 from megamoe.transports.local import allocate_in_process
 from megamoe.transports.messages import Headers, Messages
-from megamoe.transports.protocol import Experts, RankSetup, SharedRows, Transport
+from megamoe.transports.protocol import (
+    BackwardBatch,
+    Experts,
+    ExpertsBackward,
+    RankSetup,
+    SharedRows,
+    TokenGradients,
+    Transport,
+)
 from megamoe.transports.workspace import NO_IDENTITY, InputViews, Workspace
 
 
@@ -107,6 +116,30 @@ class CollectiveTransport:
                     f"has {len(y)} tokens while rank {theirs.in_graph.index(1)} replays a CUDA graph, "
                     f"which takes no more than decode_tokens={self.decode_tokens} from any rank"
                 )
+
+    def run_backward(
+        self, experts: ExpertsBackward, batch: BackwardBatch, identity: _native.IdentitySource
+    ) -> TokenGradients:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ValueError("a backward pass on the collective transport waits on the host; do not capture it")
+        with self.link.call(batch.x.new_empty(0)):
+            self._agree_on_backward(batch, identity)
+            size = self.config.backward_tokens(self.chunk_tokens)
+            gradients = CollectiveBackward(self.config, self.link, self.workspace, size).run(experts, batch)
+            interruptibly(lambda: synchronize(self.device))  # The weights' gradients would not show a failure.
+        self.link.check()
+        self.workspace.native(self.rank)
+        return gradients
+
+    def _agree_on_backward(self, batch: BackwardBatch, identity: _native.IdentitySource) -> None:
+        """By the messages that a forward call starts with, since a peer may be making one. The tag tells them apart."""
+        inputs = batch.x, batch.topk_idx, batch.topk_weights
+        messages = self.messages(_first_tokens(inputs, 0), identity.with_tag_inverted(), self.config.token_type)
+        [theirs] = messages.headers(self.link.start(messages.write_fixed(False))())
+        self.link.check()
+        if not theirs.agree():
+            self._send_back(self._fixed_results)()
+            raise self.link.fail("is in the backward pass of a layer, and a peer is in another layer or pass")
 
     def _run_received(self, experts: Experts, inputs: Inputs) -> None:
         """Only the result in each slot is wanted, and not the sums."""

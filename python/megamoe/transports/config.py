@@ -1,5 +1,6 @@
 """What every rank of a buffer must agree on."""
 
+import math
 from dataclasses import dataclass, fields
 from numbers import Real
 
@@ -13,6 +14,7 @@ from megamoe.formats.token_type import TokenType
 DEFAULT_TIMEOUT_S = 600.0
 TRANSPORTS = ("auto", "symmetric", "nvshmem", "collective")
 
+BACKWARD_BYTES = 8 << 30
 _DECODE_TOKENS = 128
 _CHUNK_TOKENS_ON_ALL_RANKS = 8192  # Enough to give a large model's experts about 128 rows each.
 _MAX_TIMEOUT_S = 1e8
@@ -94,6 +96,12 @@ class BufferConfig:
         capacity = self.num_max_tokens_per_rank
         chunk = self.chunk_tokens or _CHUNK_TOKENS_ON_ALL_RANKS // self.num_ranks
         return min(self.decode_tokens or _DECODE_TOKENS, capacity), min(chunk, capacity)
+
+    def backward_tokens(self, num_tokens: int) -> int:
+        """The size of the equal chunks in which a backward pass stays within its memory, whatever the routing."""
+        row_bytes = (2 * self.hidden + 6 * self.intermediate_hidden) * torch.bfloat16.itemsize
+        most = max(BACKWARD_BYTES // (self.num_ranks * self.num_topk * row_bytes), 1)
+        return math.ceil(num_tokens / math.ceil(num_tokens / most))
 
     def shape(self, max_tokens: int | None = None) -> _native.Shape:
         tokens = self.num_max_tokens_per_rank if max_tokens is None else max_tokens

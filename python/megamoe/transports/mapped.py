@@ -10,7 +10,7 @@ from megamoe._runtime.checks import Inputs
 from megamoe._runtime.devices import backend_for, synchronize
 from megamoe._runtime.groups import gather, on_every_rank
 from megamoe.transports.config import BufferConfig
-from megamoe.transports.protocol import Experts, RankSetup
+from megamoe.transports.protocol import BackwardBatch, Experts, ExpertsBackward, RankSetup, TokenGradients
 from megamoe.transports.workspace import InputViews, SymmetricMemory, Workspace
 
 _ONE_NODE = "put the group's ranks on one node, on GPUs with peer access, or use transport='collective'"
@@ -33,6 +33,21 @@ class MappedTransport:
 
     def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
         experts.run(self.workspace, inputs, identity, y, True)
+
+    def run_backward(
+        self, experts: ExpertsBackward, batch: BackwardBatch, identity: _native.IdentitySource
+    ) -> TokenGradients:
+        """No rank knows the others' batches, so several ranks run as many chunks as a full buffer would need."""
+        config = self.workspace.config
+        most_tokens = max(len(batch.x), 1) if config.num_ranks == 1 else config.num_max_tokens_per_rank
+        size = config.backward_tokens(most_tokens)
+        chunks = [batch.rows(first, size) for first in range(0, most_tokens, size)]
+        return TokenGradients.join(
+            [experts.run(self._workspace_for(chunk, size), chunk, identity, len(chunks) == 1) for chunk in chunks]
+        )
+
+    def _workspace_for(self, chunk: BackwardBatch, most_tokens: int) -> Workspace:
+        return self.workspace.narrowed(max_tokens=most_tokens)
 
     def check(self) -> None:
         """Every exchange is a kernel's, whose failure the workspace reports."""

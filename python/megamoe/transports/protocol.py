@@ -1,5 +1,6 @@
 """What a buffer asks of its transport, and what a transport asks of the layer that it runs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -60,6 +61,34 @@ class Experts(Protocol):
         """The shared expert alone, if there is one."""
 
 
+class BackwardBatch(NamedTuple):
+    x: torch.Tensor
+    y_gradient: torch.Tensor
+    topk_idx: torch.Tensor
+    topk_weights: torch.Tensor
+
+    def rows(self, first: int, count: int) -> "BackwardBatch":
+        return BackwardBatch(*(part[first : first + count] for part in self))
+
+
+class TokenGradients(NamedTuple):
+    x: torch.Tensor  # BF16
+    topk_weights: torch.Tensor  # FP32
+
+    @staticmethod
+    def join(parts: Sequence["TokenGradients"]) -> "TokenGradients":
+        return parts[0] if len(parts) == 1 else TokenGradients(*map(torch.cat, zip(*parts, strict=True)))
+
+
+class ExpertsBackward(Protocol):
+    """The routed experts' backward pass, which keeps their weights' gradients."""
+
+    def run(
+        self, on: Workspace, batch: BackwardBatch, identity: _native.IdentitySource, is_whole: bool
+    ) -> TokenGradients:
+        """Runs a chunk on the workspace's ranks. Unless it `is_whole`, those gradients add up over several."""
+
+
 class Transport(Protocol):
     """One rank's memory, and its way to the other ranks."""
 
@@ -71,6 +100,11 @@ class Transport(Protocol):
 
     def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
         """One call, on the first len(y) tokens."""
+
+    def run_backward(
+        self, experts: ExpertsBackward, batch: BackwardBatch, identity: _native.IdentitySource
+    ) -> TokenGradients:
+        """The backward pass of one call. It runs at least one chunk."""
 
     def check(self) -> None:
         """Raises if an exchange outside the workspace is known to have failed."""

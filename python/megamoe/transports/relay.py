@@ -16,7 +16,7 @@ from megamoe._runtime.checks import Inputs
 from megamoe._runtime.devices import count_sms
 from megamoe.transports import mapped, nvshmem, symmetric
 from megamoe.transports.config import BufferConfig
-from megamoe.transports.protocol import Experts, RankSetup, Transport
+from megamoe.transports.protocol import BackwardBatch, Experts, RankSetup, Transport
 from megamoe.transports.workspace import SymmetricMemory, Workspace
 
 
@@ -96,3 +96,7 @@ class RelayTransport(mapped.MappedTransport):
         token_bytes = experts.token_type.k_blocks_in(self.workspace.config.hidden) * _native.LINE_BYTES
         self.workspace.batch = _Batch(len(y), token_bytes, experts.has_shared_tiles)
         super().run_layer(experts, inputs, identity, y)
+
+    def _workspace_for(self, chunk: BackwardBatch, most_tokens: int) -> Workspace:
+        self.workspace.batch = _Batch(len(chunk.x), chunk.x.shape[1] * chunk.x.itemsize, False)
+        return super()._workspace_for(chunk, most_tokens)

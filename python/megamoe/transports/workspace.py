@@ -1,8 +1,9 @@
 """The memory that one rank's kernels run on."""
 
+import copy
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -120,6 +121,17 @@ class Workspace:
             call(backend, rank)
 
     run_alone = run  # For a call in which no peer takes part.
+
+    def narrowed(self, max_tokens: int | None = None, hidden: int | None = None) -> "Workspace":
+        """The same memory, for a dispatch of fewer tokens or a combine of shorter rows. Every rank must use one."""
+        view, tokens, hidden = (
+            copy.copy(self),
+            max_tokens or self.config.num_max_tokens_per_rank,
+            hidden or self.config.hidden,
+        )
+        view.config = replace(self.config, num_max_tokens_per_rank=tokens, hidden=hidden)
+        view._rank = self.native().narrowed(tokens, hidden)
+        return view
 
     def count_bytes_sent(self) -> int:
         raise ValueError("the buffer has no relay, which alone counts bytes; use transport='nvshmem' on several nodes")

@@ -1,0 +1,1 @@
+"""The backward pass. docs/training.md describes it."""
