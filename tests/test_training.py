@@ -75,6 +75,17 @@ def test_parameters_get_the_gradients_of_moe_and_accumulate(device, dtype):
         assert torch.equal(resumed(*inputs), trained) and torch.equal(copy.deepcopy(layer)(*inputs), trained)
 
 
+def test_no_call_keeps_a_rounded_copy_of_the_master_weights():
+    problem, kept = make_problem(), []
+    with problem.buffer(2) as buffer:
+        layer = make_layer(problem, buffer, torch.float32)
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+            layer.forward_in_chunks(*problem.inputs(9))
+    assert {each.data_ptr() for each in kept if each.dim() == 3} == {
+        each.data_ptr() for each in layer.parameters() if each.dim() == 3
+    }
+
+
 def test_a_trained_state_opens_in_a_layer_for_inference(device):
     problem = make_problem(device)
     inputs = problem.inputs(9)

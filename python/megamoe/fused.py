@@ -24,7 +24,7 @@ from megamoe._runtime.checks import Inputs, Packed, Tokens, check_choice, check_
 from megamoe._runtime.memory import awaiting_collectives
 from megamoe._runtime.operands import Operands, optional_address
 from megamoe._runtime.tracing import is_watched
-from megamoe._training.operator import attach_backward, has_backward
+from megamoe._training.operator import Learner, attach_backward, has_backward
 from megamoe.buffer import SymmBuffer, buffer_numbered
 from megamoe.formats.packed import native_weights
 from megamoe.formats.token_type import TokenType
@@ -81,13 +81,13 @@ def call_layer(
     activation: Activation,
     identity: Identity,
     out: torch.Tensor | None,
-    anchor: torch.Tensor | None = None,
+    learner: Learner | None = None,
 ) -> torch.Tensor:
-    """With an `anchor`, which needs a gradient, this rank joins the backward pass even if nothing else does."""
+    """Runs the layer, and ties its output to its backward pass, or to the refusal of one."""
     x, topk_idx, topk_weights = inputs
     if forward_ad._current_level >= 0:
-        refuse_tangents(x, topk_weights, *weights)
-    if not (torch.is_grad_enabled() and has_backward(x, topk_weights, weights, anchor)):
+        refuse_tangents(x, topk_weights, *(learner.weights if learner else weights))
+    if not (torch.is_grad_enabled() and has_backward(x, topk_weights, weights, learner)):
         y = _forward(inputs, weights, buffer, statistics, activation, identity, out)
         y = refuse_gradient(y, x, topk_weights, *weights)
         return y if out is None or y is out else _check_out(out, y).copy_(y)
@@ -95,7 +95,7 @@ def call_layer(
         _check_out(out, x)
         inputs = out.clone() if out is x else x, topk_idx, topk_weights  # The backward pass reads x again.
     y = _forward(inputs, weights, buffer, statistics, activation, identity, None)
-    y = attach_backward(y, inputs, weights, anchor, buffer, activation, identity)
+    y = attach_backward(y, inputs, learner or Learner(weights, None), buffer, activation, identity)
     return y if out is None else out.copy_(y)
 
 

@@ -9,9 +9,9 @@ from torch.fx.experimental.sym_node import DynamicInt
 from megamoe._call.activation import Activation
 from megamoe._call.checks import check_buffer, check_routing, check_shared_gate
 from megamoe._call.identity import Identity
-from megamoe._call.layer_weights import LayerWeights
+from megamoe._call.layer_weights import LayerWeights, as_multiplied
 from megamoe._layer import collectives, loading, moves, sharding
-from megamoe._layer.tensors import PACKED, LayerTensors, as_multiplied
+from megamoe._layer.tensors import PACKED, LayerTensors
 from megamoe._native import FEATURE_STEP
 from megamoe._runtime import groups
 from megamoe._runtime.checks import (
@@ -28,6 +28,7 @@ from megamoe._runtime.checks import (
 )
 from megamoe._runtime.memory import awaiting_collectives
 from megamoe._runtime.tags import check_tag
+from megamoe._training.operator import Learner
 from megamoe.buffer import SymmBuffer
 from megamoe.formats.packed import encoding_of, is_read_in_place, layer_shapes
 from megamoe.formats.table import DEFAULT_ENCODING, encoding_named
@@ -99,8 +100,8 @@ class MegaMoE(LayerTensors):
             matrices = l1_weights, l2_weights, shared_l1_weights, shared_l2_weights
             if trainable:
                 _check_trainable(matrices, placement)
-            l1, l2, shared_l1, shared_l2 = map(as_multiplied, matrices) if trainable else matrices
-            LayerWeights(l1, l2, l1_bias, l2_bias, shared_l1, shared_l2).check(buffer, gated)
+            weights = LayerWeights(l1_weights, l2_weights, l1_bias, l2_bias, shared_l1_weights, shared_l2_weights)
+            (weights.multiplied() if trainable else weights).check(buffer, gated)
             self._anchor = (
                 torch.zeros(1, device=device, requires_grad=True) if trainable and buffer.num_ranks > 1 else None
             )
@@ -151,11 +152,10 @@ class MegaMoE(LayerTensors):
         # mappings of its own, which have no `|`.
         own: dict[str, Any] = {**self._buffers, **self._parameters}
         packed = [own[blocks] if own[scales] is None else (own[blocks], own[scales]) for blocks, scales in _KEYS]
-        if self.trainable:
-            packed = [as_multiplied(each) for each in packed]
+        weights = LayerWeights(packed[0], packed[1], own["l1_bias"], own["l2_bias"], packed[2], packed[3], shared_gate)
         return call_layer(
             (x, topk_idx, topk_weights),
-            LayerWeights(packed[0], packed[1], own["l1_bias"], own["l2_bias"], packed[2], packed[3], shared_gate),
+            weights.multiplied() if self.trainable else weights,
             self.buffer,
             own["recv_stats"],
             Activation(
@@ -163,7 +163,7 @@ class MegaMoE(LayerTensors):
             ),
             Identity(tag, ordinal, own["slots"], own["placement"], self.num_logical_experts),
             out,
-            self._anchor,
+            Learner(weights, self._anchor) if self.trainable else None,
         )
 
     @awaiting_collectives

@@ -1,6 +1,6 @@
 """A layer's weights as a call takes them, and their checks against the buffer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,10 +59,20 @@ class LayerWeights(NamedTuple):
         if self.l2_bias is not None:
             check_tensor("l2_bias", self.l2_bias, FLOATS, routed.down.shape[:2], buffer.device)
 
+    def multiplied(self) -> "LayerWeights":
+        l1, l2, shared_l1, shared_l2 = map(as_multiplied, (self.l1, self.l2, self.shared_l1, self.shared_l2))
+        return LayerWeights(l1, l2, self.l1_bias, self.l2_bias, shared_l1, shared_l2, self.shared_gate)
+
     def spans(self) -> list[Span]:
         """Of the packed weights."""
         matrices = self.l1, self.l2, self.shared_l1, self.shared_l2
         return [span_of(part) for each in matrices if each is not None for part in parts_of(each)]
+
+
+def as_multiplied(weights: Any) -> Any:
+    """A layer's parameter may be kept in more bits than the kernel takes."""
+    is_master = isinstance(weights, torch.Tensor) and weights.dtype in FLOATS and weights.dtype != torch.bfloat16
+    return weights.bfloat16() if is_master else weights
 
 
 def _check_routed(l1: Packed, l2: Packed, buffer: SymmBuffer, gated: bool) -> ExpertFacts:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megamoe._call.layer_weights import as_multiplied
 from megamoe._layer.averaging import Averaging
-from megamoe._runtime.checks import FLOATS, Packed
+from megamoe._runtime.checks import Packed
 from megamoe.buffer import SymmBuffer
 
 PACKED = ("l1", "l2", "shared_l1", "shared_l2")
@@ -128,8 +129,3 @@ class LayerTensors(torch.nn.Module):
 
 def _joined(blocks: torch.Tensor, row_scales: torch.Tensor | None) -> Packed:
     return as_multiplied(blocks) if row_scales is None else (blocks, row_scales)
-
-
-def as_multiplied(weights: Any) -> Any:
-    """A parameter may be kept in more bits than the kernel takes."""
-    return weights.bfloat16() if isinstance(weights, torch.Tensor) and weights.dtype in FLOATS else weights

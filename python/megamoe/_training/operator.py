@@ -3,7 +3,7 @@
 The output itself comes from the same call as in inference.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,27 +25,37 @@ _ARGUMENTS = ", ".join(f"Tensor? {name}" for name in _TENSORS) + (
 )
 
 
-def has_backward(x: Tokens, topk_weights: torch.Tensor, weights: LayerWeights, anchor: torch.Tensor | None) -> bool:
+class Learner(NamedTuple):
+    """What a trainable layer differentiates."""
+
+    weights: LayerWeights  # before any rounding to BF16, so that no call keeps a copy of them
+    anchor: torch.Tensor | None  # It needs a gradient, so that a rank joins the backward pass if nothing else does.
+
+
+def has_backward(x: Tokens, topk_weights: torch.Tensor, weights: LayerWeights, learner: Learner | None) -> bool:
     """Whether a gradient is needed, and can be given."""
     if not (is_read_in_place(weights.l1) and is_read_in_place(weights.l2) and isinstance(x, torch.Tensor)):
         return False
     if not all(each is None or is_read_in_place(each) for each in (weights.shared_l1, weights.shared_l2)):
         return False
-    return any(getattr(each, "requires_grad", False) for each in (x, topk_weights, *weights, anchor))
+    own = weights if learner is None else (*learner.weights, learner.anchor)
+    return _any_needs_gradient(x, topk_weights, *own)
+
+
+def _any_needs_gradient(*arguments: object) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments)
 
 
 def attach_backward(
     y: torch.Tensor,
     inputs: Inputs,
-    weights: LayerWeights,
-    anchor: torch.Tensor | None,
+    learner: Learner,
     buffer: SymmBuffer,
     activation: Activation,
     identity: Identity,
 ) -> torch.Tensor:
-    x, topk_idx, topk_weights = inputs
-    if any(each is not None and each.requires_grad for each in (x, topk_weights, *weights)):  # type: ignore[union-attr]
-        anchor = None
+    (x, topk_idx, topk_weights), weights = inputs, learner.weights
+    anchor = None if _any_needs_gradient(x, topk_weights, *weights) else learner.anchor
     tensors = x, topk_weights, *weights, anchor, topk_idx, identity.slots, identity.placement
     numbers = buffer.number, identity.tag, identity.ordinal, identity.num_logical_experts
     result: torch.Tensor = torch.ops.megamoe.attach_backward(y, *tensors, *numbers, *activation[:4])
@@ -93,7 +103,7 @@ def _backward(of_y: torch.Tensor, wanted: list[bool], *arguments: Any) -> list[t
     names = [name for name, is_wanted in zip(_SOURCES, wanted, strict=True) if is_wanted]
     gradients = run_backward(
         BackwardBatch(own["x"], of_y, own["topk_idx"], own["topk_weights"]),
-        LayerWeights(*(own[name] for name in LayerWeights._fields)),
+        LayerWeights(*(own[name] for name in LayerWeights._fields)).multiplied(),
         set(names),
         buffer_numbered(number),
         Activation(*activation),
