@@ -9,9 +9,9 @@ from typing import Any
 
 import megamoe
 import torch
+from command_line import parse_with_timing_flags
 from megamoe import testing
 from megamoe._router.rule import scores_of
-from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, model_name
 from megamoe.bench.report import device_name
 
@@ -71,16 +71,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--models", nargs="+", type=model_name, choices=list(FORMS), default=list(FORMS), help="whose routers")
-    add("--tokens", nargs="+", type=int, default=[1, 16, 128, 512, 2048, 8192], help="batch sizes")
-    add("--repeats", type=int, default=20, help="calls that each median is of")
-    add("--device", help="the current GPU if not given")
-    options = parser.parse_args()
-    if min(*options.tokens, options.repeats) < 1:
-        parser.error(f"--tokens is {options.tokens} and --repeats is {options.repeats}; use positive integers")
-    try:
-        device = resolve_device(options.device)
-    except ValueError as error:
-        parser.error(str(error))
+    options = parse_with_timing_flags(parser, [1, 16, 128, 512, 2048, 8192], repeats=20)
+    device = options.device
     print(f"Microseconds on {device_name(device)}")
     print(f"{'model':11}{'tokens':>7}{'route':>12}{'gate GEMM':>12}{'compiled':>12}  route / gate GEMM")
     for model in options.models:

@@ -13,8 +13,8 @@ from functools import partial
 import megamoe
 import torch
 import torch.nn.functional as F
+from command_line import parse_with_timing_flags
 from megamoe import testing
-from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, model_name
 from megamoe.bench.report import device_name
 
@@ -89,16 +89,8 @@ def main() -> None:
     add = parser.add_argument
     add("--model", type=model_name, choices=list(MODELS), default="qwen3-235b", help="whose sizes")
     add("--sizes", nargs=4, type=int, metavar=("H", "I", "EXPERTS", "TOPK"), help="of this GPU's part, not a model's")
-    add("--tokens", nargs="+", type=int, default=[2048, 8192], help="batch sizes")
-    add("--repeats", type=int, default=10, help="calls that each median is of")
-    add("--device", help="the current GPU if not given")
-    options = parser.parse_args()
-    if min(*options.tokens, options.repeats) < 1:
-        parser.error(f"--tokens is {options.tokens} and --repeats is {options.repeats}; use positive integers")
-    try:
-        device = resolve_device(options.device)
-    except ValueError as error:
-        parser.error(str(error))
+    options = parse_with_timing_flags(parser, [2048, 8192], repeats=10)
+    device = options.device
     hidden, intermediate, experts, topk = MODELS[options.model]
     sizes = options.sizes or (hidden, intermediate, experts // _RANKS, min(topk, experts // _RANKS))
     print(f"Microseconds and MiB on {device_name(device)}")

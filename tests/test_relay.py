@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import megamoe
 import pytest
@@ -193,3 +194,14 @@ def test_the_harness_takes_nodes():
     report = json.loads(result.stdout)
     assert (report["transport"], report["checks"]["status"]) == ("nvshmem", "passed")
     assert "over a stand-in for NVSHMEM" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_a_rank_that_sends_to_itself(device):
+    if device.type == "cuda" and (reason := nvshmem.why_no_relay()):
+        pytest.skip(reason)
+    script = Path(__file__).parents[1] / "benchmarks/relay.py"
+    flags = f"--device {device.type} --model granite-1b --tokens 3 --repeats 1"
+    result = subprocess.run([sys.executable, script, *flags.split()], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert 1 < float(result.stdout.split()[-1]) < 1.1

@@ -92,9 +92,11 @@ class ExpertsBackward(Protocol):
 class Transport(Protocol):
     """One rank's memory, and its way to the other ranks."""
 
-    workspace: Workspace
     maps_peers: bool  # whether that spans all ranks, so that a dispatch or a combine can run on it alone
     num_bytes: int
+
+    @property
+    def workspace(self) -> Workspace: ...
 
     def input_views(self) -> InputViews: ...
 
