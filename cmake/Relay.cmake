@@ -14,4 +14,4 @@ set_target_properties(_relay PROPERTIES CUDA_ARCHITECTURES "${relay_architecture
 target_include_directories(_relay SYSTEM PRIVATE ${MEGAMOE_NVSHMEM_HOME}/include)
 target_compile_options(_relay PRIVATE --expt-relaxed-constexpr)
 target_link_libraries(_relay PRIVATE ${nvshmem_device} ${nvshmem_host})
-target_link_options(_relay PRIVATE $<HOST_LINK:LINKER:--exclude-libs,ALL,--no-undefined>)
+target_link_options(_relay PRIVATE $<HOST_LINK:LINKER:--exclude-libs=ALL,LINKER:--no-undefined>)
