@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from checkpoints import tensors_of, write
 from layers import Layer
-from models import save_with_tokenizer
+from models import build, save_with_tokenizer
 from processes import exit_codes
 from routers import random_router
 from safetensors.torch import save_file
@@ -26,10 +26,10 @@ def run(script, *arguments):
     return subprocess.run([sys.executable, ROOT / script, *map(str, arguments)], capture_output=True, text=True)
 
 
-def snippets_of(page, count):
+def snippets_of(page, count, only=None):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert len(snippets) == count
-    return "\n".join(snippets)
+    return "\n".join(snippets) if only is None else snippets[only]
 
 
 @pytest.fixture
@@ -72,10 +72,17 @@ def test_the_engine_guide_on_two_ranks(device, tmp_path, monkeypatch):
 
 
 def test_the_transformers_guide(default_device, tmp_path, capsys):
-    code = snippets_of("transformers.md", 1)
+    code = snippets_of("transformers.md", 2, only=0)
     assert GRANITE in code
     exec(code.replace(GRANITE, str(save_with_tokenizer(tmp_path))), {})
     assert capsys.readouterr().out.startswith("The sky is ")
+
+
+def test_the_guide_to_the_trainer(default_device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ids = torch.arange(3, 20)
+    exec(snippets_of("transformers.md", 2, only=1), {"model": build(), "dataset": [{"input_ids": ids, "labels": ids}]})
+    assert (tmp_path / "run/checkpoint-3/optimizer_experts_0_of_1.pt").exists()
 
 
 @pytest.mark.slow

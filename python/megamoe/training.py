@@ -1,5 +1,6 @@
 """What a training loop needs where each rank holds other experts. See docs/training.md."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,9 +42,10 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
         parts.setdefault(where, []).extend([] if parameter.grad is None else [parameter.grad])
     device = next(model.parameters()).device
     norm = torch.stack([_sum_of_squares(each, where, device) for where, each in parts.items()]).sum().sqrt()
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for gradient in (gradient for each in parts.values() for gradient in each):
-        _local(gradient).mul_(factor.to(gradient.device))
+    if max_norm < math.inf:
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for gradient in (gradient for each in parts.values() for gradient in each):
+            _local(gradient).mul_(factor.to(gradient.device))
     return norm
 
 

@@ -33,7 +33,7 @@ class StoredLayout(NamedTuple):
     is_transposed: bool
 
     def as_stored(self, name: str, weights: torch.Tensor) -> torch.Tensor:
-        """The inverse of `ExpertsModule._read`."""
+        """The inverse of `ExpertsModule.read`."""
         if name.startswith("gate_up") and not self.is_concatenated:
             weights = torch.stack(weights.chunk(2, 1), 2).flatten(1, 2)
         return (weights.mT if self.is_transposed and weights.dim() == 3 else weights).contiguous()
@@ -90,7 +90,7 @@ class ExpertsModule:
         """Both projections, with the gate rows first. Those that are quantized already are used as they are."""
 
         def read(name: str) -> torch.Tensor:
-            return self._read(name, experts, device)
+            return self.read(name, experts, device)
 
         def projection(name: str) -> Stored:
             if not self.encoding:
@@ -113,7 +113,7 @@ class ExpertsModule:
     def floating(self, experts: slice, device: torch.device) -> dict[str, torch.Tensor]:
         """Copies of both projections in their own dtype, as keywords."""
         copies = (
-            self._read(name, experts, device).clone(memory_format=torch.contiguous_format) for name in self._projections
+            self.read(name, experts, device).clone(memory_format=torch.contiguous_format) for name in self._projections
         )
         return dict(zip(("l1_weights", "l2_weights"), copies, strict=True))
 
@@ -129,12 +129,12 @@ class ExpertsModule:
     def biases(self, experts: slice, device: torch.device) -> dict[str, torch.Tensor]:
         """As keywords. They are copies, which do not keep the other ranks' alive."""
         names = zip(("l1_bias", "l2_bias"), self._projections, strict=True) if self.module.has_bias else ()
-        return {ours: self._read(f"{theirs}_bias", experts, device).clone() for ours, theirs in names}
+        return {ours: self.read(f"{theirs}_bias", experts, device).clone() for ours, theirs in names}
 
     def parameter_names(self) -> list[str]:
         return [name + suffix for name in self._projections for suffix in ("", "_scale_inv", "_bias")]
 
-    def _read(self, name: str, experts: slice, device: torch.device) -> torch.Tensor:
+    def read(self, name: str, experts: slice, device: torch.device) -> torch.Tensor:
         weights = self._weights(name)[experts].to(device)
         if name.startswith("gate_up") and not self.module.is_concatenated:
             return torch.cat([weights[:, 0::2], weights[:, 1::2]], 1)

@@ -167,6 +167,9 @@ def convert(
 
 
 def _hand_over_training(model: Any, converted: list[tuple[ExpertsModule, MegaMoE]]) -> None:
+    from megamoe.integrations.trainer import refuse_other_trainers  # It is slow to import.
+
+    refuse_other_trainers()
     for experts, layer in converted:
         for ours, theirs in experts.layout().names.items():
             layer.get_parameter(ours).requires_grad_(getattr(experts.module, theirs).requires_grad)
