@@ -91,11 +91,8 @@ def _run_shared(
     batch: BackwardBatch, weights: LayerWeights, wanted: set[str], activation: _native.Activation, num_sms: int
 ) -> dict[str, torch.Tensor]:
     """One expert that takes this rank's own tokens, with their gates for routing weights."""
-    names, count, gate = (
-        {name for name in ("l1", "l2") if f"shared_{name}" in wanted},
-        len(batch.x),
-        weights.shared_gate,
-    )
+    names = {name for name in ("l1", "l2") if f"shared_{name}" in wanted}
+    count, gate = len(batch.x), weights.shared_gate
     expert = ExpertGradients(_as_experts(weights.shared_l1, weights.shared_l2), names, activation)
     rows = ExpertRows(batch.x.new_full((1,), count, dtype=torch.int32), count)
     x, of_y = (OrderedRows(stage_tokens(each, token_dtype=_TOKENS.dtype), rows.in_order) for each in batch[:2])

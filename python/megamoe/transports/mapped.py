@@ -22,8 +22,9 @@ class MappedTransport:
     def __init__(
         self, config: BufferConfig, rank: int, memory: SymmetricMemory, timeout_s: float, num_sms: int
     ) -> None:
-        for peer in (peer for peer in config.node_of(rank) if not memory.addresses[peer]):
-            raise RuntimeError(f"rank {rank} cannot map the memory of rank {peer}; {_ONE_NODE}")
+        for peer in config.node_of(rank):
+            if not memory.addresses[peer]:
+                raise RuntimeError(f"rank {rank} cannot map the memory of rank {peer}; {_ONE_NODE}")
         self.workspace = self.workspace_type(config, rank, memory, timeout_s, num_sms)
         self.num_bytes = self.workspace.num_bytes
 

@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -68,8 +69,16 @@ def require_gpu(name: str, device: torch.device) -> None:
 
 
 def why_missing() -> str | None:
+    return _why_unloadable(_library)
+
+
+def why_no_relay() -> str | None:
+    return _why_unloadable(relay_library)
+
+
+def _why_unloadable(load: Callable[[], ctypes.CDLL]) -> str | None:
     try:
-        _library()
+        load()
     except RuntimeError as error:
         return str(error)
     return None
@@ -91,14 +100,6 @@ def _library() -> ctypes.CDLL:
             f"or set {LIBRARY_VARIABLE} to the path of {_NAME}"
         ) from error
     return library
-
-
-def why_no_relay() -> str | None:
-    try:
-        relay_library()
-    except RuntimeError as error:
-        return str(error)
-    return None
 
 
 @functools.cache

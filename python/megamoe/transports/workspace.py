@@ -124,11 +124,8 @@ class Workspace:
 
     def narrowed(self, max_tokens: int | None = None, hidden: int | None = None) -> "Workspace":
         """The same memory, for a dispatch of fewer tokens or a combine of shorter rows. Every rank must use one."""
-        view, tokens, hidden = (
-            copy.copy(self),
-            max_tokens or self.config.num_max_tokens_per_rank,
-            hidden or self.config.hidden,
-        )
+        tokens, hidden = max_tokens or self.config.num_max_tokens_per_rank, hidden or self.config.hidden
+        view = copy.copy(self)
         view.config = replace(self.config, num_max_tokens_per_rank=tokens, hidden=hidden)
         view._rank = self.native().narrowed(tokens, hidden)
         return view
