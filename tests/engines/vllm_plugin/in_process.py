@@ -50,6 +50,9 @@ def stand_in_for_the_cpu_build():
         input_quant_key=lambda: None, process_weights_after_loading=lambda _: None, apply_weights=block_fp8_in_pytorch
     )
     mock.patch.object(type(current_platform), "check_and_update_config").start()
+    # On a processor that has these, vLLM repacks dense weights with its CPU operators.
+    for extension in ("amx_tile", "avx512_bf16"):
+        mock.patch(f"torch.cpu._is_{extension}_supported", return_value=False).start()
     for function in ("empty_cache", "current_device_index"):
         mock.patch(f"torch.accelerator.{function}", return_value=0).start()
     for function in ("cuda.Event", "accelerator.current_stream", "accelerator.synchronize"):
