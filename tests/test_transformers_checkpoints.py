@@ -74,6 +74,75 @@ def test_compressed_tensors(tmp_path, scheme, family, encoding, loading):
     assert_converts_as(load(tmp_path, **loading), exact, encoding, checkpoint=tmp_path)
 
 
+def assert_refused_for_a_dropped_scale(model, **options):
+    with pytest.raises(ValueError, match=r"experts is \d{3,} times as large as the .* pass checkpoint="):
+        convert(model, **options)
+    assert all(experts.down_proj.numel() and not hasattr(experts, "megamoe") for experts in experts_of(model))
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.parametrize("options", [{}, {"encoding": "bf16"}, {"trainable": True}])
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_experts_that_lost_their_global_scale_are_refused(tmp_path, dequantize, options):
+    compress(tmp_path, "NVFP4")
+    loading = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if dequantize else {}
+    assert_refused_for_a_dropped_scale(load(tmp_path, **loading), **options)
+
+
+def test_a_model_from_the_hub_is_checked_against_the_cache(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--model", "0" * 40
+    compress(repository / "snapshots" / commit, "NVFP4")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert_refused_for_a_dropped_scale(load("owner/model", local_files_only=True))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "family"),
+    [("W4A16", "mixtral"), ("MXFP4A16", "qwen3_moe"), ("FP8_DYNAMIC", "deepseek_v3"), ("W8A16", "qwen3_moe")],
+)
+def test_rightly_expanded_experts_convert_without_a_word(tmp_path, scheme, family):
+    exact = compress(tmp_path / "model", scheme, family)
+    assert_converts_as(load(tmp_path / "model"), exact, "bf16", encoding="bf16")
+    model = load(tmp_path / "model")
+    (tmp_path / "model").rename(tmp_path / "moved")
+    assert_converts_as(model, exact, "bf16", encoding="bf16")
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.parametrize(
+    ("family", "config"), [("gpt-oss", transformers.Mxfp4Config), ("qwen3", transformers.FineGrainedFP8Config)]
+)
+def test_transformers_own_dequantizers_convert_without_a_word(tmp_path, family, config):
+    folder = write_checkpoint(tmp_path / "model", family, Sizes(256, 128, 4, 2))
+    model = load(folder, quantization_config=config(dequantize=True))
+    with mock.patch.object(Checkpoint, "read_matrix", autospec=True, side_effect=Checkpoint.read_matrix) as read:
+        assert_converts_as(model, copy.deepcopy(model), "bf16", encoding="bf16")
+    read.assert_called_once()
+
+
+def test_experts_that_were_never_read_get_a_warning(tmp_path):
+    compress(tmp_path, "FP8_BLOCK")
+    with pytest.warns(UserWarning, match="is unlike the block_fp8 experts in .* pass checkpoint=") as caught:
+        convert(load(tmp_path, **WITHOUT_EXPERTS), encoding="bf16")
+    assert [each.filename for each in caught if "unlike" in str(each.message)] == [__file__]
+
+
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "NVFP4", "MXFP4A16", "FP8", "MXFP8A16", "FP8_BLOCK"])
+def test_a_matrix_has_the_values_that_its_writer_reads(tmp_path, scheme):
+    [exact], checkpoint = experts_of(compress(tmp_path, scheme)), Checkpoint(tmp_path)
+    [layer] = checkpoint.layers
+    for projection, values in zip(
+        ("gate", "up", "down"), (*exact.gate_up_proj[3].chunk(2), exact.down_proj[3]), strict=True
+    ):
+        torch.testing.assert_close(checkpoint.read_matrix(layer, 3, projection), values.double(), rtol=2**-7, atol=0)
+    with pytest.raises(ValueError, match=r"projection is 'w2'; use one of \['gate', 'up', 'down'\]"):
+        checkpoint.read_matrix(layer, 3, "w2")
+    with pytest.raises(ValueError, match=r"an expert of .* is 4"):
+        checkpoint.read_matrix(layer, 4, "down")
+
+
 @pytest.mark.parametrize("family", ["gemma4_text", "nemotron_h latent", "granitemoe", "deepseek_v4", "gpt_oss"])
 def test_other_families_are_matched_with_their_checkpoints(tmp_path, family):
     writers.build(family).save_pretrained(tmp_path)
@@ -95,6 +164,15 @@ def test_model_optimizer(tmp_path):
     writers.with_model_optimizer(tmp_path / "fp8", writers.build("qwen3_moe"), "FP8_DEFAULT_CFG")
     with pytest.raises(NotImplementedError, match="weight_scale, which transformers does not read"):
         convert(load(tmp_path / "fp8", **WITHOUT_EXPERTS), checkpoint=tmp_path / "fp8")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:modelopt")
+@pytest.mark.parametrize("preset", ["FP8_DEFAULT_CFG", "MXFP8_DEFAULT_CFG"])
+def test_model_optimizers_fp8_loads_without_its_scales(tmp_path, preset):
+    exact = writers.with_model_optimizer(tmp_path, writers.build("qwen3_moe"), preset, True)
+    assert_refused_for_a_dropped_scale(load(tmp_path))
+    assert_converts_as(load(tmp_path), exact, Checkpoint(tmp_path).encoding(), checkpoint=tmp_path)
 
 
 @pytest.mark.parametrize(

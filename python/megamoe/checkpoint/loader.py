@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from megamoe import reference
 from megamoe._call.activation import Activation
 from megamoe._call.checks import check_buffer, check_room_for
 from megamoe._runtime.checks import FLOATS, Packed, check_features, check_range, plain_integer
@@ -179,6 +180,15 @@ class Checkpoint:
             raise ValueError(f"name is {name!r}; use one of Checkpoint.tensor_names")
         with closing(self._shards):
             return self._shards.read(name).clone()
+
+    def read_matrix(self, layer: str, expert: int, projection: str) -> torch.Tensor:
+        """The values [N, K] of one routed expert's projection, in float64 on the CPU."""
+        stored = self._checked(self._routed(layer), [expert := plain_integer(expert)], quantize=True)
+        if projection not in stored.projections:
+            raise ValueError(f"projection is {projection!r}; use one of {list(stored.projections)}")
+        with closing(self._shards):
+            parts, _ = stored.read(expert, projection, torch.device("cpu"))
+            return reference.dequantize_weights(*parts, encoding=stored.schemes[projection].encoding.name)
 
     def activation_options(self, layer: str, **given: Any) -> dict[str, Any]:
         """A layer's activation as keywords of `moe`, from config.json. Giving `activation` overrides its name there."""

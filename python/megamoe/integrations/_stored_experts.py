@@ -29,11 +29,9 @@ class StoredExperts:
             raise ValueError("the model does not say where it was loaded from; pass that as checkpoint")
         self._checkpoint = checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
         self._check_the_rest_was_read()
-        layers = [layer for layer in checkpoint.layers if layer not in checkpoint.prediction_layers]
         self._layers = {}
         for experts in modules:
-            number = layer_number(experts.name, None)
-            found = [layer for layer in layers if layer_number(layer, None) == number]
+            found = layers_matching(checkpoint, experts)
             if len(found) != 1:
                 raise CheckpointError(
                     f"checkpoint has {len(found)} layers that could be {experts.name}; {_NAME_ITS_OWN}"
@@ -72,6 +70,12 @@ class StoredExperts:
             return self._checkpoint.read_experts(self._layers[experts.name], own, device, quantize=encoding)._asdict()
         except CheckpointError as error:
             raise CheckpointError(str(error).replace("pass quantize=", "pass encoding=")) from None
+
+
+def layers_matching(checkpoint: Checkpoint, experts: ExpertsModule) -> list[str]:
+    """By number, since transformers renames some tensors as it loads them."""
+    layers = (layer for layer in checkpoint.layers if layer not in checkpoint.prediction_layers)
+    return [layer for layer in layers if layer_number(layer, None) == layer_number(experts.name, None)]
 
 
 def _differ(loaded: torch.Tensor, stored: torch.Tensor) -> bool:

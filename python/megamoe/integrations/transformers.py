@@ -28,6 +28,7 @@ with needing_extra("transformers"):
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 
+    from megamoe.integrations._expanded_experts import check_expanded
     from megamoe.integrations._experts_module import ExpertsModule, find_experts
     from megamoe.integrations._llama4 import ConvertedMoe, ExpertsView
     from megamoe.integrations._routers import replace_router
@@ -100,6 +101,7 @@ def convert(
                 experts.require_trainable()
             if experts not in reread:
                 experts.require_weights()
+        check_expanded(model.name_or_path, [experts for experts in found if experts not in reread])
         stored = StoredExperts(model.name_or_path if checkpoint is None else checkpoint, reread) if reread else None
 
         def pack(experts: ExpertsModule) -> dict[str, Any]:
