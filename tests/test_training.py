@@ -1,6 +1,8 @@
 """MegaMoE with parameters, under PyTorch's tools for training."""
 
 import copy
+import warnings
+from functools import partial
 
 import megamoe
 import pytest
@@ -245,3 +247,35 @@ def wrap_carelessly(rank):
 @pytest.mark.slow
 def test_no_wrapper_mixes_the_experts(tmp_path):
     assert exit_codes(wrap_carelessly, 2, tmp_path) == [0, 0]
+
+
+def clip_in_each_way(rank, kind):
+    problem = make_problem()
+    x = [problem.inputs(9).x.float() for _ in range(2)][rank]
+    with problem.buffer(9, dist.group.WORLD) as buffer:
+        model = make_model(problem, buffer)
+        run, optimizer = wrapped(model, kind), make_optimizer(model)
+        learning = [each for name, each in model.named_parameters() if kind == "ddp" or ".l" in name]
+
+        def warns_after(clip, step=optimizer.step):
+            optimizer.zero_grad(set_to_none=False)
+            for _ in range(2):
+                run(x).square().sum().backward()
+            clip()
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                step()
+            return [each.filename for each in caught if "use megamoe.training.clip_grad_norm_" in str(each.message)]
+
+        assert not warns_after(lambda: None)
+        assert not warns_after(lambda: training.clip_grad_norm_(model, 0.5))
+        for foreach in (False, True):
+            assert warns_after(partial(nn.utils.clip_grad_norm_, learning, 0.5, foreach=foreach)) == [__file__]
+        assert not warns_after(lambda: None)
+        assert not warns_after(lambda: None, torch.compile(optimizer.step, backend="eager"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_pytorchs_clipping_gets_a_warning(tmp_path, kind):
+    assert exit_codes(clip_in_each_way, 2, tmp_path, kind) == [0, 0]

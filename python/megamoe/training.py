@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megamoe._layer import collectives, sharding
+from megamoe._layer import collectives, rescaling, sharding
 from megamoe._layer.tensors import LayerTensors
 
 __all__ = ["clip_grad_norm_", "load_optimizer_state_dict", "optimizer_state_dict", "prepare_data_parallel"]
@@ -46,6 +46,7 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> torch.Tensor:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for gradient in (gradient for each in parts.values() for gradient in each):
             _local(gradient).mul_(factor.to(gradient.device))
+        rescaling.accept_gradients()
     return norm
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
+from megamoe._layer import rescaling
 from megamoe._runtime import groups
 
 
@@ -22,7 +23,7 @@ class Averaging:
             self._hooks.pop().remove()
         for parameter in parameters:
             is_learning = parameter.requires_grad  # A frozen one takes no hook, and may be thawed later.
-            self._hooks.append(parameter.requires_grad_().register_hook(self._average))
+            self._hooks += [parameter.requires_grad_().register_hook(self._average), rescaling.watch(parameter)]
             parameter.requires_grad_(is_learning)
 
     def _average(self, gradient: torch.Tensor) -> torch.Tensor:
