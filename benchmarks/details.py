@@ -82,6 +82,16 @@ def bf16(experts: Experts) -> None:
         print(f"{tokens:5} tokens: {fp8_us:.1f} us from FP8, {bf16_us:.1f} us from BF16 ({bf16_us / fp8_us - 1:+.1%})")
 
 
+def chain(experts: Experts) -> None:
+    """Eight layers in one graph, each on the last one's output and on the next experts, at one token."""
+    batch, buffer, graph, num_layers = experts.batch(1), experts.buffer(1), torch.cuda.CUDAGraph(), 8
+    x, choices = batch.x, torch.arange(num_layers * experts.topk, device=experts.device) % experts.count
+    with torch.cuda.graph(graph):
+        for ids in choices.view(num_layers, 1, -1):
+            x = megamoe.moe(x, ids, batch.topk_weights, experts.l1, experts.l2, buffer, activation_clamp=CLAMP)
+    print(f"{in_turns(batch, [graph.replay])[0] / num_layers:.1f} us a layer")
+
+
 def variants(experts: Experts) -> None:
     """Each other activation, and biases, against the plain call, taking turns."""
     plain, generator = Variant(), torch.Generator(experts.device).manual_seed(0)
@@ -281,6 +291,7 @@ MEASUREMENTS = {
         stages,
         capacity,
         bf16,
+        chain,
         variants,
         padding,
         block_fp8,

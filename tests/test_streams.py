@@ -1,13 +1,17 @@
-"""Buffers beside other streams and other threads' captures."""
+"""Calls behind other kernels, beside other streams, and beside other threads' captures."""
 
 import threading
 import weakref
 
+import megamoe
 import pytest
 import torch
 import torch.distributed as dist
 from layers import Layer, assert_same_bits
+from megamoe._runtime.checks import parts_of
+from megamoe.bench.models import Storage
 from processes import exit_codes
+from routers import random_router
 
 pytestmark = pytest.mark.gpu
 
@@ -70,3 +74,67 @@ def test_a_buffer_that_another_thread_drops_leaves_a_capture_whole(gpu, mode, tr
         buffer.check()
         assert_same_bits(y, expected)
         assert memory() is None
+
+
+# Its one block lets the next kernel start at once, and writes only a millisecond later.
+LATE_COPY = """
+extern "C" __global__ void late_copy(unsigned char* to, const unsigned char* from, int num_bytes) {
+  asm volatile("griddepcontrol.launch_dependents;");
+  for (const long long began = clock64(); clock64() - began < 2000000;) {}
+  for (int at = threadIdx.x; at < num_bytes; at += blockDim.x) to[at] = from[at];
+}
+"""
+
+
+def assert_waits_for_each(tensors, call):
+    """Each tensor in turn holds zeros until the kernel just before the call has nearly ended."""
+    late_copy, expected = torch.cuda._compile_kernel(LATE_COPY, "late_copy"), call()
+    for tensor in tensors:
+        target = tensor.view(torch.uint8)
+        saved, graph = target.clone(), torch.cuda.CUDAGraph()
+
+        def step(target=target, saved=saved):
+            target.zero_()
+            late_copy(block=(1024, 1, 1), args=[target, saved, target.numel()])
+            return call()
+
+        assert_same_bits(step(), expected)
+        with torch.cuda.graph(graph):
+            replayed = step()
+        graph.replay()
+        assert_same_bits(replayed, expected)
+
+
+@pytest.mark.parametrize("encoding", ["mxfp4", "bf16"])
+def test_a_call_waits_for_a_kernel_that_lets_it_start_early(gpu, encoding):
+    layer = Layer(gpu, storage=Storage(encoding, encoding))
+    inputs = layer.inputs(8)
+    weights = layer.l1, layer.l2, layer.options["shared_l1_weights"]
+    with layer.buffer(8) as buffer:
+        assert_waits_for_each([*inputs, *(parts_of(each)[0] for each in weights)], lambda: layer.call(inputs, buffer))
+
+
+def test_the_router_waits_for_a_kernel_that_lets_it_start_early(gpu):
+    x, options = random_router("v3", 8, 512, gpu, torch.bfloat16)
+    assert_waits_for_each([x, options["gate"], options["selection_bias"]], lambda: megamoe.route(x, **options)[1])
+
+
+@pytest.mark.parametrize("num_ranks", [1, 4])
+def test_layers_in_a_row_each_see_the_output_of_the_last(gpu, num_ranks):
+    layer = Layer(gpu, hidden=1024, intermediate=512)
+    inputs = [layer.inputs(1 + 5 * rank) for rank in range(num_ranks)]
+
+    def chain(own, run):
+        for _ in range(8):
+            own = own._replace(x=run(own))
+        return own.x
+
+    def step(buffer):
+        torch.cuda._sleep(LATE_CYCLES)  # All eight are queued before the first starts.
+        return chain(inputs[buffer.rank], lambda own: layer.call(own, buffer))
+
+    expected = [chain(own, layer.expected) for own in inputs]
+    with layer.ranks(num_ranks, 16) as ranks:
+        for y, each in zip(ranks.run(step), expected, strict=True):
+            assert y.isfinite().all()
+            assert_same_bits(y, each)

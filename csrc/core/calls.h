@@ -9,6 +9,7 @@
 #include "core/replicas.h"
 #include "core/schedule.h"
 #include "core/timeline.h"
+#include "core/weight_prefetch.h"
 
 namespace megamoe {
 
@@ -99,6 +100,7 @@ struct SharedRows {
 struct FusedCall {
   Inputs inputs;
   TileEstimate estimate;
+  WeightPrefetch prefetch = {};  // The GPU's back end fills this in.
   PackedWeights up, down;
   Activation activation;
   Bf16* y;

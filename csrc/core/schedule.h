@@ -54,15 +54,15 @@ struct GemmOrder {
 
   // Item `index` of the items_per_tile that form step `step`; there is one step a tile.
   MEGAMOE_INLINE GemmItem item(const TileTable& table, int step, int index) const {
-    Tile tile = table.tile(step);
-    if (tile.tiles_in_expert > 1) {
-      const Band band = band_of(tile);
+    const Tile of_step = table.tile(step);
+    if (of_step.tiles_in_expert > 1) {
+      const Band band = band_of(of_step);
       const uint32_t in_band = (step - band.first_tile) * items_per_tile + index;
-      tile = table.sibling(tile, band.first_tile + in_band % band.num_tiles);
+      step = band.first_tile + in_band % band.num_tiles;
       index = in_band / band.num_tiles;
     }
     const int first_block = index * blocks_per_item;
-    return {tile, first_block, lesser(blocks_per_item, row_blocks - first_block)};
+    return {table.sibling(of_step, step), first_block, lesser(blocks_per_item, row_blocks - first_block)};
   }
 };
 

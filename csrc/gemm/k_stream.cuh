@@ -13,7 +13,7 @@ template <class Build>
 class KStream {
  public:
   KStream() = default;
-  MEGAMOE_DEVICE KStream(const Task& task, const Operands& operands)
+  MEGAMOE_DEVICE KStream(const Task& task, const KStage& stage, const Operands& operands)
       : encoding_(task.encoding),
         groups_(has_groups() ? operands.weights.groups : WeightGroups()),
         weights_(operands.weights.first_block(task.expert, task.first_block, pitch(task.k_blocks))),
@@ -21,11 +21,11 @@ class KStream {
         policy_(task.weights_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
         token_capacity_(operands.tokens.capacity),
         token_bytes_(task.num_rows * kLineBytes),
-        token_pitch_(task.k_stage<Build>().token_bytes()),
+        token_pitch_(stage.token_bytes()),
         second_block_((Build::kMixesEncodings || traits().pairs_blocks) && task.num_blocks == 2 ? pitch(task.k_blocks)
                                                                                                 : 0),
-        stage_size_(task.k_stage<Build>().size()),
-        depth_(task.k_stage<Build>().depth()),
+        stage_size_(stage.size()),
+        depth_(stage.depth()),
         k_blocks_(task.k_blocks) {
     if (is_in_place()) {
       weights_ = reinterpret_cast<const uint8_t*>(&operands.map);

@@ -8,6 +8,9 @@
 
 namespace megamoe::gemm {
 
+// Its tile has no rows, which ends the stream of tasks.
+MEGAMOE_DEVICE GemmItem end_of_items() { return {.num_blocks = 1}; }
+
 // One thread's instructions are slow beside the math warps', so its loop over stages is kept short.
 template <class Build>
 class Loader {
@@ -18,7 +21,7 @@ class Loader {
 
   // Lane 0 runs this alone. `source` has:
   //   draw()                          starts to fetch the next item
-  //   post_next(loader)               posts that item, or finishes
+  //   post_next(loader)               posts that item, or end_of_items()
   //   operands(task)
   //   await_tokens(task, meanwhile)   returns once the tile's rows are staged
   template <class Source>
@@ -33,7 +36,7 @@ class Loader {
       Stream stream{};
       int first = 0;
       if (is_real) {
-        stream = Stream(task, source.operands(task));
+        stream = Stream(task, task.k_stage<Build>(), source.operands(task));
         first = load_weights_ahead(stream, task, source);
       }
 
@@ -80,8 +83,6 @@ class Loader {
             .encoding = encoding,
             .is_shared = table.is_shared(tile.expert)});
   }
-
-  MEGAMOE_DEVICE void finish() { post(Task{}); }
 
  private:
   // About one SM's share of HBM. Weights requested faster than that would queue in front of the

@@ -4,8 +4,9 @@
 #include <set>
 
 #include "kernels/backend.h"
-#include "kernels/launch.h"
+#include "kernels/enqueue.h"
 #include "kernels/messages.h"
+#include "kernels/plan_prefetch.h"
 #include "kernels/router.h"
 #include "kernels/tensor_map.h"
 #include "kernels/training.h"
@@ -70,7 +71,8 @@ class CudaBackend final : public Backend {
       for (const Layer layer : {Layer::kUp, Layer::kDown})
         describe(call.weights(layer, is_shared), is_shared ? 1 : rank.shape.local_experts,
                  described.maps[is_shared][int(layer)]);
-    run_build(kernels_.fused, features_of(call), rank.num_workers, rank, described);
+    described.prefetch = plan_prefetch(call, rank.num_workers);
+    run_build(kernels_.fused, features_of(call), rank.num_workers, Start::kEarly, rank, described);
   }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }
   void stage(const StageCall& call) const override { run(call); }
@@ -78,7 +80,7 @@ class CudaBackend final : public Backend {
     const DeviceGuard guard(device_);
     GemmCall described = call;
     describe(call.weights, call.grouping.num_experts, described.map);
-    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, described);
+    run_build(kernels_.gemm, features_of(call.weights), call.num_workers, Start::kAfterTheLast, described);
   }
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
@@ -102,13 +104,12 @@ class CudaBackend final : public Backend {
   }
 
   template <class... Arguments>
-  void run_build(const std::vector<BuiltKernel<Arguments...>>& builds, Features needed, int num_blocks,
+  void run_build(const std::vector<BuiltKernel<Arguments...>>& builds, Features needed, int num_blocks, Start start,
                  const Arguments&... arguments) const {
     const auto build = std::ranges::find_if(builds, [&](const auto& b) { return (needed & ~b.features) == 0; });
     if (build == builds.end())
       throw std::logic_error("megamoe has no kernel with features " + std::to_string(needed) + "; please report this");
-    build->function<<<num_blocks, build->num_threads, shared_bytes_, stream_>>>(arguments...);
-    check(cudaGetLastError(), "launch a kernel");
+    enqueue(build->function, {num_blocks, build->num_threads, size_t(shared_bytes_)}, start, stream_, arguments...);
   }
 
   int device_;

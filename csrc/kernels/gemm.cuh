@@ -26,8 +26,8 @@ struct ItemSource {
   template <class Build>
   MEGAMOE_DEVICE void post_next(Loader<Build>& loader) const {
     const uint32_t per_tile = order.items_per_tile;
-    if (index >= table.num_tiles() * per_tile) return loader.finish();
-    const GemmItem item = order.item(table, index / per_tile, index % per_tile);
+    const GemmItem item =
+        index < table.num_tiles() * per_tile ? order.item(table, index / per_tile, index % per_tile) : end_of_items();
     loader.post(Layer{}, item, table, call.weights, item.tile.first_row, kUsualMemoryShare);
   }
 

@@ -6,7 +6,7 @@
 namespace megamoe::ptx {
 
 // For lane 0, running alone: always true. Within such a branch ptxas knows that one thread is active,
-// and does not wrap each bulk copy in a loop over lanes.
+// and neither wraps each bulk copy in a loop over lanes nor pools the lanes of an atomic.
 MEGAMOE_DEVICE bool elect_lane_zero() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 1; selp.b32 %0, 1, 0, p;}" : "=r"(elected));

@@ -4,6 +4,7 @@
 #include "device/inputs.cuh"
 #include "gemm/build.cuh"
 #include "gemm/pipeline.cuh"
+#include "ptx/dependent_launch.cuh"
 
 namespace megamoe::kernels::fused {
 
@@ -73,6 +74,10 @@ MEGAMOE_DEVICE void prefetch_inputs(const Block<Build>& block) {
 // All threads. The first ticket of the queues that every block uses is drawn here, so that the round trips overlap.
 template <class Build>
 MEGAMOE_DEVICE void enter(const Block<Build>& block) {
+  if (warp_index() == 3) prefetch_inputs(block);
+  block.pipeline.init(block.rank.timeout_ns);
+  // The kernel before may still be running. Nothing above reads or writes global memory.
+  ptx::await_last_kernel();
   block.record.start();
   if (warp_index() == 1 && WarpTeam().lane() < int(Queue::kHeadPulls))
     block.ticket(Queue(WarpTeam().lane())) = DeviceProtocol::draw(block.rank, Queue(WarpTeam().lane()));
@@ -80,8 +85,6 @@ MEGAMOE_DEVICE void enter(const Block<Build>& block) {
     block.shared.call = DeviceProtocol::current_call(block.rank, CallKind::kFused);
     block.shared.routing_lost = false;
   }
-  if (warp_index() == 3) prefetch_inputs(block);
-  block.pipeline.init(block.rank.timeout_ns);
   __syncthreads();
 }
 

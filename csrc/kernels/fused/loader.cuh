@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/loader.cuh"
-#include "kernels/fused/block.cuh"
+#include "kernels/fused/prefetch.cuh"
 
 namespace megamoe::kernels::fused {
 
@@ -15,8 +15,8 @@ struct ItemSource {
 
   MEGAMOE_DEVICE void post_next(gemm::Loader<Build>& loader) const {
     const Schedule& schedule = block.schedule();
-    if (ticket >= schedule.num_items) return loader.finish();
-    const auto [layer, item] = schedule.item(block.tables().tiles(), ticket);
+    const auto [layer, item] = ticket < schedule.num_items ? schedule.item(block.tables().tiles(), ticket)
+                                                           : FusedItem{.gemm = gemm::end_of_items()};
     loader.post(layer, item, block.tables().tiles(), block.call.weights(layer, block.is_shared(item.tile)),
                 schedule.ring_row(item.tile), schedule.memory_share(ticket, block.rank.num_workers));
   }
@@ -76,9 +76,13 @@ MEGAMOE_DEVICE void prefetch_tensor_maps(const FusedCall& call) {
 
 template <class Build>
 MEGAMOE_DEVICE void load_operands(const Block<Build>& block) {
+  if (WarpTeam().lane() == 0) {
+    block.pipeline.post_code_prefetch(code_prefetch(block));
+    prefetch_tensor_maps<Build>(block.call);
+  }
+  __syncwarp();
+  prefetch_weights(block);
   if (WarpTeam().lane() != 0) return;
-  block.pipeline.post_code_prefetch(code_prefetch(block));
-  prefetch_tensor_maps<Build>(block.call);
   ItemSource<Build> source{block, block.ticket(Queue::kGemms)};
   gemm::Loader<Build> loader(block.pipeline);
   block.record(Activity::kAwaitRouting);

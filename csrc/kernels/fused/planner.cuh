@@ -38,6 +38,8 @@ MEGAMOE_DEVICE void plan(const Block<Build>& block) {
     block.pipeline.planned().arrive(0);
   }
   block.await_plan();
+  // Every peer is in this call now, so it will end whichever SMs the next kernel takes to wait on.
+  ptx::let_next_kernel_start();
   block.record(Activity::kNone);
 }
 

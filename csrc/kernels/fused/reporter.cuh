@@ -7,7 +7,7 @@ namespace megamoe::kernels::fused {
 
 template <class Build>
 MEGAMOE_DEVICE void report_progress(const Block<Build>& block) {
-  if (WarpTeam().lane() != 0) return;
+  if (WarpTeam().lane() != 0 || !ptx::elect_lane_zero()) return;
   gemm::report_tasks(block.pipeline, [&](const gemm::Task& task) {
     block.record(Activity::kSignal, task.tile);
     block.protocol().finish_gemm(block.schedule(), task.layer, task.tile, task.num_blocks);

@@ -24,7 +24,7 @@ template <class Build>
 MEGAMOE_DEVICE void advance(const Block<Build>& block, const RowJob& job, Progress what) {
   __syncwarp();
   block.record(Activity::kSignal, job.tile.index);
-  if (WarpTeam().lane() == 0) block.protocol().advance(job.tile.index, what, job.num_rows);
+  if (WarpTeam().lane() == 0 && ptx::elect_lane_zero()) block.protocol().advance(job.tile.index, what, job.num_rows);
   block.record(Activity::kNone);
 }
 
