@@ -1,6 +1,6 @@
-"""Checks the things about the fused kernels' machine code that their speed rests on, and that ptxas can undo.
+"""Checks what the fused kernels need of their machine code, and ptxas can undo.
 
-docs/architecture.md explains them. It needs cuobjdump and nvdisasm, from CUDA or from scripts/lint-requirements.txt.
+docs/architecture.md explains it. It needs cuobjdump and nvdisasm, from CUDA or from scripts/lint-requirements.txt.
 """
 
 import os
@@ -19,7 +19,7 @@ MOST_BYTES_WITHIN_A_LOOP = 80 * 16  # between two wgmma instructions
 # As in csrc/core/features.h. Builds with the timeline are the general ones, and are not held to the rules.
 FEATURES = {name: 1 << facts.id for name, facts in _native.ENCODINGS.items()} | {"biases": 1 << 16, "shared": 1 << 17}
 TIMELINE = 1 << 18
-TUNED = {"mxfp4", "block_fp8", "row_fp8", "bf16", "int4", "nvfp4", "biases", "shared"}
+TUNED = {"mxfp4", "block_fp8", "row_fp8", "mxfp8", "bf16", "int4", "nvfp4", "mxfp4_bf16", "biases", "shared"}
 PORTABLE_TARGETS = {"sm_90", "sm_100", "sm_120"}
 
 Code = list[tuple[int, str]]  # each instruction's offset and opcode
@@ -47,6 +47,8 @@ def check_wgmma(name: str, code: Code) -> bool:
     reporter = min(at for at in offsets("RED") if at > last_load)
     if reporter >= QUICK_BYTES:
         problems.append(f"the reporter lies {reporter} bytes into the kernel, past the first {QUICK_BYTES}")
+    if min(offsets("LDG", "STG", "ATOMG", "RED")) < min(offsets("ACQBULK")):
+        problems.append("it touches global memory before it has waited for the last kernel")
     reconvergences = offsets("BSYNC", "WARPSYNC")
     for first, second in pairwise(offsets("QGMMA", "HGMMA")):
         if second - first < MOST_BYTES_WITHIN_A_LOOP and any(first < at < second for at in reconvergences):

@@ -117,7 +117,7 @@ struct BufferLayout {
 // Several times a balanced call's rows, so that most calls never wrap, but within a fixed budget.
 inline int default_ring_rows(const Shape& s) {
   constexpr int kBudgetBytes = 108 << 20, kLeastRows = 8 * kMaxTileRows;
-  const int affordable = kBudgetBytes / (s.hidden + 2 * s.widest_intermediate);
+  const int affordable = kBudgetBytes / ((s.hidden + 2 * s.widest_intermediate) * s.value_bytes);
   const int rows = greater(lesser(4 * s.max_slots(), affordable), kLeastRows);
   return round_up(lesser(rows, s.max_rows_with_shared()), kMaxTileRows);
 }

@@ -18,7 +18,7 @@ struct MainLoop {
 
   // A pair halves the traffic in tokens, which pays sooner when they are BF16.
   template <class Tokens>
-  static constexpr Pairing kPairing = sizeof(typename Tokens::Code) == 1 ? Pairing{} : Pairing{.least_rows = 17};
+  static constexpr Pairing kPairing = sizeof(typename Tokens::Code) == 1 ? Pairing{} : Pairing{.least_rows = 12};
 
   static constexpr int kMathRegisters = 224, kHelperRegisters = 56;
   static_assert(kMathThreads * kMathRegisters + kWarpgroupThreads * kHelperRegisters <= 168 * kBlockThreads,

@@ -11,6 +11,14 @@ using namespace gemm;
 
 constexpr int kMaxUndividedWidth = 128;
 
+// Passes keep their weights in registers, so their runs are shorter. The last may go on past the tile's tokens, into
+// the stage's weights, and those products are dropped. The number of runs keeps those few.
+MEGAMOE_INLINE constexpr int columns_of_a_run(int width, Scaling scaling) {
+  if (width <= kMaxUndividedWidth) return width;
+  if (scaling == Scaling::kEachBlock) return width / 2;
+  return round_up(ceil_div(width, width == 160 ? 2 : width < kMaxTileRows ? 3 : 4), kTileStep);
+}
+
 // One K block. Calls drained() once nothing more is read from shared memory.
 template <class Format, int kWidth, int kProducts, class Drained>
   requires(Format::kScaling == Scaling::kEachBlock)
@@ -81,6 +89,7 @@ MEGAMOE_DEVICE void add_scaled_block(uint32_t block, uint32_t tokens, MathThread
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (int i = 0; i < kProducts; ++i) {
+        if (first / 2 + i >= kWidth / 2) break;
         float& sum = accumulator.values[first / 2 + i];
         ptx::pin(products[i]);
         sum = add_k_block(sum, products[i], i & 2 ? scales.y : scales.x);
@@ -99,8 +108,8 @@ MEGAMOE_DEVICE void multiply_promoted(const Pipeline& pipeline, StageCursor& cur
   constexpr uint32_t kTokenBytes = kStage.token_bytes();
   static_assert(kStageBytes <= KStage::kMostBytes);
   // One array for every run: given one each, ptxas places them apart, and spills.
-  constexpr int kRuns = kWidth <= kMaxUndividedWidth ? 1 : Format::kScaling == Scaling::kEachPass ? 4 : 2;
-  float products[kWidth / kRuns / 2] = {};
+  constexpr int kColumns = columns_of_a_run(kWidth, Format::kScaling);
+  float products[kColumns / 2] = {};
   const auto await_stage = [&] {
     cursor.fit(pipeline, kStageBytes);
     pipeline.loaded().await(cursor.count);

@@ -1,0 +1,3 @@
+#include "builds/wgmma.cuh"
+
+void megamoe::kernels::add_wgmma_mxfp8(KernelSet& set) { set.fused.push_back(fused_kernel<WgmmaBuild<kMxfp8>>()); }
