@@ -39,10 +39,10 @@ void CpuBackend::route(const router::Call& call) const {
   const std::vector<float> gate = widened(call.gate, size_t(sizes.num_experts) * sizes.hidden, sizes.gate_is_fp32);
   std::vector<std::byte> memory(router::Scratch::num_bytes(call));
   const auto scratch = router::Scratch::in(memory.data(), call);
+  for (int expert = 0; expert < sizes.num_experts; ++expert) scratch.biases[expert] = call.selection_bias.at(expert);
   for (int token = 0; token < sizes.num_tokens; ++token) {
     write_parts(call, gate, token);
-    for (int expert = 0; expert < sizes.num_experts; ++expert)
-      scratch.scores[expert] = call.finish_logit(token, expert);
+    for (int expert = 0; expert < sizes.num_experts; ++expert) router::score_alone(call, token, expert, scratch);
     router::select_experts(SelectingThread(), call, token, scratch);
   }
 }

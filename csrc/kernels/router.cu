@@ -1,6 +1,7 @@
 // The router: the gate GEMM, and then a block for each token. As two kernels it needs no counter, and so no memory
 // that outlives a call. The second is launched while the first runs.
 #include "device/warp_sum.cuh"
+#include "kernels/enqueue.h"
 #include "kernels/router.h"
 #include "kernels/router/logits.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -10,7 +11,7 @@ namespace megamoe::kernels {
 
 using namespace router;
 
-constexpr int kMostSelectThreads = 256;
+constexpr int kMostSelectThreads = 512, kResidentThreads = 128 * 1024;
 constexpr uint32_t kLeastSharedBytesOfAGpu = 99 * 1024;
 
 extern __shared__ uint4 router_memory[];
@@ -18,6 +19,7 @@ extern __shared__ uint4 router_memory[];
 template <class Block>
 __global__ void __launch_bounds__(Block::kThreads) logits_kernel(const __grid_constant__ Call call) {
   static_assert(Block::kSharedBytes <= kLeastSharedBytesOfAGpu);
+  ptx::await_last_kernel();
   ptx::let_next_kernel_start();
   Block(call, __cvta_generic_to_shared(router_memory)).run();
 }
@@ -25,9 +27,11 @@ __global__ void __launch_bounds__(Block::kThreads) logits_kernel(const __grid_co
 __global__ void __launch_bounds__(kMostSelectThreads) select_kernel(const __grid_constant__ Call call) {
   const Scratch scratch = Scratch::in(router_memory, call);
   const int token = blockIdx.x;
+  ptx::let_next_kernel_start();
+  // This kernel starts only after the other has waited for all earlier work, so the biases are written.
+  for (int e = threadIdx.x; e < call.sizes.num_experts; e += blockDim.x) scratch.biases[e] = call.selection_bias.at(e);
   ptx::await_last_kernel();
-  for (int e = threadIdx.x; e < call.sizes.num_experts; e += blockDim.x)
-    scratch.scores[e] = call.finish_logit(token, e);
+  for (int e = threadIdx.x; e < call.sizes.num_experts; e += blockDim.x) score_alone(call, token, e, scratch);
   __syncthreads();
   if (threadIdx.x < kWarpThreads) select_experts(SummingWarp(), call, token, scratch);
 }
@@ -53,20 +57,11 @@ const LogitsBuild kBuilds[] = {
     LogitsBuild::of<WideTile>(kWide, false),
 };
 
-void enqueue(void (*kernel)(Call), const Call& call, dim3 grid, int num_threads, size_t shared_bytes, bool starts_early,
-             cudaStream_t stream) {
-  cudaLaunchAttribute early = {};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(num_threads), shared_bytes, stream, &early, starts_early};
-  check(cudaLaunchKernelEx(&config, kernel, call), "launch the router");
-}
-
 }  // namespace
 
 void preload_router() {
   for (const LogitsBuild& build : kBuilds) preload(build.function, build.shared_bytes);
-  preload(select_kernel, 3 * kMaxExperts * sizeof(float));
+  preload(select_kernel, 4 * kMaxExperts * sizeof(float));
 }
 
 void launch(const Call& call, cudaStream_t stream) {
@@ -74,11 +69,13 @@ void launch(const Call& call, cudaStream_t stream) {
   if (sizes.num_tokens == 0) return;
   for (const LogitsBuild& build : kBuilds)
     if (build.tile == sizes.tile() && build.gate_is_fp32 == sizes.gate_is_fp32)
-      enqueue(build.function, call, dim3(sizes.num_tiles(build.tile), call.num_parts), build.num_threads,
-              build.shared_bytes, false, stream);
-  // Further warps only help to add up the parts.
-  const int num_threads = call.num_parts > 1 ? kMostSelectThreads : kWarpThreads;
-  enqueue(select_kernel, call, dim3(sizes.num_tokens), num_threads, Scratch::num_bytes(call), true, stream);
+      enqueue(build.function,
+              {dim3(sizes.num_tiles(build.tile), call.num_parts), build.num_threads, build.shared_bytes}, Start::kEarly,
+              stream, call);
+  // One warp chooses. More help to score, for as long as the GPU can hold every token's block at once.
+  const int affordable = clamped(kResidentThreads / sizes.num_tokens, kWarpThreads, kMostSelectThreads);
+  const int num_threads = round_up(lesser(sizes.num_experts, affordable), kWarpThreads);
+  enqueue(select_kernel, {dim3(sizes.num_tokens), num_threads, Scratch::num_bytes(call)}, Start::kEarly, stream, call);
 }
 
 }  // namespace megamoe::kernels

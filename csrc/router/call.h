@@ -68,8 +68,13 @@ struct Call {
   // Once every part is written.
   MEGAMOE_INLINE float finish_logit(int token, int expert) const {
     float sum = 0;
-    MEGAMOE_UNROLLED
-    for (int index = 0; index < num_parts; ++index) sum = add_segment(sum, part(index, token)[expert]);
+    if (num_parts == 1) sum = add_segment(sum, part(0, token)[expert]);
+    constexpr int kBatch = 16;  // loads in flight
+    for (int first = 0; num_parts > 1 && first < num_parts; first += kBatch) {
+      float loaded[kBatch];
+      for (int i = 0; i < kBatch; ++i) loaded[i] = first + i < num_parts ? part(first + i, token)[expert] : 0;
+      for (int i = 0; i < kBatch; ++i) sum = add_segment(sum, loaded[i]);
+    }
     return logits[size_t(token) * sizes.num_experts + expert] = pads(token) ? 0 : sum + gate_bias.at(expert);
   }
 };

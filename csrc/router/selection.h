@@ -18,18 +18,25 @@ MEGAMOE_INLINE float value_of(Key key) { return bits_as<float>(flip_if_negative(
 
 // A team's memory.
 struct Scratch {
-  float* scores;  // [expert]: the logits, at first
+  float* biases;  // [expert]: those of the selection
+  float* scores;  // [expert]: for a softmax, the logits at first
   float* chosen;  // [choice]: its score
   Key* keys;      // [expert]
   Key* group_keys;
 
   MEGAMOE_INLINE static size_t num_bytes(const Call& call) {
-    return sizeof(float) * (2 * call.sizes.num_experts + call.rule.topk + call.rule.num_groups);
+    return sizeof(float) * (3 * call.sizes.num_experts + call.rule.topk + call.rule.num_groups);
   }
   MEGAMOE_INLINE static Scratch in(void* memory, const Call& call) {
-    float *scores = static_cast<float*>(memory), *chosen = scores + call.sizes.num_experts;
+    float *biases = static_cast<float*>(memory), *scores = biases + call.sizes.num_experts,
+          *chosen = scores + call.sizes.num_experts;
     Key* keys = reinterpret_cast<Key*>(chosen + call.rule.topk);
-    return {scores, chosen, keys, keys + call.sizes.num_experts};
+    return {biases, scores, chosen, keys, keys + call.sizes.num_experts};
+  }
+
+  MEGAMOE_INLINE void set_score(int expert, float score) const {
+    scores[expert] = score;
+    keys[expert] = key_of(score + biases[expert]);
   }
 };
 
@@ -41,19 +48,25 @@ MEGAMOE_INLINE void for_own(const Team& team, int count, Run run) {
 
 MEGAMOE_INLINE float softplus(float value) { return value > 20 ? value : log1pf(expf(value)); }
 
+// What needs no other expert, so that any thread may do it. The expert's bias is in the scratch.
+MEGAMOE_INLINE void score_alone(const Call& call, int token, int expert, const Scratch& scratch) {
+  float score = call.finish_logit(token, expert);
+  if (call.rule.scoring == Scoring::kSigmoid) score = ExactMath::sigmoid(score);
+  if (call.rule.scoring == Scoring::kSqrtSoftplus) score = sqrtf(softplus(score));
+  scratch.set_score(expert, score);
+}
+
 template <class Team>
-MEGAMOE_INLINE void score_in_place(const Team& team, Scoring scoring, float* values, int count) {
-  if (scoring == Scoring::kSigmoid)
-    return for_own(team, count, [&](int e) { values[e] = ExactMath::sigmoid(values[e]); });
-  if (scoring == Scoring::kSqrtSoftplus)
-    return for_own(team, count, [&](int e) { values[e] = sqrtf(softplus(values[e])); });
+MEGAMOE_INLINE void finish_softmax(const Team& team, int count, const Scratch& scratch) {
+  float* values = scratch.scores;
   Key top = kTaken;
   for_own(team, count, [&](int e) { top = greater(top, key_of(values[e])); });
   const float largest = value_of(team.max(top));
   float sum = 0;
   for_own(team, count, [&](int e) { sum += values[e] = expf(values[e] - largest); });
   sum = team.sum(sum);
-  for_own(team, count, [&](int e) { values[e] /= sum; });
+  for_own(team, count, [&](int e) { scratch.set_score(e, values[e] / sum); });
+  team.sync();
 }
 
 struct Best {
@@ -98,7 +111,7 @@ MEGAMOE_INLINE void keep_best_groups(const Team& team, const Rule& rule, int num
   });
 }
 
-// The team sees the token's logits in scratch.scores.
+// The team sees what score_alone() left for each expert.
 template <class Team>
 MEGAMOE_INLINE void select_experts(const Team& team, const Call& call, int token, const Scratch& scratch) {
   const Rule& rule = call.rule;
@@ -107,9 +120,7 @@ MEGAMOE_INLINE void select_experts(const Team& team, const Call& call, int token
   float* weights = call.weights + size_t(token) * rule.topk;
   if (call.pads(token)) return for_own(team, rule.topk, [&](int choice) { ids[choice] = -1, weights[choice] = 0; });
 
-  score_in_place(team, rule.scoring, scratch.scores, num_experts);
-  for_own(team, num_experts, [&](int e) { scratch.keys[e] = key_of(scratch.scores[e] + call.selection_bias.at(e)); });
-  team.sync();
+  if (rule.scoring == Scoring::kSoftmax) finish_softmax(team, num_experts, scratch);
   if (rule.topk_groups < rule.num_groups) keep_best_groups(team, rule, num_experts, scratch);
 
   float total = 0;
