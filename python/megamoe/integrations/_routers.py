@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,19 +20,24 @@ _SCALES = ("routed_scaling_factor", "router_scaling_factor")
 _PROBE_TOKENS = 64
 
 
+class _Form(NamedTuple):
+    rule: Rule
+    gives_ids_first: bool  # as Granite's does in transformers 5.17
+
+
 def replace_router(experts: ExpertsModule) -> bool:
     """Returns whether it did. Where transformers has split the experts, its router also renumbers them."""
     for router in () if experts.is_sharded else experts.parent.children():
-        if _has_only_known_tensors(router, experts) and (rule := _find_rule(router, experts.topk)):
-            vars(router)["forward"] = partial(_forward, router, rule)
+        if _has_only_known_tensors(router, experts) and (form := _find_form(router, experts.topk)):
+            vars(router)["forward"] = partial(_forward, router, form)
             return True
     return False
 
 
-def _forward(router: Any, rule: Rule, hidden_states: torch.Tensor, e_score_correction_bias: Any = None) -> Any:
+def _forward(router: Any, form: _Form, hidden_states: torch.Tensor, e_score_correction_bias: Any = None) -> Any:
     x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(torch.bfloat16)
-    ids, weights, logits = route(x, **_operands(router, rule, e_score_correction_bias), return_logits=True)
-    return logits, weights, ids
+    ids, weights, logits = route(x, **_operands(router, form.rule, e_score_correction_bias), return_logits=True)
+    return (ids, weights, logits) if form.gives_ids_first else (logits, weights, ids)
 
 
 def _operands(router: Any, rule: Rule, given_bias: torch.Tensor | None) -> dict[str, Any]:
@@ -70,7 +75,7 @@ def _candidates(router: Any, topk: int) -> Iterator[Rule]:
 
 
 @torch.no_grad()
-def _find_rule(original: Any, topk: int) -> Rule | None:
+def _find_form(original: Any, topk: int) -> _Form | None:
     """On a copy with random weights, since a bias of zeros would hide how it is used."""
     router, generator = copy.deepcopy(original).to("cpu", torch.float32).eval(), torch.Generator().manual_seed(0)
     num_experts, hidden = router.weight.shape
@@ -82,7 +87,11 @@ def _find_rule(original: Any, topk: int) -> Rule | None:
     bias = torch.empty(num_experts, device="cpu").normal_(std=0.1, generator=generator).float()
     biases = [bias][: len(_arguments_of(router)) - 1]
     outputs, large = router.forward(x, *biases), router.forward(100 * x, *biases)
-    if not isinstance(outputs, tuple) or [each.shape[-1] for each in outputs] != [num_experts, topk, topk]:
+    if not isinstance(outputs, tuple):
+        return None
+    if gives_ids_first := not outputs[0].is_floating_point():
+        outputs, large = outputs[::-1], large[::-1]
+    if [each.shape[-1] for each in outputs] != [num_experts, topk, topk]:
         return None
     logits = torch.nn.functional.linear(100 * x, router.weight, getattr(router, "bias", None))
     if outputs[2].is_floating_point() or not torch.allclose(large[0], logits, atol=1e-2):
@@ -94,5 +103,5 @@ def _find_rule(original: Any, topk: int) -> Rule | None:
     for rule in _candidates(router, topk):
         expected = reference.route(x, **_operands(router, rule, bias if biases else None))
         if torch.allclose(by_expert(outputs[2], outputs[1]), by_expert(*expected), rtol=5e-5, atol=0):
-            return rule
+            return _Form(rule, gives_ids_first)
     return None
