@@ -5,6 +5,7 @@ NVSHMEM's calls, and the same experts do the same work. No network is involved.
 """
 
 import argparse
+import os
 import statistics
 import sys
 from dataclasses import replace
@@ -42,7 +43,10 @@ def measure(model: str, sizes: list[int], device: torch.device, repeats: int) ->
     experts, generator = max(all_experts // _RANKS, topk), torch.Generator(device).manual_seed(0)
     weights = megamoe.transform_weights_for_mega_moe(*testing.random_experts(experts, hidden, intermediate, generator))
     shape = experts, max(sizes), topk, hidden, intermediate
-    with megamoe.get_symm_buffer_for_mega_moe(None, *shape, device, 60) as alone, looped_back(alone) as relayed:
+    with (
+        megamoe.get_symm_buffer_for_mega_moe(None, *shape, device, 2 if device.type == "cuda" else 60) as alone,
+        looped_back(alone) as relayed,
+    ):
         for tokens in sizes:
             x, ids, factors = testing.random_inputs(tokens, hidden, experts, topk, generator)
             calls = [
@@ -50,7 +54,9 @@ def measure(model: str, sizes: list[int], device: torch.device, repeats: int) ->
                 for own_ids, buffer in ((ids, alone), (ids + experts, relayed))
             ]
             before = relayed.count_bytes_sent()
-            if mismatch := testing.describe_mismatch(calls[1](), calls[0]()):
+            y = calls[1]()
+            relayed.check()
+            if mismatch := testing.describe_mismatch(y, calls[0]()):
                 sys.exit(f"WRONG: at {tokens} tokens, {mismatch}")
             sent, needed = relayed.count_bytes_sent() - before, tokens * hidden * (1 + 2 * topk)
             times: list[list[float]] = [[], []]
@@ -67,6 +73,7 @@ def main() -> None:
     add("--model", type=model_name, choices=list(MODELS), default="v4-pro", help="of whose experts it holds an eighth")
     options = parse_with_timing_flags(parser, [16, 128, 8192], repeats=20)
     device = options.device
+    os.environ |= {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo", "NVSHMEM_REMOTE_TRANSPORT": "none"}
     if device.type == "cuda" and (reason := nvshmem.why_no_relay()):
         parser.error(reason)
     print(f"Microseconds on {device_name(device)}")

@@ -31,12 +31,12 @@ void bind_relay(py::module_& m) {
 
   py::class_<Call>(m, "RelayCall")
       .def(py::init([](const Rank& rank, const Layout& layout, const std::vector<uint64_t>& partners, int num_tokens,
-                       int token_bytes, bool has_shared) {
-             Call call{rank, layout, {}, num_tokens, token_bytes, has_shared};
+                       int token_bytes, bool has_shared, const IdentitySource& identity_source) {
+             Call call{rank, layout, {}, num_tokens, token_bytes, has_shared, identity_source};
              for (int hop = 0; hop < layout.num_nodes; ++hop) call.partners[hop] = partners.at(hop);
              return call;
            }),
-           "rank"_a, "layout"_a, "partners"_a, "num_tokens"_a, "token_bytes"_a, "has_shared"_a)
+           "rank"_a, "layout"_a, "partners"_a, "num_tokens"_a, "token_bytes"_a, "has_shared"_a, "identity_source"_a)
       .def("__bytes__", [](const Call& call) { return py::bytes(reinterpret_cast<const char*>(&call), sizeof(call)); })
       .def("run_on_cpu", &cpu::run_relay, without_gil)
       .def("abandon_on_cpu", [](const Call& call) { cpu::abandon_call(call.rank); });

@@ -14,9 +14,10 @@ class FusedWorker : Worker {
   FusedWorker(const Rank& rank, const FusedCall& call) : Worker(rank, CallKind::kFused), call_(call) {}
 
   void run(int worker, std::span<SpareThread> movers) {
-    if (worker == 0) protocol.send_identity(SoloTeam(), call_.identity_source);
     publish_inputs<Tokens>(call_.inputs);
     receive_routing(call_.shared_rows());
+    if (worker == 0) protocol.send_identity(SoloTeam(), call_.identity_source);  // as late as on the GPU
+    protocol.check_identities(SoloTeam());
     schedule_ = Schedule::of(rank.shape, tables().tiles(), rank.layout.ring_rows, rank.num_workers, call_.up.num_rows,
                              call_.shared_up.num_rows);
     if (worker == 0) protocol.finish_check(schedule_);

@@ -49,6 +49,7 @@ static void dispatch_as(const Rank& rank, const DispatchCall& call) {
     if (index == 0) worker.protocol.send_identity(SoloTeam(), call.identity_source);
     worker.publish_inputs<Tokens>(call.inputs);
     worker.receive_routing();
+    worker.protocol.check_identities(SoloTeam());
     const TileTable table = worker.tables().tiles();
     auto report_counts = [&] {
       std::copy_n(table.counts(), table.num_experts, call.rows_per_expert);

@@ -68,7 +68,6 @@ class Worker {
 
   void receive_routing(int shared_rows = 0) {
     const bool complete = protocol.receive_route_offsets(tables().routes(), 0, 1);
-    protocol.check_identities(SoloTeam());
     tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles(), kMaxTileRows, shared_rows);
   }
 

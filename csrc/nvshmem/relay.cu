@@ -36,7 +36,15 @@ struct NvshmemLink {
 };
 
 __global__ void __launch_bounds__(kMaxTeams* kWarpThreads) relay_kernel(const __grid_constant__ Call call) {
+  if (call.layout.num_nodes == 0) return;  // at set-up
   run_team<DeviceMemory, WarpTeam>(call, NvshmemLink{call}, warp_index(), kMaxTeams);
+}
+
+const char* describe(cudaError_t status) { return status == cudaSuccess ? nullptr : cudaGetErrorString(status); }
+
+const char* launch(const Call& call, cudaStream_t stream) {
+  relay_kernel<<<1, kMaxTeams * kWarpThreads, 0, stream>>>(call);
+  return describe(cudaGetLastError());
 }
 
 }  // namespace megamoe::relay
@@ -45,12 +53,15 @@ __global__ void __launch_bounds__(kMaxTeams* kWarpThreads) relay_kernel(const __
 #define MEGAMOE_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Every PE calls it once, after NVSHMEM's host library has been started. It gives this library's device code its
-// state, and loads the kernel, which could otherwise wait for a call that is running.
+// state, and runs the kernel once. A first launch can wait for the device, where a call would be waiting for it.
 MEGAMOE_EXPORT const char* megamoe_relay_start(nvshmemx_init_attr_t* attributes) {
   if (nvshmemx_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, attributes)) return "NVSHMEM refused its device code";
-  cudaFuncAttributes unused;
-  const cudaError_t status = cudaFuncGetAttributes(&unused, megamoe::relay::relay_kernel);
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+  using namespace megamoe::relay;
+  // The free SM may have to share its neighbour's split between L1 and shared memory, which is the fused kernel's.
+  const char* problem = describe(cudaFuncSetAttribute(relay_kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                                      cudaSharedmemCarveoutMaxShared));
+  problem = problem ? problem : launch({}, nullptr);
+  return problem ? problem : describe(cudaStreamSynchronize(nullptr));
 }
 
 MEGAMOE_EXPORT const char* megamoe_relay_launch(const char* bytes, size_t num_bytes, cudaStream_t stream) {
@@ -58,7 +69,5 @@ MEGAMOE_EXPORT const char* megamoe_relay_launch(const char* bytes, size_t num_by
   relay::Call call;
   if (num_bytes != sizeof(call)) return "it is from another build of megamoe";
   memcpy(&call, bytes, sizeof(call));
-  relay::relay_kernel<<<1, relay::kMaxTeams * kWarpThreads, 0, stream>>>(call);
-  const cudaError_t status = cudaGetLastError();
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+  return relay::launch(call, stream);
 }

@@ -11,8 +11,9 @@ struct Call {
   Layout layout;
   uint64_t partners[kMaxRanks];  // [hop], as the link names them
   int num_tokens;
-  int token_bytes;  // of a row of the outbox
-  bool has_shared;  // whether a fused call's first tiles are a shared expert's
+  int token_bytes;                      // of a row of the outbox
+  bool has_shared;                      // whether a fused call's first tiles are a shared expert's
+  IdentitySource identity_source = {};  // of a fused call
 };
 
 }  // namespace megamoe::relay

@@ -14,6 +14,9 @@ class Carrier {
   MEGAMOE_INLINE void run() {
     const int num_nodes = at_.layout.num_nodes;
     bool is_healthy = at_.await_own_ready();
+    // A fused kernel sends these same words only once it has the partners' headers, which would wait for them.
+    if (is_healthy && index_ == 0 && at_.stamp.kind() == CallKind::kFused)
+      at_.protocol().send_identity(at_.team, at_.call.identity_source);
     for (int hop = 1; is_healthy && hop < num_nodes; ++hop) is_healthy = send_tokens(hop);
     for (int hop = 1; is_healthy && hop < num_nodes; ++hop) is_healthy = await_tokens(hop);
     is_healthy = is_healthy && send_results();

@@ -205,7 +205,14 @@ class RelayLayout:
 
 class RelayCall:
     def __init__(
-        self, rank: Rank, layout: RelayLayout, partners: list[int], num_tokens: int, token_bytes: int, has_shared: bool
+        self,
+        rank: Rank,
+        layout: RelayLayout,
+        partners: list[int],
+        num_tokens: int,
+        token_bytes: int,
+        has_shared: bool,
+        identity_source: IdentitySource,
     ) -> None: ...
     def __bytes__(self) -> bytes: ...
     def run_on_cpu(self) -> None: ...

@@ -17,7 +17,7 @@ from megamoe._runtime.devices import count_sms
 from megamoe.transports import mapped, nvshmem, symmetric
 from megamoe.transports.config import BufferConfig
 from megamoe.transports.protocol import BackwardBatch, Experts, RankSetup, Transport
-from megamoe.transports.workspace import SymmetricMemory, Workspace
+from megamoe.transports.workspace import NO_IDENTITY, SymmetricMemory, Workspace
 
 
 def connect(setup: RankSetup) -> Transport:
@@ -34,7 +34,8 @@ def connect(setup: RankSetup) -> Transport:
 class _Batch(NamedTuple):
     num_tokens: int
     token_bytes: int
-    has_shared: bool
+    has_shared: bool = False
+    identity: _native.IdentitySource = NO_IDENTITY
 
 
 class RelayedWorkspace(Workspace):
@@ -43,7 +44,7 @@ class RelayedWorkspace(Workspace):
     def __init__(
         self, config: BufferConfig, rank: int, memory: SymmetricMemory, timeout_s: float, num_sms: int
     ) -> None:
-        self.layout, self.batch, device = config.relay_layout(), _Batch(0, 0, False), memory.local.device
+        self.layout, self.batch, device = config.relay_layout(), _Batch(0, 0), memory.local.device
         # On the CPU, the stand-in finds a partner by its address.
         names = memory.pes or memory.addresses
         self._partners = [names[self.layout.partner(rank, hop)] for hop in range(self.layout.num_nodes)]
@@ -94,9 +95,9 @@ class RelayTransport(mapped.MappedTransport):
 
     def run_layer(self, experts: Experts, inputs: Inputs, identity: _native.IdentitySource, y: torch.Tensor) -> None:
         token_bytes = experts.token_type.k_blocks_in(self.workspace.config.hidden) * _native.LINE_BYTES
-        self.workspace.batch = _Batch(len(y), token_bytes, experts.has_shared_tiles)
+        self.workspace.batch = _Batch(len(y), token_bytes, experts.has_shared_tiles, identity)
         super().run_layer(experts, inputs, identity, y)
 
     def _workspace_for(self, chunk: BackwardBatch, most_tokens: int) -> Workspace:
-        self.workspace.batch = _Batch(len(chunk.x), chunk.x.shape[1] * chunk.x.itemsize, False)
+        self.workspace.batch = _Batch(len(chunk.x), chunk.x.shape[1] * chunk.x.itemsize)
         return super()._workspace_for(chunk, most_tokens)
