@@ -1,5 +1,6 @@
 """Ranks as separate processes."""
 
+import faulthandler
 import os
 import socket
 import time
@@ -11,8 +12,11 @@ from megamoe.transports.symmetric import SHARED_GPU_VARIABLE
 
 
 def _main(rank, function, num_ranks, store, arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    os.environ[SHARED_GPU_VARIABLE] = "1"
+    faulthandler.enable()
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", SHARED_GPU_VARIABLE: "1"}
+    # NCCL takes several ranks on one GPU if they seem to be on different hosts, and then uses sockets.
+    os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ |= {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo", "NVSHMEM_REMOTE_TRANSPORT": "none"}
     dist.init_process_group("gloo", f"file://{store}", world_size=num_ranks, rank=rank)
     function(rank, *arguments)
     dist.destroy_process_group()

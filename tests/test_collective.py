@@ -145,8 +145,6 @@ def test_memory_does_not_follow_the_capacity():
 
 
 def lose_a_peer(rank, device, how, tokens, backend="gloo"):
-    if backend == "nccl":  # It refuses two ranks on one GPU, unless they seem to be on different hosts.
-        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     layer, limit_s = Layer(device), 3
     inputs, group = layer.inputs(tokens), dist.new_group(backend=backend)
     expected, y = layer.expected(inputs), torch.zeros_like(inputs.x)
@@ -183,7 +181,6 @@ def test_a_stalled_peer_is_an_error_over_nccl(gpu, tmp_path):
 
 
 def replay_alone(rank, device, folder):
-    os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     layer, limit_s, graph = Layer(device), 5, torch.cuda.CUDAGraph()
     inputs, buffer = layer.inputs(4), layer.buffer(8, dist.new_group(backend="nccl"), timeout_s=limit_s, **SMALL)
     expected = layer.expected(inputs)
@@ -212,7 +209,6 @@ def test_a_stalled_peer_is_an_error_in_a_graph(gpu, tmp_path):
 
 
 def graphs_over_nccl(rank, device, num_ranks):
-    os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     layer, group = Layer(device, storage=V4), dist.new_group(backend="nccl")
     with layer.buffer(70, group, timeout_s=30, **SMALL) as buffer:
         inputs, graph = layer.inputs(7 - rank), torch.cuda.CUDAGraph()

@@ -284,7 +284,8 @@ def test_a_peer_that_skips_the_backward_pass_is_an_error():
 def in_processes(rank, device, options):
     problem = Problem(device, **EVERYTHING, experts=6)
     with problem.buffer(40, dist.group.WORLD, timeout_s=60, **options) as buffer:
-        for counts in ([40, 0, 13], [2, 3, 1], [0, 0, 0]):
+        # Each routing weight's gradient is one dot product, so among fewer tokens all may happen to be near zero.
+        for counts in ([40, 0, 13], [4, 3, 4], [0, 0, 0]):
             batches, got = [problem.batch(count) for count in counts], [None] * 3
             batches[2]["topk_idx"][:, 0] = 2**32 + 1
             own = problem.gradients(batches[rank], buffer)

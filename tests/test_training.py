@@ -16,7 +16,7 @@ from megamoe.bench.models import Variant
 from processes import exit_codes
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -154,7 +154,8 @@ def wrapped(model, kind):
     if "fsdp" not in kind:
         replicated = DistributedDataParallel(model)
         return torch.compile(replicated) if "compiled" in kind else replicated
-    mesh = init_device_mesh(model[1].gate.device.type, (dist.get_world_size(),))
+    device = model[1].gate.device.type
+    mesh = DeviceMesh.from_group(dist.new_group(backend="nccl") if device == "cuda" else dist.group.WORLD, device)
     ignored = training.prepare_data_parallel(model)
     for module in (*model, model):
         fully_shard(module, mesh=mesh, ignored_params=ignored)

@@ -89,7 +89,6 @@ def start_as_an_engine(rank):
 
 
 def on_nvshmem(rank, device, engine_first):
-    os.environ |= {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo", "NVSHMEM_REMOTE_TRANSPORT": "none"}
     group, layer, library = dist.group.WORLD, Layer(device), nvshmem._library()
     engines_memory = start_as_an_engine(rank) if engine_first else None
     inputs = [layer.inputs(tokens, masked_ratio=0.1) for tokens in (90, 7)][rank]
