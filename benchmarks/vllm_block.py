@@ -22,22 +22,32 @@ from serving.engine import MEGA_LAYER, MOST_TOKENS, Engine, distance, random_pro
 DISTANCE_LIMIT = 0.15
 
 
+class Way(NamedTuple):
+    backend: str = "auto"  # the value of --moe-backend
+    switch: str = ""  # the plug-in's setting MEGAMOE_VLLM_*, to turn on
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, self))
+
+
 class Model(NamedTuple):
     family: str
     sizes: Sizes
-    ours: tuple[str, ...]  # values of --moe-backend, with MEGAMOE_VLLM=1
-    theirs: tuple[str, ...]  # and without
+    theirs: tuple[str, ...]  # back ends, without MEGAMOE_VLLM=1
+    ours: tuple[Way, ...] = (Way(),)
 
 
+_ROUTED, _WEIGHT_ONLY = Way(switch="ROUTER"), ("marlin", "humming")
 MODELS = {
-    "v4-flash": Model("deepseek-v4", Sizes(4096, 2048, 32, 6), ("auto", MEGA_LAYER), ("auto", MEGA_LAYER)),
-    "qwen3-235b": Model("qwen3", Sizes(4096, 1536, 16, 8), ("auto",), ("auto", "deep_gemm")),
+    "v4-flash": Model("deepseek-v4", Sizes(4096, 2048, 32, 6), ("auto", MEGA_LAYER), (Way(), Way(MEGA_LAYER), _ROUTED)),
+    "qwen3-235b": Model("qwen3", Sizes(4096, 1536, 16, 8), ("auto", "deep_gemm"), (Way(), _ROUTED)),
     # Qwen3's block, at the sizes of Qwen3-235B, Kimi K2.5, GLM-5 and GLM-4.7.
-    "bf16": Model("qwen3-bf16", Sizes(4096, 1536, 16, 8), ("auto",), ("auto", "triton")),
-    "int4": Model("qwen3-int4", Sizes(7168, 2048, 48, 8, layers=1), ("auto",), ("marlin", "humming")),
-    "nvfp4": Model("qwen3-nvfp4", Sizes(6144, 2048, 32, 8, layers=1), ("auto",), ("marlin", "humming")),
-    "row-fp8": Model("qwen3-row_fp8", Sizes(5120, 1536, 20, 8), ("auto",), ("auto", "triton")),
-    "mxfp8": Model("qwen3-mxfp8", Sizes(4096, 1536, 16, 8), ("auto",), ("auto",)),
+    "bf16": Model("qwen3-bf16", Sizes(4096, 1536, 16, 8), ("auto",)),
+    "int4": Model("qwen3-int4", Sizes(7168, 2048, 48, 8, layers=1), _WEIGHT_ONLY),
+    "nvfp4": Model("qwen3-nvfp4", Sizes(6144, 2048, 32, 8, layers=1), _WEIGHT_ONLY),
+    "row-fp8": Model("qwen3-row_fp8", Sizes(5120, 1536, 20, 8), ("triton", "cutlass", "humming")),
+    "mxfp8": Model("qwen3-mxfp8", Sizes(4096, 1536, 16, 8), _WEIGHT_ONLY),
+    "mxfp4-bf16": Model("gpt-oss", Sizes(2880, 2880, 16, 4), _WEIGHT_ONLY, (Way(switch="MXFP4_BF16"),)),
 }
 
 
@@ -64,17 +74,15 @@ def start_engines(name: str, folder: Path, stack: ExitStack, arguments: dict[str
     model, engines = MODELS[name], {}
     checkpoint = write_checkpoint(folder / name, model.family, model.sizes)
     torch.cuda.empty_cache()
-    for side, backends in (("vLLM", model.theirs), ("megamoe", model.ours)):
-        for backend in backends:
+    for side, ways in (("vLLM", tuple(map(Way, model.theirs))), ("megamoe", model.ours)):
+        for way in ways:
             # vLLM's warm-up would compile a kernel for every batch size. The untimed round covers those in use.
-            engine = Engine(
-                checkpoint,
-                folder / f"{name}-{side}-{backend}.log",
-                side == "megamoe",
-                {"VLLM_DEEP_GEMM_WARMUP": "skip"},
-                **arguments | {"moe_backend": backend},
-            )
-            engines[f"{side}, {backend}"] = stack.enter_context(engine)
+            environment = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
+            if way.switch:
+                environment[f"MEGAMOE_VLLM_{way.switch}"] = "1"
+            log = folder / f"{name}, {side}, {way}.log"
+            engine = Engine(checkpoint, log, side == "megamoe", environment, **arguments | {"moe_backend": way.backend})
+            engines[f"{side}, {way}"] = stack.enter_context(engine)
     return engines
 
 

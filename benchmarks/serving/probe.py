@@ -6,6 +6,7 @@ import megamoe
 import torch
 from megamoe import testing
 from vllm.forward_context import set_forward_context
+from vllm.v1.worker.workspace import unlock_workspace
 
 
 class Probe:
@@ -22,6 +23,7 @@ class Probe:
             with set_forward_context(None, config, num_tokens, skip_compiled=True, is_padding=is_padding):
                 return layer.ffn(x, token_ids) if hasattr(layer, "ffn") else layer.mlp(x)
 
+        unlock_workspace()  # Marlin takes more of it for each new stream.
         graph = torch.cuda.CUDAGraph()
         with torch.inference_mode():
             call()
