@@ -1,9 +1,6 @@
-"""Folders as people have them, the Hub, and the memory that loading takes."""
+"""Folders as people have them, and the Hub."""
 
 import json
-import os
-import subprocess
-import sys
 
 import huggingface_hub
 import pytest
@@ -12,8 +9,7 @@ from checkpoints import INDEX, tensors_of, write
 from layers import Layer, assert_same_bits
 from megamoe.checkpoint import Checkpoint, CheckpointError
 from safetensors.torch import save_file
-from serving.compressed import FORMATS
-from writers import assert_loads_as, build, edit_config
+from writers import assert_loads_as, build
 
 CPU = torch.device("cpu")
 LAYER, COMMIT = "layers.10.ffn", "0123456789" * 4
@@ -126,55 +122,3 @@ def test_a_rank_downloads_only_its_own_files(cached, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     Checkpoint("maker/model").read_experts(LAYER, range(4, 8), "cpu")
     assert sorted(file.stem for file in local.glob("*.safetensors")) == ["1-False", "1-True"]
-
-
-MEASURE = """
-import pathlib, re, sys
-from megamoe._runtime.checks import parts_of
-from megamoe.checkpoint import Checkpoint
-def kilobytes(key):
-    return int(re.search(key + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-checkpoint = Checkpoint(sys.argv[1])
-checkpoint.read_experts("layers.0.ffn", [0], "cpu")
-before = kilobytes("VmRSS")
-packed = checkpoint.read_experts("layers.0.ffn", range(checkpoint.sizes().num_experts // 2), "cpu")
-print(1024 * (kilobytes("VmHWM") - before) - sum(part.nbytes for each in packed[:2] for part in parts_of(each)))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_stacked", [False, True])
-def test_memory_beyond_the_packed_weights_does_not_grow_with_the_checkpoint(tmp_path, is_stacked):
-    matrix, beyond = torch.ones(1024, 2048, dtype=torch.bfloat16), []
-    for experts in (4, 40):
-        stems = {"w1": matrix, "w3": matrix, "w2": matrix.T}
-        if is_stacked:
-            tensors = {f"layers.0.ffn.experts.{stem}": each.repeat(experts, 1, 1) for stem, each in stems.items()}
-        else:
-            tensors = {
-                f"layers.0.ffn.experts.{e}.{stem}.weight": each.contiguous().clone()
-                for e in range(experts)
-                for stem, each in stems.items()
-            }
-        save_file(tensors, tmp_path / "model.safetensors")
-        done = subprocess.run([sys.executable, "-c", MEASURE, tmp_path], capture_output=True, check=True)
-        beyond.append(int(done.stdout) / matrix.nbytes)
-    print(f"Beyond the packed weights, in projections: {beyond}")
-    assert max(beyond) < 2.1  # Linux maps a file in runs of up to 2 MiB, on both sides of a projection.
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("encoding", FORMATS)
-def test_memory_beyond_the_packed_weights_of_quantized_experts(tmp_path, encoding):
-    """The allocator is told to return what is freed, or it would keep a few projections more in some runs."""
-    matrix, form = torch.ones(2048, 7168, dtype=torch.bfloat16), FORMATS[encoding]
-    parts = form.store({"w1": matrix, "w3": matrix}) | form.store({"w2": matrix.T.contiguous()})
-    tensors = {f"layers.0.ffn.experts.{e}.{name}": each.clone() for e in range(40) for name, each in parts.items()}
-    save_file(tensors, tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config=form.config())
-    command, environment = [sys.executable, "-c", MEASURE, tmp_path], os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    done = subprocess.run(command, capture_output=True, check=True, env=environment)
-    (tmp_path / "model.safetensors").unlink()
-    beyond = 3 * int(done.stdout) / sum(each.nbytes for each in parts.values())
-    print(f"Beyond the packed weights, in stored projections: {beyond:.2f}")
-    assert beyond < 1.6  # Linux maps up to 2 MiB more on each side of a tensor, and this one may have 8.

@@ -7,6 +7,7 @@ import pytest
 import torch
 from megamoe import reference, testing, unfused
 from megamoe._runtime.checks import parts_of
+from megamoe.formats import rounding
 from megamoe.formats.table import ENCODINGS
 from stored import FORMS
 
@@ -107,6 +108,30 @@ def test_the_quantizers_error_and_the_packed_size(device, generator, form):
     assert all(
         map(torch.equal, packed, parts_of(megamoe.pack_weights([strided(p) for p in stored], encoding=encoding)))
     )
+
+
+QUANTIZERS = {name: FORMS[name][1] for name in FORMS if name != "bf16"} | {"block_fp8": megamoe.quantize_block_fp8}
+
+
+@pytest.mark.parametrize("form", QUANTIZERS)
+def test_a_quantizers_bits_do_not_depend_on_its_chunks(device, generator, form, monkeypatch):
+    sizes = 4 ** torch.rand(3, 320, 1, device=device, generator=generator)
+    weights = torch.randn(3, 320, 192, device=device, generator=generator) * sizes
+    whole = QUANTIZERS[form](weights)
+    for limit in ("_CPU_CHUNK_VALUES", "_MOST_GPU_CHUNK_VALUES"):
+        monkeypatch.setattr(rounding, limit, 70 * 192)
+    assert len(list(rounding.fp32_chunks(weights))) == 3 * 5
+    for part, expected in zip(QUANTIZERS[form](weights), whole, strict=True):
+        assert torch.equal(part.view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, -1e39])
+@pytest.mark.parametrize("form", [form for form in QUANTIZERS if form != "nvfp4-rows"])
+def test_a_quantizer_names_the_row_that_fp32_cannot_hold(device, form, value):
+    weights = torch.ones(3, 320, 192, dtype=torch.float64, device=device)
+    weights[2, 300, 100] = value
+    with pytest.raises(ValueError, match=r"weights\[2, 300\] holds NaN or infinity"):
+        QUANTIZERS[form](weights)
 
 
 def strided(part):

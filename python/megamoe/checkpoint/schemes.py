@@ -247,11 +247,12 @@ class Awq(Int4):
         return codes[1] * _WORD_CODES, codes[0]
 
     def stored(self, tensors: Tensors, rows: int, k: int) -> Stored:
-        def by_row(words: torch.Tensor) -> torch.Tensor:
-            return _nibbles(words).reshape(-1, _WORD_CODES)[:, _AWQ_PLACES].reshape(-1, rows).T
-
-        zeros = by_row(tensors["zero points"]) if "zero points" in tensors else None
-        codes = two_a_byte(by_row(tensors["codes"]))
+        if (zeros := tensors.get("zero points")) is not None:
+            zeros = _nibbles(zeros).reshape(-1, _WORD_CODES)[:, _AWQ_PLACES].reshape(-1, rows).T
+        words = _bytes(tensors["codes"]).reshape(k, rows // _WORD_CODES, -1)
+        codes = words.new_empty((rows, k // 2))
+        for neighbour, place in enumerate(_AWQ_PLACES):  # one at a time, since nibbles take twice the bytes
+            codes[neighbour::_WORD_CODES] = two_a_byte((words[..., place // 2] >> place % 2 * 4).bitwise_and_(15).T)
         return self._checked(codes, tensors["scales"].reshape(-1, rows).T, zeros, tensors)
 
 

@@ -41,15 +41,10 @@ class BlockFp8(Encoding):
         experts, rows, k = check_tensor("weights", weights, FLOATS, ("experts", "N", "K"), for_kernel=False).shape
         if rows == 0 or k == 0:
             raise ValueError(f"weights has shape {list(weights.shape)}; pass matrices that are not empty")
-        grid = self.scale_shape(rows, k)
         codes = weights.new_empty(weights.shape, dtype=torch.float8_e4m3fn)
-        scales = weights.new_empty((experts, *grid), dtype=torch.float32)
-        for chunk, part in finite_chunks(weights, self.title):
-            whole = torch.nn.functional.pad(part, (0, -k % BLOCK_K, 0, -rows % BLOCK_ROWS))
-            blocks = whole.reshape(-1, grid[0], BLOCK_ROWS, grid[1], BLOCK_K).transpose(2, 3)
-            rounded, block_scales = round_to_fp8(blocks.flatten(3), BLOCK_ROWS * BLOCK_K, powers_of_two=False)
-            codes[chunk] = rounded.view(blocks.shape).transpose(2, 3).reshape(whole.shape)[:, :rows, :k]
-            scales[chunk] = block_scales[..., 0]
+        scales = weights.new_empty((experts, *self.scale_shape(rows, k)), dtype=torch.float32)
+        for chunk, part in finite_chunks(weights, self.title, BLOCK_ROWS):
+            codes[chunk], scales[chunk.of_scales(BLOCK_ROWS)] = _round_blocks(part)
         return codes, scales
 
     def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
@@ -57,3 +52,11 @@ class BlockFp8(Encoding):
         codes = random_fp8(experts, rows, k, generator)
         spread = 4 ** -torch.rand(experts, *self.scale_shape(rows, k), device=codes.device, generator=generator)
         return codes, spread * (4 / (FP8_RMS * math.sqrt(k)))
+
+
+def _round_blocks(weights: torch.Tensor) -> Pair:
+    _, rows, k = weights.shape
+    blocks = torch.nn.functional.pad(weights, (0, -k % BLOCK_K, 0, -rows % BLOCK_ROWS))
+    blocks = blocks.unflatten(2, (-1, BLOCK_K)).unflatten(1, (-1, BLOCK_ROWS)).transpose(2, 3).contiguous()
+    codes, scales = round_to_fp8(blocks.flatten(3), BLOCK_ROWS * BLOCK_K, powers_of_two=False)
+    return codes.view(blocks.shape).transpose(2, 3).flatten(3).flatten(1, 2)[:, :rows, :k], scales[..., 0]

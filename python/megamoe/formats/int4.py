@@ -93,7 +93,7 @@ class Int4(Encoding):
                 zeros[chunk] = _levels(-least, scales[chunk]).clamp(0, _MOST_CODE)
             else:
                 scales[chunk] = torch.maximum(most, -least) / (_MOST_CODE / 2)
-            levels = _levels(groups, scales[chunk, ..., None]) + zeros[chunk, ..., None]
+            levels = _levels(groups, scales[chunk][..., None]) + zeros[chunk][..., None]
             codes[chunk] = two_a_byte(levels.clamp(0, _MOST_CODE).to(torch.uint8).flatten(2))
         return (codes, scales, zeros) if zero_points else (codes, scales)
 

@@ -52,11 +52,11 @@ class Mxfp8(Encoding):
         grid = rows // rows_per_scale, k // GROUP_K
         codes = weights.new_empty(weights.shape, dtype=torch.float8_e4m3fn)
         exponents = weights.new_empty((experts, *grid), dtype=torch.uint8)
-        for chunk, part in finite_chunks(weights, self.title):
-            tiles = part.reshape(len(part), grid[0], rows_per_scale, grid[1], GROUP_K).transpose(2, 3)
+        for chunk, part in finite_chunks(weights, self.title, rows_per_scale):
+            tiles = part.reshape(len(part), -1, rows_per_scale, grid[1], GROUP_K).transpose(2, 3)
             rounded, scales = round_to_fp8(tiles.flatten(3), rows_per_scale * GROUP_K, powers_of_two=True)
             codes[chunk] = rounded.view(tiles.shape).transpose(2, 3).reshape(part.shape)
-            exponents[chunk] = exponent_bytes(scales[..., 0])
+            exponents[chunk.of_scales(rows_per_scale)] = exponent_bytes(scales[..., 0])
         return codes, exponents
 
     def quantize_for(self, weights: torch.Tensor, packing: Packing) -> Pair:

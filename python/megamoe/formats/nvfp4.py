@@ -7,7 +7,16 @@ import torch
 from megamoe._runtime.checks import Stored, check_choice, check_tensor
 from megamoe.formats.encoding import Encoding, Sources, check_floating, require_everywhere, rows_with_nan
 from megamoe.formats.packing import Packing
-from megamoe.formats.rounding import FP4_MAX, FP4_RMS, FP8_MAX, finite_chunks, fp4_codes, random_nibbles, two_a_byte
+from megamoe.formats.rounding import (
+    FP4_MAX,
+    FP4_RMS,
+    FP8_MAX,
+    checked_magnitudes,
+    fp4_codes,
+    fp32_chunks,
+    random_nibbles,
+    two_a_byte,
+)
 
 _GROUP_K = 16
 _MOST_FACTOR = 2.0**119  # Packing multiplies it by 256.
@@ -47,11 +56,12 @@ class Nvfp4(Encoding):
         codes = weights.new_empty((experts, rows, k // 2), dtype=torch.uint8)
         scales = weights.new_empty((experts, rows, k // _GROUP_K), dtype=torch.float8_e4m3fn)
         factors = weights.new_ones((experts, 1), dtype=torch.float32)
-        for chunk, part in finite_chunks(weights, self.title) if rows else ():
-            groups = part.unflatten(2, (-1, _GROUP_K))
-            wanted = groups.abs().amax(3) / FP4_MAX
-            factor = (wanted.amax((1, 2), keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-            scales[chunk], factors[chunk] = (wanted / factor).clamp(max=FP8_MAX), factor[:, 0]
+        if rows:
+            largest = checked_magnitudes(weights, self.title).amax(1, keepdim=True)
+            factors = (largest / FP4_MAX / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+        for chunk, part in fp32_chunks(weights):
+            groups, factor = part.unflatten(2, (-1, _GROUP_K)), factors[chunk.experts, :, None]
+            scales[chunk] = (groups.abs().amax(3) / FP4_MAX / factor).clamp(max=FP8_MAX)
             steps = (scales[chunk].float() * factor)[..., None]
             levels = torch.where(steps > 0, groups / steps, 0).clamp(-FP4_MAX, FP4_MAX)
             codes[chunk] = two_a_byte(fp4_codes(levels.flatten(2)))

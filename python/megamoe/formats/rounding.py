@@ -1,6 +1,8 @@
 """Rounding to FP4 and FP8 under a scale for each group of values, in plain PyTorch."""
 
 from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -11,8 +13,20 @@ FP8_MAX = 448.0
 FP4_RMS = 2.93  # of uniformly random codes
 FP8_RMS = 90  # of normal weights whose largest in a block is near 448
 
-_CHUNK_VALUES = 1 << 25
-_CPU_CHUNK_VALUES = 1 << 20  # The temporaries then stay in its cache.
+# Rounding takes up to 32 bytes for each value of a chunk. A CPU's then stay in its cache. A GPU's are larger, since
+# each costs some launches.
+_CPU_CHUNK_VALUES = 1 << 18
+_GPU_CHUNKS, _LEAST_GPU_CHUNK_VALUES, _MOST_GPU_CHUNK_VALUES = 32, 1 << 20, 1 << 25
+
+
+class Chunk(NamedTuple):
+    """An index of [experts, N, ...]."""
+
+    experts: slice
+    rows: slice
+
+    def of_scales(self, rows_per_scale: int) -> "Chunk":
+        return Chunk(self.experts, slice(self.rows.start // rows_per_scale, self.rows.stop // rows_per_scale))
 
 
 def covering_exponent(largest: torch.Tensor, format_max: float) -> torch.Tensor:
@@ -71,17 +85,31 @@ def round_to_fp8(values: torch.Tensor, group_size: int, powers_of_two: bool) -> 
     return scaled.to(torch.float8_e4m3fn), scales
 
 
-def finite_chunks(weights: torch.Tensor, encoding: str) -> Iterator[tuple[slice, torch.Tensor]]:
-    """A few experts at a time, in FP32."""
+def checked_magnitudes(weights: torch.Tensor, encoding: str) -> torch.Tensor:
+    """The largest of each row, in FP32. Raises if one is not finite."""
+    largest = torch.maximum(weights.amax(2).abs(), weights.amin(2).abs()).float()
+    if not largest.isfinite().all():
+        expert, row = (~largest.isfinite()).nonzero()[0].tolist()
+        raise ValueError(f"weights[{expert}, {row}] holds NaN or infinity; {encoding} needs finite weights")
+    return largest
+
+
+def fp32_chunks(weights: torch.Tensor, rows_per_scale: int = 1) -> Iterator[tuple[Chunk, torch.Tensor]]:
+    """A few experts at a time, or a few rows of one. Rows that share a scale stay together."""
     experts, rows, k = weights.shape
-    step = max(1, (_CPU_CHUNK_VALUES if weights.is_cpu else _CHUNK_VALUES) // max(1, rows * k))
-    for first in range(0, experts, step):
-        chunk = slice(first, first + step)
-        part = weights[chunk].float()
-        if not part.isfinite().all():
-            expert, row = (~part.isfinite()).any(2).nonzero()[0].tolist()
-            raise ValueError(f"weights[{first + expert}, {row}] holds NaN or infinity; {encoding} needs finite weights")
-        yield chunk, part
+    on_gpu = min(max(weights.numel() // _GPU_CHUNKS, _LEAST_GPU_CHUNK_VALUES), _MOST_GPU_CHUNK_VALUES)
+    values = _CPU_CHUNK_VALUES if weights.is_cpu else on_gpu
+    num_experts, num_rows = max(1, values // max(1, rows * k)), max(1, values // (rows_per_scale * k)) * rows_per_scale
+    for expert, row in product(range(0, experts, num_experts), range(0, rows, num_rows)):
+        chunk = Chunk(slice(expert, expert + num_experts), slice(row, row + num_rows))
+        yield chunk, weights[chunk].float()
+
+
+def finite_chunks(
+    weights: torch.Tensor, encoding: str, rows_per_scale: int = 1
+) -> Iterator[tuple[Chunk, torch.Tensor]]:
+    checked_magnitudes(weights, encoding)
+    return fp32_chunks(weights, rows_per_scale)
 
 
 def random_nibbles(experts: int, rows: int, k: int, generator: torch.Generator) -> torch.Tensor:
