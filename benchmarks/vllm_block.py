@@ -110,17 +110,18 @@ def time_blocks(engines: dict[str, Engine], tokens: list[int], rounds: int) -> d
 def report(name: str, engines: dict[str, Engine], tokens: list[int], rounds: int) -> bool:
     """Returns whether every engine agrees with the first."""
     scores = [engine.score(random_prompt(400)) for engine in engines.values()]
-    gaps = [distance(each.result(), scores[0].result()) for each in scores]
+    theirs = scores[: len(MODELS[name].theirs)]
+    gaps = [[distance(each.result(), other.result()) for other in theirs] for each in scores]
     times = time_blocks(engines, tokens, rounds)
     best = [min(column) for column in zip(*(times[label] for label in times if label.startswith("vLLM")), strict=True)]
     print(f"\n{name} on {torch.cuda.get_device_name()}: microseconds of the block, by tokens")
-    print(f"{'':32}" + "".join(f"{count:>9}" for count in tokens) + "   gap in log-probabilities")
-    for (label, row), gap in zip(times.items(), gaps, strict=True):
-        print(f"{label:32}" + "".join(f"{time:9.1f}" for time in row) + f"{gap:9.3f}")
+    print(f"{'':32}" + "".join(f"{count:>9}" for count in tokens) + "   gap in log-probabilities to each of vLLM's")
+    for (label, row), own_gaps in zip(times.items(), gaps, strict=True):
+        print(f"{label:32}" + "".join(f"{time:9.1f}" for time in row) + "".join(f"{gap:9.3f}" for gap in own_gaps))
         if label.startswith("megamoe"):
-            speed_ups = (theirs / ours for theirs, ours in zip(best, row, strict=True))
+            speed_ups = (fastest / ours for fastest, ours in zip(best, row, strict=True))
             print(f"{'  over the faster of vLLM':32}" + "".join(f"{each:8.3f}x" for each in speed_ups))
-    return all(gap <= DISTANCE_LIMIT for gap in gaps)
+    return all(to_first <= DISTANCE_LIMIT for to_first, *_ in gaps)
 
 
 def main() -> int:
