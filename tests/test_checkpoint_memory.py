@@ -82,14 +82,14 @@ def test_quantized_experts(tmp_path, encoding):
     assert measure_experts(tmp_path, parts, 40) < AS_STORED
 
 
-def test_mxfp4_takes_one_copy_to_find_the_groups_in_use(tmp_path):
+@pytest.mark.parametrize("first_scale", [1, 2**-127])
+def test_mxfp4_takes_no_copy_to_find_the_groups_in_use(tmp_path, first_scale):
     def parts(rows, k):
-        return {
-            "weight": torch.ones(rows, k // 2, dtype=torch.int8),
-            "scale": torch.ones(rows, k // 32).to(torch.float8_e8m0fnu),
-        }
+        codes, scales = torch.ones(rows, k // 2, dtype=torch.int8), torch.ones(rows, k // 32)
+        codes[:, :16], scales[:, 0] = 0, first_scale
+        return {"weight": codes, "scale": scales.to(torch.float8_e8m0fnu)}
 
-    assert measure_experts(tmp_path, parts, 8) < AS_STORED + 1
+    assert measure_experts(tmp_path, parts, 40) < AS_STORED
 
 
 @pytest.mark.parametrize(("method", "unpacking"), [("awq", 0.5), ("gptq", 0)])

@@ -77,6 +77,17 @@ def test_low_groups_are_rerounded_and_counted(device, generator):
     assert torch.equal(got[:, 12 * 32 :] * 2**11, (low * 2).round() / 2)
 
 
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_low_groups_are_counted_in_every_row_of_many(device, is_strided):
+    codes = torch.full((3, 512, 1024), 0x11, dtype=torch.uint8, device=device)
+    codes = codes.mT.contiguous().mT if is_strided else codes
+    exponents = torch.full((3, 512, 64), 127, dtype=torch.uint8, device=device)
+    exponents[:, 0::2, 5], exponents[:, 1::2, 5], exponents[2, -1, :3] = 115, 116, 0
+    with pytest.warns(UserWarning, match="groups"):
+        assert megamoe.validate_mxfp4((codes, exponents)) == 3 * 256 + 3
+    assert (codes == 0x11).all()
+
+
 def test_every_scale_format_packs_alike(device, generator):
     codes, exponents = testing.random_mxfp4(2, 128, 256, generator)
     expected = megamoe.pack_weights((codes, exponents))

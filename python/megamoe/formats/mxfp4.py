@@ -11,6 +11,8 @@ from megamoe.formats.encoding import Encoding, Sources, check_floating, expert_c
 from megamoe.formats.packing import Packing
 from megamoe.formats.rounding import FP4_RMS, exponent_bytes, finite_chunks, random_nibbles, round_to_fp4
 
+_SEARCHED_BYTES = 1 << 19  # of codes at a time, since they are copied
+
 
 class Mxfp4(Encoding):
     name, title = "mxfp4", "MXFP4"
@@ -30,9 +32,7 @@ class Mxfp4(Encoding):
         for chunk, (codes, scales) in expert_chunks(weights):
             exponents = microscaling.checked_exponents(name, scales, 2 * codes.shape[2], chunk.start)
             if widest_span:
-                in_use = (codes.view(torch.uint8) & 0x77).unflatten(2, (-1, GROUP_K // 2)).amax(3) > 0
-                largest = (exponents * in_use).amax(2, keepdim=True)
-                rerounded += int((in_use & (largest - exponents > widest_span)).sum())
+                rerounded += _count_far_below(codes.view(torch.uint8), exponents, widest_span)
         if rerounded:
             warnings.warn(
                 f"{name} has {rerounded} groups of {GROUP_K} whose scale is more than 2^{widest_span} times "
@@ -59,3 +59,14 @@ class Mxfp4(Encoding):
 
 class Mxfp4Bf16(Mxfp4):
     name = "mxfp4_bf16"
+
+
+def _count_far_below(codes: torch.Tensor, exponents: torch.Tensor, widest_span: int) -> int:
+    """Groups whose exponent is more than `widest_span` below their row's largest. Groups of zeros play no part."""
+    count, wide_rows = 0, (exponents.amax(2) - exponents.amin(2) > widest_span).nonzero()
+    for some in wide_rows.split(max(1, _SEARCHED_BYTES // codes.shape[2])):
+        rows = some.unbind(1)
+        in_use = codes[rows].bitwise_and_(0x77).unflatten(1, (-1, GROUP_K // 2)).amax(2) > 0
+        used = exponents[rows] * in_use
+        count += int((in_use & (used.amax(1, keepdim=True) - used > widest_span)).sum())
+    return count
