@@ -126,6 +126,7 @@ def disagree(rank, device, folder):
             buffer.check()
 
 
+@pytest.mark.slow
 def test_ranks_in_processes(device, tmp_path):
     write(tmp_path, tensors_of([Layer(torch.device("cpu"))] * len(NUMBERS)))
     assert exit_codes(disagree, 2, tmp_path, device, tmp_path) == [0, 0]

@@ -118,6 +118,7 @@ def test_under_torchrun(device):
     assert output.count("Fused equals unfused") == 1
 
 
+@pytest.mark.slow
 def test_ranks_started_separately():
     flags, port = ["--device", "cpu", "--num-processes", 2, *SMALL, "--ncu-profile-only"], free_port()
     for process in [start(*flags, "--local-rank-idx", rank, MASTER_PORT=port) for rank in range(2)]:

@@ -108,6 +108,7 @@ def a_peer_in_a_graph(rank, layer):
             assert_same_bits(layer.call(inputs, buffer), layer.expected(inputs))
 
 
+@pytest.mark.slow
 def test_three_ranks_over_gloo(device, tmp_path):
     assert exit_codes(same_bits, 3, tmp_path, device) == [0, 0, 0]
 

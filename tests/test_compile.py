@@ -19,6 +19,7 @@ def fresh_compiler():
     counters.clear()
 
 
+@pytest.mark.slow
 def test_importing_megamoe_loads_no_integration():
     heavy = "transformers vllm sglang safetensors torch._dynamo deep_gemm deep_ep"
     heavy += " megamoe.compat megamoe.checkpoint megamoe.integrations"

@@ -148,5 +148,6 @@ def agree_on_chunks(rank, device):
         buffer.check()
 
 
+@pytest.mark.slow
 def test_processes_agree_on_the_number_of_calls(device, tmp_path):
     assert exit_codes(agree_on_chunks, 2, tmp_path, device) == [0, 0]

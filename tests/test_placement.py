@@ -214,5 +214,6 @@ def move_between_ranks(rank, device):
         buffer.check()
 
 
+@pytest.mark.slow
 def test_outputs_keep_their_bits_across_moves(device, tmp_path):
     assert exit_codes(move_between_ranks, 3, tmp_path, device) == [0, 0, 0]

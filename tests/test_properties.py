@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 import megamoe
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,6 +102,7 @@ def make_call(layer, kind, inputs, quantized, buffer):
     return [between, unfused.combine(rows, received, buffer)]
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_any_sequence_of_calls(device, data):
     plan = data.draw(plans(device.type == "cuda"))

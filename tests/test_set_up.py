@@ -121,6 +121,7 @@ def set_ups(rank, device):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_set_ups_in_processes(device, tmp_path):
     """One test, because starting the ranks takes longer than all the set-ups."""
     assert exit_codes(set_ups, NUM_RANKS, tmp_path, device) == [0] * NUM_RANKS

@@ -99,6 +99,7 @@ def use_distributed_checkpoints(rank, device, folder):
         buffer.check()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_distributed_checkpoints(device, tmp_path):
     assert exit_codes(use_distributed_checkpoints, 2, tmp_path, device, tmp_path) == [0, 0]

@@ -237,5 +237,6 @@ for function, buffer in buffers.items():
 """
 
 
+@pytest.mark.slow
 def test_a_thread_that_cannot_start_is_an_exception():
     subprocess.run([sys.executable, "-c", WITHOUT_ROOM_FOR_THREADS], cwd=Path(__file__).parent, check=True)

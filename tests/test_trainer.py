@@ -47,6 +47,7 @@ def with_fp32_norms(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
