@@ -40,7 +40,7 @@ def measure(folder, tensors, projection_bytes, quantize="", returns_what_is_free
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment)
     (folder / "model.safetensors").unlink()
     beyond = int(done.stdout) / projection_bytes
-    print(f"Beyond the packed weights, in stored projections: {beyond:.2f}")
+    print(f"Beyond the packed weights, in stored projections of {projection_bytes / 2**20:.1f} MiB: {beyond:.2f}")
     return beyond
 
 
@@ -92,8 +92,8 @@ def test_mxfp4_takes_no_copy_to_find_the_groups_in_use(tmp_path, first_scale):
     assert measure_experts(tmp_path, parts, 40) < AS_STORED
 
 
-@pytest.mark.parametrize(("method", "unpacking"), [("awq", 0.5), ("gptq", 0)])
-def test_transposed_codes_take_one_copy(tmp_path, method, unpacking):
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_transposed_codes_are_not_copied_whole(tmp_path, method):
     def parts(rows, k):
         return {
             "qweight": torch.ones((k, rows // 8) if method == "awq" else (k // 8, rows), dtype=torch.int32),
@@ -102,9 +102,18 @@ def test_transposed_codes_take_one_copy(tmp_path, method, unpacking):
         }
 
     edit_config(tmp_path, quantization_config={"quant_method": method, "bits": 4, "group_size": GROUP, "sym": False})
-    assert measure_experts(tmp_path, parts, 8) < AS_STORED + 1 + unpacking
+    assert measure_experts(tmp_path, parts, 8) < AS_STORED + 0.2  # A band of rows is unpacked at a time.
 
 
 @pytest.mark.parametrize("encoding", ["mxfp4", "block_fp8", "int4", "nvfp4", "row_fp8", "mxfp8"])
-def test_rounding_takes_less_than_a_copy(tmp_path, encoding):
-    assert measure_experts(tmp_path, floating, 4, encoding) < 2.2  # The pages around 28 MiB add up to 0.15.
+def test_rounding_holds_no_whole_result(tmp_path, encoding):
+    assert measure_experts(tmp_path, floating, 4, encoding) < AS_STORED
+
+
+def test_gates_and_ups_that_alternate_are_not_copied_whole(tmp_path):
+    tensors = {}
+    for stem, rows, k in (("gate_up_proj", 2 * INTERMEDIATE, HIDDEN), ("down_proj", HIDDEN, INTERMEDIATE)):
+        tensors[f"{EXPERTS}.{stem}_blocks"] = torch.ones(8, rows, k // 32, 16, dtype=torch.uint8)
+        tensors[f"{EXPERTS}.{stem}_scales"] = torch.ones(8, rows, k // 32, dtype=torch.uint8)
+    gate_up = sum(part[0].nbytes for name, part in tensors.items() if "gate_up" in name)
+    assert measure(tmp_path, tensors, gate_up) < AS_STORED

@@ -16,7 +16,7 @@ struct PackCall {
   const uint8_t* zero_points;  // in the scales' shape, or null
   const float* factors;        // [experts][num_rows], or null
   int num_experts;
-  // All of an expert's rows, or its gates or ups alone. The bytes of the other rows are left as they are.
+  // A run of an expert's rows, in multiples of 64. The bytes of the other rows are left as they are.
   int first_row, num_rows;
   PackedWeights packed;  // with the true K. Its padding must be zeros already.
 

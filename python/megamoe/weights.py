@@ -18,11 +18,11 @@ from megamoe._runtime.checks import (
     is_dense,
     parts_of,
 )
-from megamoe._runtime.devices import backend_for, require_supported
+from megamoe._runtime.devices import require_supported
 from megamoe._runtime.memory import awaiting_collectives
-from megamoe._runtime.operands import Operands
-from megamoe.formats.encoding import Encoding, expert_chunks
-from megamoe.formats.packed import WeightShape, check_packed, layer_shapes, native_weights, select_experts
+from megamoe.formats.encoding import Encoding
+from megamoe.formats.packed import WeightShape, check_packed, layer_shapes, select_experts
+from megamoe.formats.packer import pack_rows
 from megamoe.formats.packing import Packing
 from megamoe.formats.table import ENCODING_OF_LAYOUT, ENCODINGS, say_how_it_was_read, stored_encoding
 
@@ -76,7 +76,7 @@ def pack_weights(weights: Weights, *, gated: bool = False, encoding: str | None 
     if packing.facts.is_in_place:
         return _for_reading_in_place(parts_of(weights)[0])
     packed = shape.zeros(stored[0].device, packing)
-    _pack_rows(stored, packed, shape, packing, first_row=0)
+    pack_rows(stored, packed, shape, packing, first_row=0)
     return packed
 
 
@@ -89,24 +89,6 @@ def _for_reading_in_place(weights: torch.Tensor) -> torch.Tensor:
         stacklevel=2,
     )
     return _for_reading_in_place(weights.clone(memory_format=torch.contiguous_format))
-
-
-def _pack_rows(weights: Stored, packed: Packed, shape: WeightShape, packing: Packing, first_row: int) -> None:
-    if isinstance(packed, torch.Tensor):
-        with torch.inference_mode():  # It may have been made in that mode.
-            packed.narrow(-2, first_row, weights[0].shape[1]).copy_(weights[0])
-        return
-    encoding = ENCODING_OF_LAYOUT[packing.layout]
-    for chunk, part in expert_chunks(weights):
-        operands, codes, sources = Operands(), part[0].view(torch.uint8), encoding.sources(part, packing)
-        backend_for(codes.device).pack(
-            codes=operands.address(codes, alignment=encoding.code_alignment),
-            **{name: 0 if each is None else operands.words(each) for name, each in sources._asdict().items()},
-            num_experts=len(codes),
-            first_row=first_row,
-            num_rows=codes.shape[1],
-            packed=native_weights(select_experts(packed, chunk), shape, packing),
-        )
 
 
 def replace_expert(
@@ -158,7 +140,7 @@ def prepare_replacement(
         index = check_range("local_expert", local_expert, 0, shape.experts - 1)
         with torch.no_grad():
             own = packed if shape.experts == 1 else select_experts(packed, slice(index, index + 1))
-        _pack_rows(source, own, shape, packing, first_row=shape.rows - rows if projection == "up" else 0)
+        pack_rows(source, own, shape, packing, first_row=shape.rows - rows if projection == "up" else 0)
 
     return write
 

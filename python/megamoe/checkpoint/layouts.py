@@ -1,6 +1,6 @@
 """Checks one layer's tensors against what the configs declare, and reads them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -191,32 +191,47 @@ class StoredLayer:
                     f"{self._declared[projection].source} is its own"
                 )
 
-    def read(self, expert: int, projection: str, device: torch.device) -> tuple[Stored, torch.Tensor | None]:
-        """One expert's matrix and bias, with the gate rows first."""
-        scheme, (rows, k), tensors = self.schemes[projection], self.shape_of(projection), {}
-        names = {role: self.names.tensor(expert, ending) for role, (_, ending) in self._parts(projection).items()}
+    def read(self, expert: int, projection: str, device: torch.device) -> Iterator[tuple[int, Stored]]:
+        """One expert's matrix as runs of rows, each with the number of its first. The gate rows count first."""
+        scheme, (rows, k) = self.schemes[projection], self.shape_of(projection)
         self._shards.trim()
-        for role, name in names.items():
-            tensor = self._shards.read(name, expert if self.names.is_stacked else None).to(device)
-            tensors[role] = tensor.mT if self._is_transposed and tensor.dim() == 2 else tensor
+        names = {role: self.names.tensor(expert, ending) for role, (_, ending) in self._parts(projection).items()}
+        tensors = {role: self._read(name, expert, device) for role, name in names.items() if role != "bias"}
         try:
-            stored = scheme.stored(tensors, rows, k)
+            for first_row, stored in scheme.pieces(tensors, rows, k):
+                if self._interleaves(projection):
+                    yield first_row // 2, self._every_other_row(stored, 0)
+                    yield (rows + first_row) // 2, self._every_other_row(stored, 1)
+                else:
+                    yield first_row, stored
+        except CheckpointError:
+            raise
         except ValueError as error:
             raise CheckpointError(f"{self._shards.where(names['codes'])} {error}") from None
-        bias = tensors["bias"].reshape(rows).clone() if "bias" in tensors else None
-        if bias is not None and not bias.isfinite().all():
-            raise CheckpointError(f"{self._shards.where(names['bias'])} holds NaN or infinity; download it again")
-        if projection == "gate_up" and self.family.interleaves_gates:
-            stored, bias = self._with_gates_first(stored, rows), None if bias is None else _gates_first(bias)
-        return stored, bias
 
-    def _with_gates_first(self, stored: Stored, rows: int) -> Stored:
-        if any(part.dim() > 1 and len(part) != rows for part in stored):
+    def read_bias(self, expert: int, projection: str, device: torch.device) -> torch.Tensor | None:
+        if (found := self._parts(projection).get("bias")) is None:
+            return None
+        name = self.names.tensor(expert, found[1])
+        bias = self._read(name, expert, device).flatten()
+        if not bias.isfinite().all():
+            raise CheckpointError(f"{self._shards.where(name)} holds NaN or infinity; download it again")
+        return torch.cat([bias[0::2], bias[1::2]]) if self._interleaves(projection) else bias
+
+    def _read(self, name: str, expert: int, device: torch.device) -> torch.Tensor:
+        tensor = self._shards.read(name, expert if self.names.is_stacked else None).to(device)
+        return tensor.mT if self._is_transposed and tensor.dim() == 2 else tensor
+
+    def _interleaves(self, projection: str) -> bool:
+        return projection == "gate_up" and self.family.interleaves_gates
+
+    def _every_other_row(self, stored: Stored, first: int) -> Stored:
+        if any(part.dim() > 1 and len(part) != len(stored[0]) for part in stored):
             raise CheckpointError(
                 f"{self.where('gate_up')} has gates and ups that alternate within blocks of one scale, which megamoe "
                 "cannot separate; use a checkpoint with scales for each row"
             )
-        return tuple(_gates_first(part) if part.dim() > 1 else part for part in stored)
+        return tuple(part[first::2] if part.dim() > 1 else part for part in stored)
 
     def where_scales(self, expert: int, projection: str) -> str:
         return self._shards.where(self.names.tensor(expert, self._parts(projection)["scales"][1]))
@@ -229,7 +244,3 @@ def family_with(names: ExpertNames, family: Family) -> Family:
 
 def _squeezed(shape: Iterable[int]) -> Shape:
     return tuple(size for size in shape if size != 1)
-
-
-def _gates_first(rows: torch.Tensor) -> torch.Tensor:
-    return torch.cat([rows[0::2], rows[1::2]])

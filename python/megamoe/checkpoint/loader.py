@@ -187,8 +187,9 @@ class Checkpoint:
         if projection not in stored.projections:
             raise ValueError(f"projection is {projection!r}; use one of {list(stored.projections)}")
         with closing(self._shards):
-            parts, _ = stored.read(expert, projection, torch.device("cpu"))
-            return reference.dequantize_weights(*parts, encoding=stored.schemes[projection].encoding.name)
+            pieces = sorted(stored.read(expert, projection, torch.device("cpu")), key=lambda piece: piece[0])
+            encoding = stored.schemes[projection].encoding.name
+            return torch.cat([reference.dequantize_weights(*parts, encoding=encoding) for _, parts in pieces])
 
     def activation_options(self, layer: str, **given: Any) -> dict[str, Any]:
         """A layer's activation as keywords of `moe`, from config.json. Giving `activation` overrides its name there."""

@@ -1,19 +1,21 @@
 """From one layer's stored experts to packed ones."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from megamoe._runtime.checks import Packed, Stored
+from megamoe._runtime.devices import require_supported
 from megamoe.checkpoint.folder import CheckpointError
 from megamoe.checkpoint.layouts import StoredLayer
 from megamoe.checkpoint.quantization import FLOATING
 from megamoe.formats.encoding import Encoding
-from megamoe.formats.packed import layer_shapes
-from megamoe.formats.table import ENCODINGS, encoding_named
-from megamoe.weights import replace_expert
+from megamoe.formats.packed import layer_shapes, select_experts
+from megamoe.formats.packer import pack_rows, split_if_copied
+from megamoe.formats.packing import Packing
+from megamoe.formats.table import ENCODING_OF_LAYOUT, ENCODINGS, encoding_named
 
 Quantize = bool | str | None
 
@@ -75,23 +77,24 @@ def read_packed(
     tick: Callable[[], object] = lambda: None,
 ) -> Experts:
     """A projection at a time goes straight into its packed place, so nothing larger is ever held."""
+    require_supported("device", device)
     shapes = layer_shapes(len(experts), *layer.sizes[1:], layer.names.has_gate)
-    encodings, packed, biases = encodings_for(layer, quantize), [], []
-    for encoding, shape, projection in zip(encodings, shapes, layer.projections[-2:], strict=True):
-        with torch.inference_mode(False):
-            packed.append(shape.zeros(device, layer.packing(projection, encoding)))
-            dtype = layer.bias_dtype(projection == "down")
-            biases.append(None if dtype is None else torch.zeros(shape[:2], dtype=dtype, device=device))
+    packings = list(map(layer.packing, layer.projections[-2:], encodings_for(layer, quantize)))
+    with torch.inference_mode(False):
+        packed = [shape.zeros(device, packing) for shape, packing in zip(shapes, packings, strict=True)]
+        biases = [
+            None if dtype is None else torch.zeros(shape[:2], dtype=dtype, device=device)
+            for shape, dtype in zip(shapes, map(layer.bias_dtype, (False, True)), strict=True)
+        ]
 
     def read(slot: int, expert: int, projection: str) -> None:
-        stored, bias = layer.read(expert, projection, device)
-        encoding, all_biases = encodings[projection == "down"], biases[projection == "down"]
-        if layer.schemes[projection] != FLOATING:
-            _validate(encoding, layer.where_scales(expert, projection), stored)
-        is_to_round = layer.schemes[projection] == FLOATING and stored[0].dtype not in encoding.code_dtypes
-        replace_expert(packed[0], packed[1], slot, projection, stored[0] if is_to_round else stored, validate=False)
-        if bias is not None and all_biases is not None:
-            all_biases[slot].view(-1, len(bias))[-1 if projection == "up" else 0] = bias
+        gemm = projection == "down"
+        shape, packing, own = shapes[gemm], packings[gemm], select_experts(packed[gemm], slice(slot, slot + 1))
+        start = shape.rows - layer.shape_of(projection)[0] if projection == "up" else 0
+        for first_row, weights in _bands(layer, expert, projection, packing, device):
+            pack_rows(weights, own, shape, packing, start + first_row)
+        if (bias := layer.read_bias(expert, projection, device)) is not None and (whole := biases[gemm]) is not None:
+            whole[slot, start : start + len(bias)] = bias
 
     for slot, expert in enumerate(experts):
         for projection in layer.projections:
@@ -102,8 +105,23 @@ def read_packed(
     return Experts(packed[0], packed[1], biases[0], biases[1])
 
 
-def _validate(encoding: Encoding, where: str, stored: Stored) -> None:
+def _bands(
+    layer: StoredLayer, expert: int, projection: str, packing: Packing, device: torch.device
+) -> Iterator[tuple[int, Stored]]:
+    """Rows that are ready to pack, each run with the number of its first."""
+    encoding, is_floating = ENCODING_OF_LAYOUT[packing.layout], layer.schemes[projection] == FLOATING
+    for first_row, stored in layer.read(expert, projection, device):
+        weights = tuple(part[None] for part in stored)
+        if not is_floating:
+            counted = f", counting from row {first_row}," if first_row else ""
+            _validate(encoding, layer.where_scales(expert, projection) + counted, weights)
+        is_to_round = is_floating and weights[0].dtype not in encoding.code_dtypes
+        for row, band in encoding.quantize_in_bands(weights[0], packing) if is_to_round else split_if_copied(weights):
+            yield first_row + row, band
+
+
+def _validate(encoding: Encoding, where: str, weights: Stored) -> None:
     try:
-        encoding.validate(where, tuple(part[None] for part in stored))
+        encoding.validate(where, weights)
     except ValueError as error:
         raise CheckpointError(str(error)) from None

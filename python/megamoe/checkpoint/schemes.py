@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from megamoe._native import BLOCK_ROWS, GROUP_K
 from megamoe._runtime.checks import FLOATS, Stored
 from megamoe.formats.encoding import Encoding
 from megamoe.formats.packing import Packing
-from megamoe.formats.rounding import two_a_byte
+from megamoe.formats.rounding import bands_of, two_a_byte
 from megamoe.formats.table import ENCODINGS
 
 Shape = tuple[int, ...]
@@ -48,6 +49,10 @@ class Scheme(ABC):
     def stored(self, tensors: Tensors, rows: int, k: int) -> Stored:
         """One matrix as the encoding takes it. Raises ValueError on values that the scheme rules out."""
         return tensors["codes"].reshape(rows, -1), tensors["scales"].reshape(self.parts(rows, k)["scales"].shapes[0])
+
+    def pieces(self, tensors: Tensors, rows: int, k: int) -> Iterator[tuple[int, Stored]]:
+        """The same as runs of rows, each with the number of its first. None holds a copy of all the codes."""
+        yield 0, self.stored(tensors, rows, k)
 
     def packing(self, k: int, has_bf16_scales: bool) -> Packing:
         return self.encoding.first_packing
@@ -207,7 +212,22 @@ class CompressedInt4(Int4):
 
 
 @dataclass(frozen=True)
-class Gptq(Int4):
+class TransposedInt4(Int4):
+    """N is the last dimension of its tensors."""
+
+    def pieces(self, tensors: Tensors, rows: int, k: int) -> Iterator[tuple[int, Stored]]:
+        def cut(role: str, band: slice) -> torch.Tensor:
+            if role == "order":
+                return tensors[role]
+            columns = self.parts(rows, k)[role].shapes[0][1]
+            return tensors[role].reshape(-1, columns)[:, band.start * columns // rows : band.stop * columns // rows]
+
+        for band in bands_of(rows):
+            yield band.start, self.stored({role: cut(role, band) for role in tensors}, band.stop - band.start, k)
+
+
+@dataclass(frozen=True)
+class Gptq(TransposedInt4):
     zero_point_offset: int  # The first format stores each less 1.
 
     def parts(self, rows: int, k: int) -> dict[str, Part]:
@@ -234,7 +254,7 @@ class Gptq(Int4):
 
 
 @dataclass(frozen=True)
-class Awq(Int4):
+class Awq(TransposedInt4):
     def parts(self, rows: int, k: int) -> dict[str, Part]:
         groups = self.groups_in(k)
         return {

@@ -9,6 +9,7 @@ import torch
 from megamoe import _native
 from megamoe._runtime.checks import FLOATS, Stored, Weights, check_features, check_range, check_tensor
 from megamoe.formats.packing import Packing
+from megamoe.formats.rounding import bands_of
 
 _CHUNK_BYTES = 32 << 20  # of codes, which bounds the temporary memory
 
@@ -63,6 +64,11 @@ class Encoding(ABC):
 
     def quantize_for(self, weights: torch.Tensor, packing: Packing) -> Stored:
         return self.quantize(weights)
+
+    def quantize_in_bands(self, weights: torch.Tensor, packing: Packing) -> Iterator[tuple[int, Stored]]:
+        """The same result a band of rows at a time, each with the number of its first."""
+        for band in bands_of(weights.shape[1]):
+            yield band.start, self.quantize_for(weights[:, band], packing)
 
     @abstractmethod
     def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> Weights:

@@ -1,6 +1,7 @@
 """NVFP4: E2M1 codes, two a byte, with an E4M3 scale each 16, and an FP32 factor for each expert or each row."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
@@ -11,6 +12,7 @@ from megamoe.formats.rounding import (
     FP4_MAX,
     FP4_RMS,
     FP8_MAX,
+    bands_of,
     checked_magnitudes,
     fp4_codes,
     fp32_chunks,
@@ -52,20 +54,19 @@ class Nvfp4(Encoding):
 
     @torch.no_grad()
     def quantize(self, weights: torch.Tensor) -> Stored:
-        experts, rows, k = check_floating(weights, _GROUP_K)
-        codes = weights.new_empty((experts, rows, k // 2), dtype=torch.uint8)
-        scales = weights.new_empty((experts, rows, k // _GROUP_K), dtype=torch.float8_e4m3fn)
-        factors = weights.new_ones((experts, 1), dtype=torch.float32)
-        if rows:
-            largest = checked_magnitudes(weights, self.title).amax(1, keepdim=True)
-            factors = (largest / FP4_MAX / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-        for chunk, part in fp32_chunks(weights):
-            groups, factor = part.unflatten(2, (-1, _GROUP_K)), factors[chunk.experts, :, None]
-            scales[chunk] = (groups.abs().amax(3) / FP4_MAX / factor).clamp(max=FP8_MAX)
-            steps = (scales[chunk].float() * factor)[..., None]
-            levels = torch.where(steps > 0, groups / steps, 0).clamp(-FP4_MAX, FP4_MAX)
-            codes[chunk] = two_a_byte(fp4_codes(levels.flatten(2)))
-        return codes, scales, factors
+        return _round(weights, self._factors(weights))
+
+    def quantize_in_bands(self, weights: torch.Tensor, packing: Packing) -> Iterator[tuple[int, Stored]]:
+        factors = self._factors(weights)
+        for band in bands_of(weights.shape[1]):
+            yield band.start, _round(weights[:, band], factors)
+
+    def _factors(self, weights: torch.Tensor) -> torch.Tensor:
+        experts, rows, _ = check_floating(weights, _GROUP_K)
+        if rows == 0:
+            return weights.new_ones((experts, 1), dtype=torch.float32)
+        largest = checked_magnitudes(weights, self.title).amax(1, keepdim=True)
+        return (largest / FP4_MAX / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
 
     def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> Stored:
         codes, device = random_nibbles(experts, rows, k, generator), generator.device
@@ -73,3 +74,16 @@ class Nvfp4(Encoding):
         scales = torch.randint(0x6E, 0x7F, shape, dtype=torch.uint8, device=device, generator=generator)  # 112 to 448
         spread = 1 + torch.rand(experts, 1, device=device, generator=generator) / 2
         return codes, scales.view(torch.float8_e4m3fn), spread * (3 / (FP8_MAX * FP4_RMS * math.sqrt(k)))
+
+
+def _round(weights: torch.Tensor, factors: torch.Tensor) -> Stored:
+    experts, rows, k = weights.shape
+    codes = weights.new_empty((experts, rows, k // 2), dtype=torch.uint8)
+    scales = weights.new_empty((experts, rows, k // _GROUP_K), dtype=torch.float8_e4m3fn)
+    for chunk, part in fp32_chunks(weights):
+        groups, factor = part.unflatten(2, (-1, _GROUP_K)), factors[chunk.experts, :, None]
+        scales[chunk] = (groups.abs().amax(3) / FP4_MAX / factor).clamp(max=FP8_MAX)
+        steps = (scales[chunk].float() * factor)[..., None]
+        levels = torch.where(steps > 0, groups / steps, 0).clamp(-FP4_MAX, FP4_MAX)
+        codes[chunk] = two_a_byte(fp4_codes(levels.flatten(2)))
+    return codes, scales, factors

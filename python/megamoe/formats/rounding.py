@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from megamoe._native import BLOCK_ROWS
 from megamoe._runtime.checks import Pair
 
 FP4_MAX = 6.0
@@ -15,8 +16,9 @@ FP8_RMS = 90  # of normal weights whose largest in a block is near 448
 
 # Rounding takes up to 32 bytes for each value of a chunk. A CPU's then stay in its cache. A GPU's are larger, since
 # each costs some launches.
-_CPU_CHUNK_VALUES = 1 << 18
+_CPU_CHUNK_VALUES = 1 << 17
 _GPU_CHUNKS, _LEAST_GPU_CHUNK_VALUES, _MOST_GPU_CHUNK_VALUES = 32, 1 << 20, 1 << 25
+_BANDS = 8
 
 
 class Chunk(NamedTuple):
@@ -27,6 +29,12 @@ class Chunk(NamedTuple):
 
     def of_scales(self, rows_per_scale: int) -> "Chunk":
         return Chunk(self.experts, slice(self.rows.start // rows_per_scale, self.rows.stop // rows_per_scale))
+
+
+def bands_of(rows: int) -> list[slice]:
+    """Parts of a matrix to work on in turn, so that no copy of the whole is held. No scale's block lies in two."""
+    step = -(-rows // (_BANDS * BLOCK_ROWS)) * BLOCK_ROWS
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
 def covering_exponent(largest: torch.Tensor, format_max: float) -> torch.Tensor:
