@@ -19,7 +19,19 @@ MOST_BYTES_WITHIN_A_LOOP = 80 * 16  # between two wgmma instructions
 # As in csrc/core/features.h. Builds with the timeline are the general ones, and are not held to the rules.
 FEATURES = {name: 1 << facts.id for name, facts in _native.ENCODINGS.items()} | {"biases": 1 << 16, "shared": 1 << 17}
 TIMELINE = 1 << 18
-TUNED = {"mxfp4", "block_fp8", "row_fp8", "mxfp8", "bf16", "int4", "nvfp4", "mxfp4_bf16", "biases", "shared"}
+TUNED = {
+    "mxfp4",
+    "block_fp8",
+    "row_fp8",
+    "mxfp8",
+    "bf16",
+    "int4",
+    "nvfp4",
+    "mxfp4_bf16",
+    "mxfp8_bf16",
+    "biases",
+    "shared",
+}
 PORTABLE_TARGETS = {"sm_90", "sm_100", "sm_120"}
 
 Code = list[tuple[int, str]]  # each instruction's offset and opcode

@@ -11,6 +11,7 @@
 #include "formats/mxfp4.h"
 #include "formats/mxfp4_bf16.h"
 #include "formats/mxfp8.h"
+#include "formats/mxfp8_bf16.h"
 #include "formats/nvfp4.h"
 #include "formats/row_fp8.h"
 
@@ -20,7 +21,7 @@ using TokenTypes = std::tuple<Fp8Tokens, Bf16Tokens>;
 
 // In the order of their ids, which packed weights carry. Add to the end.
 using WeightFormats =
-    std::tuple<Mxfp4, BlockFp8, RowFp8, Mxfp8, Mxfp8Tiles, Mxfp4Bf16, PlainBf16, Int4, Int4Groups, Nvfp4>;
+    std::tuple<Mxfp4, BlockFp8, RowFp8, Mxfp8, Mxfp8Tiles, Mxfp4Bf16, PlainBf16, Int4, Int4Groups, Nvfp4, Mxfp8Bf16>;
 
 constexpr int kNumEncodings = std::tuple_size_v<WeightFormats>;
 

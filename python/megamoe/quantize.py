@@ -39,7 +39,8 @@ def quantize_row_fp8(weights: torch.Tensor) -> Pair:
 def quantize_mxfp8(weights: torch.Tensor, rows_per_scale: int = 1) -> Pair:
     """Rounds [experts, N, K] weights to E4M3, with uint8 exponents [experts, N / rows_per_scale, K / 32].
 
-    `rows_per_scale` is 1 or 32. Each group gets the least scale that clips none of its values.
+    `rows_per_scale` is 1 or 32. Each group gets the least scale that clips none of its values. The result also serves
+    as "mxfp8_bf16".
     """
     return _MXFP8.quantize(weights, rows_per_scale)
 

@@ -1,4 +1,9 @@
-"""MXFP8: E4M3 codes with a power-of-two scale for each 32 of K, in each row or in each tile of 32 rows."""
+"""MXFP8: E4M3 codes with a power-of-two scale for each 32 of K, in each row or in each tile of 32 rows.
+
+It has layouts for each token type.
+"""
+
+from typing import ClassVar
 
 import torch
 
@@ -17,7 +22,7 @@ class Mxfp8(Encoding):
     code_dtypes = (torch.float8_e4m3fn,)
     scale_dtypes = microscaling.SCALE_DTYPES
     values_per_byte = 1
-    other_layouts = (_TILES.layout,)
+    other_layouts: ClassVar[tuple[str, ...]] = (_TILES.layout,)
 
     def scale_shape(self, rows: int, k: int, dtype: torch.dtype | None = None) -> tuple[int, int]:
         return rows, microscaling.scale_columns(k, dtype)
@@ -35,7 +40,8 @@ class Mxfp8(Encoding):
 
     def sources(self, weights: Stored, packing: Packing) -> Sources:
         exponents = microscaling.exponents_of(weights[1], weights[0].shape[2])
-        return Sources(exponents if self.packing_of(weights) == packing else exponents.repeat_interleave(GROUP_K, 1))
+        is_to_expand = packing != _TILES and exponents.shape[1] != weights[0].shape[1]
+        return Sources(exponents.repeat_interleave(GROUP_K, 1) if is_to_expand else exponents)
 
     def check_values(self, name: str, weights: Stored) -> int:
         for chunk, (codes, scales) in expert_chunks(weights):
@@ -65,3 +71,11 @@ class Mxfp8(Encoding):
     def random(self, experts: int, rows: int, k: int, generator: torch.Generator) -> Pair:
         codes = random_fp8(experts, rows, k, generator)
         return codes, microscaling.random_exponents(codes, k, FP8_RMS, generator)
+
+
+class Mxfp8Bf16(Mxfp8):
+    name = "mxfp8_bf16"
+    other_layouts = ()
+
+    def packing_of(self, weights: Stored) -> Packing:
+        return self.first_packing

@@ -14,7 +14,7 @@ from megamoe.formats.token_type import TokenType
 from megamoe.integrations._plugin import UnsupportedError, is_set
 from megamoe.integrations.vllm.integers import Integers, of_awq, of_compressed_tensors, of_gptq
 
-MXFP4_BF16 = "MEGAMOE_VLLM_MXFP4_BF16"
+MXFP4_BF16, MXFP8_FP8 = "MEGAMOE_VLLM_MXFP4_BF16", "MEGAMOE_VLLM_MXFP8_FP8"
 
 
 class Encoding(NamedTuple):
@@ -134,11 +134,17 @@ def stored_by(method: Any) -> Stored:
 
 
 def _as_asked_for(name: str) -> str:
+    if name == "mxfp8" and not wants_mxfp8_on_fp8():
+        return "mxfp8_bf16"  # vLLM's own kernels for Hopper take BF16 tokens too.
     return "mxfp4_bf16" if name == "mxfp4" and wants_mxfp4_on_bf16() else name
 
 
 def wants_mxfp4_on_bf16() -> bool:
     return is_set(MXFP4_BF16, "run MXFP4 experts on BF16 tokens")
+
+
+def wants_mxfp8_on_fp8() -> bool:
+    return is_set(MXFP8_FP8, "run MXFP8 experts on FP8 tokens")
 
 
 def stored_in_linear(linear: Any) -> Stored:
