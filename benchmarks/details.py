@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from cases import CLAMP, Batch, Experts
 from contenders import CONTENDERS, Pair, fused_call, why_missing
+from links import overlap, pushes, spread
 from megamoe import testing, unfused
 from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, VARIANTS, Variant, model_name
@@ -209,21 +210,6 @@ def collective(experts: Experts) -> None:
     dist.destroy_process_group()
 
 
-def spread(experts: Experts) -> None:
-    """One rank's arithmetic when the model's experts are spread over more ranks, each with as many tokens."""
-    for num_ranks in (8, 16, 32, 64):
-        count = MODELS[experts.model].num_experts // num_ranks
-        if count < experts.topk:
-            break
-        share, times = Experts(experts.model, experts.device, count=count), []
-        for tokens in (16, 128, 8192):
-            batch = share.batch(tokens)
-            batch.rest()
-            us = testing.time_us(fused_call(batch, share.buffer(tokens)), share.device)
-            times.append(f"{tokens} tokens {us:.0f} us")
-        print(f"{num_ranks:2} ranks of {count} experts:", ", ".join(times))
-
-
 def host(experts: Experts) -> None:
     """Host time of an eager call."""
     batch, buffer = experts.batch(1), experts.buffer(1)
@@ -236,42 +222,6 @@ def host(experts: Experts) -> None:
             times.append(time.perf_counter() - began)
         buffer.check()
         print(f"{name}: {1e6 * statistics.median(times):.1f} us")
-
-
-def overlap(experts: Experts) -> None:
-    """Pulls read a copy of the outbox in pinned host memory, which stands in for a slow link."""
-    tokens, device = 8192, experts.device
-    batch, buffer = experts.batch(tokens), experts.buffer(tokens)
-    call = fused_call(batch, buffer)
-    expected = call().clone()
-    compute_us = testing.time_us(call, device, 10)
-
-    outbox = buffer.buffer[buffer.config.layout().outbox :][: tokens * experts.hidden]
-    far_outbox = torch.zeros_like(outbox, device="cpu").pin_memory()
-    buffer.native().pull_from(far_outbox.data_ptr())
-    if call().any():
-        raise SystemExit("the pulls did not read host memory, which holds zeros")
-    far_outbox.copy_(outbox)
-    if mismatch := testing.describe_mismatch(call(), expected):
-        raise SystemExit(f"the slow link changed the output: {mismatch}")
-
-    x = megamoe.quantize_fp8(batch.x)
-    pull_us = testing.time_us(lambda: unfused.dispatch(x, batch.topk_idx, batch.topk_weights, buffer), device, 10)
-    both_us = testing.time_us(call, device, 10)
-    hidden = (compute_us + pull_us - both_us) / min(compute_us, pull_us)
-    rate = batch.topk_idx.numel() * experts.hidden / pull_us / 1e3
-    print(
-        f"fast link {compute_us:.0f} us, slow link {both_us:.0f} us, "
-        f"slow dispatch alone {pull_us:.0f} us ({rate:.0f} GB/s)"
-    )
-    print(f"hidden: {hidden:.0%} of the shorter")
-
-    with megamoe.record_timeline(buffer) as timeline:
-        call()
-    spans = timeline.spans()
-    pushes = torch.tensor([span.end_us for span in spans if span.activity == "push"])
-    shares = pushes.histc(10, 0, max(span.end_us for span in spans)) / len(pushes)
-    print("results pushed in each tenth of the call:", " ".join(f"{share:.0%}" for share in shares.tolist()))
 
 
 def transform(experts: Experts) -> None:
@@ -301,6 +251,7 @@ MEASUREMENTS = {
         spread,
         host,
         overlap,
+        pushes,
         transform,
     )
 }

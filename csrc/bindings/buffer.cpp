@@ -55,6 +55,7 @@ void bind_buffer(py::module_& m) {
                        .timeout_ns = timeout_ns,
                        .status = at<Status>(status),
                        .pulled = layout.outbox,
+                       .pushed = layout.results,
                        .scratch = at<std::byte>(scratch),
                        .symmetric = {}};
              for (int peer = 0; peer < shape.num_ranks; ++peer)
@@ -67,6 +68,10 @@ void bind_buffer(py::module_& m) {
           "pull_from",
           [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },
           "outbox"_a)
+      .def(
+          "push_to",
+          [](Rank& rank, Address slots) { rank.pushed.offset = slots - Address(rank.symmetric[rank.index]); },
+          "slots"_a)
       .def("alone", &Rank::alone, "intermediate"_a)
       .def(
           "narrowed",

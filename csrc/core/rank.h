@@ -21,8 +21,9 @@ struct Rank {
   int num_workers;  // blocks on the GPU
   uint64_t timeout_ns;
   Status* status;
-  // The outbox. A benchmark points this at a copy in host memory, to stand in for a slow link.
+  // The outbox and the result slots, as peers use them. A benchmark points these at host memory, for a slow link.
   BufferLayout::Symmetric<uint8_t> pulled;
+  BufferLayout::Symmetric<Bf16> pushed;
   std::byte* scratch;
   std::byte* symmetric[kMaxRanks];
 
@@ -52,10 +53,12 @@ struct Rank {
   MEGAMOE_INLINE const uint8_t* pulled_row(int peer, int token) const {
     return on(peer, pulled) + size_t(token) * staged_bytes<Tokens>(shape.hidden);
   }
+  MEGAMOE_INLINE Bf16* result_row(Home home) const { return row_in(layout.results, home); }
+  MEGAMOE_INLINE Bf16* pushed_row(Home home) const { return row_in(pushed, home); }
   // After a failed wait a home may be anything.
-  MEGAMOE_INLINE Bf16* result_row(Home home) const {
+  MEGAMOE_INLINE Bf16* row_in(BufferLayout::Symmetric<Bf16> slots, Home home) const {
     const uint32_t slot = lesser(home.slot(), shape.max_slots() - 1);
-    return on(lesser(home.rank(), shape.num_ranks - 1), layout.results) + size_t(slot) * uint32_t(shape.hidden);
+    return on(lesser(home.rank(), shape.num_ranks - 1), slots) + size_t(slot) * uint32_t(shape.hidden);
   }
   MEGAMOE_INLINE bool exists(Home home) const {
     return home.rank() < shape.num_ranks && home.slot() < shape.max_slots();
@@ -81,6 +84,7 @@ struct Rank {
     solo.index = 0;
     solo.symmetric[0] = symmetric[index];
     solo.pulled = layout.outbox;
+    solo.pushed = layout.results;
     const size_t flags = layout.solo_flags.offset;
     solo.layout.route_offsets = {flags + offsetof(SoloFlags, route_offsets)};
     solo.layout.ready_flags = {flags + offsetof(SoloFlags, ready)};

@@ -112,7 +112,7 @@ class FusedWorker : Worker {
     multiply(weights(Layer::kDown, item.tile), staged_activations(), inbox().routing_weights, first_row,
              expert_in_weights(item.tile), item, [&](int token, int weight_row, const Bf16* outputs) {
                const Home home = inbox().homes[first_row + token];
-               Bf16* row = is_shared(item.tile) ? call_.shared_result_row(home) : rank.result_row(home);
+               Bf16* row = is_shared(item.tile) ? call_.shared_result_row(home) : rank.pushed_row(home);
                std::copy_n(outputs, kSlabRows, row + weight_row);
              });
   }

@@ -126,7 +126,7 @@ void CpuBackend::combine(const Rank& rank, const CombineCall& call) const {
       if (!worker.protocol.await_peers_ready(SoloTeam())) return;
       for (int row = job.first_row; row < job.first_row + job.num_rows; ++row)
         if (rank.exists(call.homes[row]))
-          std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.result_row(call.homes[row]));
+          std::copy_n(call.rows + size_t(row) * hidden, hidden, rank.pushed_row(call.homes[row]));
     });
     worker.sum(call.routing, call.shared, call.y, index);
     worker.protocol.leave(SoloTeam(), 0);

@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const Home home = call.homes[row];
     if (rank.exists(home))
       copy_row<kCopyBatch>(call.rows + size_t(row) * hidden, hidden * sizeof(Bf16) / kLineBytes, lanes,
-                           RowTarget::contiguous(rank.result_row(home)));
+                           RowTarget::contiguous(rank.pushed_row(home)));
   });
   sum_results<2>(rank, protocol, call.routing, call.shared, call.y, warp_index() * gridDim.x + blockIdx.x,
                  gridDim.x * kWarps);

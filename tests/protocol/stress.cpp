@@ -87,6 +87,7 @@ struct Cluster {
                         .timeout_ns = kTimeoutNs,
                         .status = &statuses.emplace_back(),
                         .pulled = layout.outbox,
+                        .pushed = layout.results,
                         .scratch = zeros(layout.scratch_bytes),
                         .symmetric = {}}});
     const auto nodes = relay::Layout::of(shape, layout, ranks_per_node ? ranks_per_node : num_ranks);

@@ -22,7 +22,7 @@ MEGAMOE_DEVICE void multiply(const Block<Build>& block) {
     } else {
       epilogue::store_rows(slab, block.call.down, [&](int token) {
         const Home home = slab.tag<Home>(token);
-        return task.is_shared ? block.call.shared_result_row(home) : block.rank.result_row(home);
+        return task.is_shared ? block.call.shared_result_row(home) : block.rank.pushed_row(home);
       });
     }
   };
