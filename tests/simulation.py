@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-INSTRUCTIONS = "async_copy", "copy", "dependent_launch", "mma", "transposed_load"
+INSTRUCTIONS = "async_copy", "bf16", "copy", "dependent_launch", "mma", "transposed_load"
 
 
 def build_simulated(name, folder, sources=ROOT / "csrc"):

@@ -6,6 +6,7 @@
 // ones.
 #pragma once
 
+#include "formats/fp8_tokens.h"
 #include "formats/run_exponents.h"
 
 namespace megamoe {

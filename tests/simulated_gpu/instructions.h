@@ -18,7 +18,7 @@ struct float2 {
   float x, y;
 };
 struct alignas(16) uint4 {
-  uint32_t words[4];
+  uint32_t x, y, z, w;
 };
 
 namespace simulated {
@@ -111,16 +111,18 @@ T load_shared(uint32_t address) {
   return value;
 }
 
+inline uint32_t word_of_row(uint32_t row, int index) { return load_shared<std::array<uint32_t, 4>>(row)[index]; }
+
 inline void load_matrices(uint32_t address, uint32_t (&words)[4]) {
   const auto rows = simulated::gather(address);
   for (int matrix = 0; matrix < 4; ++matrix)
-    words[matrix] = load_shared<uint4>(rows[8 * matrix + simulated::lane() / 4]).words[simulated::lane() % 4];
+    words[matrix] = word_of_row(rows[8 * matrix + simulated::lane() / 4], simulated::lane() % 4);
 }
 
 inline void load_transposed_matrices(uint32_t address, uint32_t (&words)[4]) {
   const auto rows = simulated::gather(address);
   const int column = simulated::lane() / 4, row = simulated::lane() % 4 * 2;
-  const auto value = [&](int at) { return load_shared<uint4>(rows[at]).words[column / 2] >> column % 2 * 16 & 0xFFFF; };
+  const auto value = [&](int at) { return word_of_row(rows[at], column / 2) >> column % 2 * 16 & 0xFFFF; };
   for (int matrix = 0; matrix < 4; ++matrix)
     words[matrix] = value(8 * matrix + row) | value(8 * matrix + row + 1) << 16;
 }
