@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from megamoe._runtime.checks import Packed, Stored
-from megamoe._runtime.devices import require_supported
 from megamoe.checkpoint.folder import CheckpointError
 from megamoe.checkpoint.layouts import StoredLayer
 from megamoe.checkpoint.quantization import FLOATING
@@ -77,7 +76,6 @@ def read_packed(
     tick: Callable[[], object] = lambda: None,
 ) -> Experts:
     """A projection at a time goes straight into its packed place, so nothing larger is ever held."""
-    require_supported("device", device)
     shapes = layer_shapes(len(experts), *layer.sizes[1:], layer.names.has_gate)
     packings = list(map(layer.packing, layer.projections[-2:], encodings_for(layer, quantize)))
     with torch.inference_mode(False):
