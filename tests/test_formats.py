@@ -13,8 +13,9 @@ SHAPE = packed.WeightShape(3, 256, 128, gated=True)
 
 
 def test_both_sides_have_the_same_rows():
-    assert list(ENCODING_OF_LAYOUT) == list(_native.ENCODINGS) and list(TOKEN_TYPES) == list(_native.TOKEN_TYPES)
-    assert [facts.id for facts in _native.ENCODINGS.values()] == list(range(len(ENCODING_OF_LAYOUT)))
+    layouts = [*ENCODING_OF_LAYOUT, "transposed_bf16"]
+    assert layouts == list(_native.ENCODINGS) and list(TOKEN_TYPES) == list(_native.TOKEN_TYPES)
+    assert [facts.id for facts in _native.ENCODINGS.values()] == list(range(len(layouts)))
     assert len({SHAPE.packed_sizes(name) for name in ENCODINGS}) == len(ENCODINGS)
 
 

@@ -60,7 +60,7 @@ def test_simulated_weight_gradient(library, n, k, accumulates, in_reverse):
     [("__syncthreads();", ""), ("await_copies<kStages - 2>", "await_copies<kStages - 1>"), ("places.exists)", "true)")],
 )
 def test_simulated_faults_are_caught(tmp_path, right, wrong):
-    file = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / "kernels/training/weight_gradient.cuh"
+    file = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / "kernels/training/portable_gradient.cuh"
     assert right in file.read_text()
     file.write_text(file.read_text().replace(right, wrong))
     with pytest.raises(AssertionError):
@@ -82,7 +82,7 @@ def test_simulated_activation_gradient_is_that_of_the_cpu(library):
     on_cpu = ExpertGradients(ExpertWeights(l1, l2), set(), Activation(clamp=2.0).native())
     *expected, expected_sums = on_cpu._through_activation(experts, x, weights, of_y, 1)
 
-    z, of_h = _multiply(x.staged, l1, experts, 1), _multiply(of_y.staged, l2.mT.contiguous(), experts, 1)
+    z, of_h = _multiply(x.staged, l1, experts, 1), _multiply(of_y.staged, l2, experts, 1, transposed=True)
     of_z, h = (StagedTokens.empty(MAX_ROWS, each, CPU, BF16) for each in (2 * width, width))
     sums, own = torch.zeros(MAX_ROWS), experts.expert_of_row >= 0
     inputs = experts.expert_of_row, width, z, x.staged.codes, x.places, hidden, l1, weights, of_h, of_y.places

@@ -42,8 +42,9 @@ void bind_training(py::module_& m, py::class_<Backend>& backends) {
   backends.def(
       "weight_gradient",
       [](const Backend& backend, ExpertRows experts, OrderedRows outputs, OrderedRows inputs, Address out,
-         bool accumulates) { backend.weight_gradient({experts, outputs, inputs, at(out), accumulates}); },
-      without_gil, "experts"_a, "outputs"_a, "inputs"_a, "out"_a, "accumulates"_a);
+         bool accumulates,
+         int num_workers) { backend.weight_gradient({experts, outputs, inputs, at(out), accumulates, num_workers}); },
+      without_gil, "experts"_a, "outputs"_a, "inputs"_a, "out"_a, "accumulates"_a, "num_workers"_a);
 }
 
 }  // namespace megamoe

@@ -44,6 +44,7 @@ struct FormatDefaults {
   static constexpr Scaling kScaling = Scaling::kNone;
   // Whether narrow tiles gain from taking two blocks at once: see Pairing. Large blocks are bound by HBM either way.
   static constexpr bool kPairsBlocks = false;
+  static constexpr bool kIsTransposed = false;  // of weights that are read in place
 };
 
 // In device code an encoding also has a `Fragment`, which is a thread's share of one slab of one K block:

@@ -36,6 +36,8 @@ struct Build {
   template <BlockSource kSource>
   static constexpr bool kReads = (kFeatures & kEncodingsFrom<kSource>) != 0;
   static constexpr bool kMixesEncodings = !std::has_single_bit(kFeatures & kAllEncodings);
+  static constexpr bool kIsTransposed = (kFeatures & kTransposedEncodings) != 0;
+  static_assert(!kIsTransposed || !kMixesEncodings);
   MEGAMOE_INLINE static constexpr Pairing pairing() {
     constexpr Pairing kPairing = Loop::template kPairing<Tokens>;
     return kPairing;

@@ -29,7 +29,7 @@ class KStream {
         k_blocks_(task.k_blocks) {
     if (is_in_place()) {
       weights_ = reinterpret_cast<const uint8_t*>(&operands.map);
-      first_box_ = MatrixView::first_of(operands.weights, task.expert, task.first_block);
+      first_box_ = MatrixView::first_of(operands.weights, Build::kIsTransposed, task.expert, task.first_block);
     }
     // Or the compiler would work these out again for every stage.
     ptx::pin(weights_);
@@ -85,7 +85,7 @@ class KStream {
   MEGAMOE_DEVICE void load_boxes(int first, int count, uint32_t to, uint32_t barrier) const {
 #pragma unroll 1
     for (; count > 0; --count, ++first, to += block_bytes())
-      ptx::tensor_load(to, weights_, first * kValues, first_box_, barrier, policy_);
+      ptx::tensor_load<Build::kIsTransposed>(to, weights_, first * kValues, first_box_, barrier, policy_);
   }
 
   // Of the row of blocks that lies `offset` after the first.

@@ -36,6 +36,7 @@ void preload_once(int device, const KernelSet& kernels) {
   const int shared_bytes = choose_shared_bytes(device, kernels, INT32_MAX);
   for (const FusedKernel& kernel : kernels.fused) preload(kernel.function, shared_bytes);
   for (const GemmKernel& kernel : kernels.gemm) preload(kernel.function, shared_bytes);
+  if (kernels.weight_gradient.function) preload(kernels.weight_gradient.function, shared_bytes);
   preload_exchange();
   preload_rows();
   preload_messages();
@@ -85,7 +86,13 @@ class CudaBackend final : public Backend {
   void swiglu(const SwigluCall& call) const override { run(call); }
   void combine(const Rank& rank, const CombineCall& call) const override { run(rank, call); }
   void activation_gradient(const training::ActivationGradientCall& call) const override { run(call); }
-  void weight_gradient(const training::WeightGradientCall& call) const override { run(call); }
+  void weight_gradient(const training::WeightGradientCall& call) const override {
+    const auto& build = kernels_.weight_gradient;
+    if (!build.function) return run(call);
+    const DeviceGuard guard(device_);
+    enqueue(build.function, {call.num_workers, build.num_threads, size_t(shared_bytes_)}, Start::kAfterTheLast, stream_,
+            call);
+  }
 
   void plan(const PlanCall& call) const override { run(call); }
   void write_lines(const WriteLinesCall& call) const override { run(call); }

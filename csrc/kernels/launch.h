@@ -5,6 +5,7 @@
 
 #include "core/features.h"
 #include "kernels/runtime.h"
+#include "training/calls.h"
 
 namespace megamoe::kernels {
 
@@ -29,6 +30,7 @@ using GemmKernel = BuiltKernel<GemmCall>;
 struct KernelSet {
   std::vector<FusedKernel> fused;
   std::vector<GemmKernel> gemm;
+  BuiltKernel<training::WeightGradientCall> weight_gradient;  // If there is none, the portable one runs.
   int least_shared_bytes, most_shared_bytes;
 };
 

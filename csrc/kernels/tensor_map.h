@@ -12,7 +12,8 @@ inline void describe(const PackedWeights& weights, int num_experts, TensorMap& m
   if (!weights.blocks || !(feature_of(weights.encoding) & kEncodingsFrom<BlockSource::kInPlace>)) return;
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   static_assert(sizeof(CUtensorMap) == sizeof(TensorMap));
-  auto view = MatrixView::of(weights, num_experts, kLineBytes / sizeof(Bf16));
+  const bool is_transposed = feature_of(weights.encoding) & kTransposedEncodings;
+  auto view = MatrixView::of(weights, is_transposed, num_experts, kLineBytes / sizeof(Bf16));
   for (uint64_t& stride : view.strides) stride *= sizeof(Bf16);
   constexpr uint32_t kEveryElement[MatrixView::kDimensions] = {1, 1, 1, 1};
   CUtensorMap encoded;

@@ -2,7 +2,7 @@
 #include "device/warp_sum.cuh"
 #include "kernels/each_row.cuh"
 #include "kernels/training.h"
-#include "kernels/training/weight_gradient.cuh"
+#include "kernels/training/portable_gradient.cuh"
 #include "training/activation_gradient.h"
 
 namespace megamoe::kernels {
@@ -22,14 +22,14 @@ __global__ void __launch_bounds__(kRowThreads, 4)
   });
 }
 
-__global__ void __launch_bounds__(WeightGradientBlock::kThreads)
+__global__ void __launch_bounds__(PortableGradient::kThreads)
     weight_gradient_kernel(const __grid_constant__ WeightGradientCall call) {
-  WeightGradientBlock(call, __cvta_generic_to_shared(training_memory), blockIdx.y, blockIdx.x).run();
+  PortableGradient(call, __cvta_generic_to_shared(training_memory), blockIdx.y, blockIdx.x).run();
 }
 
 void preload_training() {
   preload(activation_gradient_kernel, 0);
-  preload(weight_gradient_kernel, WeightGradientBlock::kSharedBytes);
+  preload(weight_gradient_kernel, PortableGradient::kSharedBytes);
 }
 
 void launch(const ActivationGradientCall& call, cudaStream_t stream) {
@@ -38,8 +38,8 @@ void launch(const ActivationGradientCall& call, cudaStream_t stream) {
 }
 
 void launch(const WeightGradientCall& call, cudaStream_t stream) {
-  using Block = WeightGradientBlock;
-  const dim3 grid(Block::tiles_of_an_expert(call), call.experts.num_experts);
+  using Block = PortableGradient;
+  const dim3 grid(GradientTile::count(call), call.experts.num_experts);
   const cudaLaunchConfig_t config{grid, dim3(Block::kThreads), Block::kSharedBytes, stream, nullptr, 0};
   check(cudaLaunchKernelEx(&config, weight_gradient_kernel, call), "launch a weight gradient");
 }

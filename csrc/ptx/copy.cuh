@@ -38,11 +38,13 @@ MEGAMOE_DEVICE void bulk_load(uint32_t to, const void* from, uint32_t num_bytes,
                : "memory");
 }
 
-// A box of the four-dimensional tensor that `map` describes, from (first, 0, 0, last) on.
-MEGAMOE_DEVICE void tensor_load(uint32_t to, const void* map, int first, int last, uint32_t barrier, uint64_t policy) {
+// A box of the four-dimensional tensor that `map` describes, from `k` in dimension 0 or 1 and `last` in 3.
+template <int kDimension>
+MEGAMOE_DEVICE void tensor_load(uint32_t to, const void* map, int k, int last, uint32_t barrier, uint64_t policy) {
   asm volatile("cp.async.bulk.tensor.4d." MEGAMOE_OWN_SHARED
-               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %3, %4}], [%5], %6;" ::"r"(to),
-               "l"(map), "r"(first), "r"(0), "r"(last), "r"(barrier), "l"(policy)
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+               "l"(map), "r"(kDimension == 0 ? k : 0), "r"(kDimension == 1 ? k : 0), "r"(0), "r"(last), "r"(barrier),
+               "l"(policy)
                : "memory");
 }
 

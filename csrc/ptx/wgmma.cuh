@@ -29,6 +29,11 @@ MEGAMOE_DEVICE uint64_t swizzled_descriptor(uint32_t tile, uint32_t offset) {
   return uint64_t(1 << 30 | 1024 >> 4) << 32 | (((tile & 0x3FFFF) >> 4) + (offset >> 4));
 }
 
+// The same for a tile that has a row for each value of K. Its next 64 columns are a tile `pitch` bytes further on.
+MEGAMOE_DEVICE uint64_t transposed_descriptor(uint32_t tile, uint32_t offset, uint32_t pitch) {
+  return swizzled_descriptor(tile, offset + (pitch << 16));
+}
+
 // sums[64 x kWidth] += a[64 x K] * b[kWidth x K], with a in registers. K is 32 bytes of E4M3 or BF16.
 // Unless `adds`, it is = for +=.
 template <class Code, int kWidth>
@@ -135,6 +140,12 @@ MEGAMOE_SHARED_WGMMA(104, "%52, %53", "%54")
 MEGAMOE_SHARED_WGMMA(112, "%56, %57", "%58")
 MEGAMOE_SHARED_WGMMA(120, "%60, %61", "%62")
 MEGAMOE_SHARED_WGMMA(128, "%64, %65", "%66")
+
+// sums[64 x 256] += a * b in BF16, both from transposed descriptors.
+MEGAMOE_DEVICE void wgmma_transposed(float (&sums)[128], uint64_t a, uint64_t b) {
+  asm volatile("{.reg .pred p; setp.eq.b32 p, 0, 0; wgmma.mma_async.sync.aligned.m64n256" MEGAMOE_TYPES_Bf16
+               " {" MEGAMOE_NAMES_256 "}, %128, %129, p, 1, 1, 1, 1;}" : MEGAMOE_SUMS_256 : "l"(a), "l"(b));
+}
 // clang-format on
 
 }  // namespace megamoe::ptx

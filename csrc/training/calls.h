@@ -58,12 +58,16 @@ struct WeightGradientCall {
   OrderedRows outputs, inputs;
   void* out;
   bool accumulates;  // into FP32, and does not store BF16
+  int num_workers;
 
   MEGAMOE_INLINE float first_sum(int expert) const { return experts.counts[expert] < 0 ? NAN : 0; }
+  MEGAMOE_INLINE size_t index_of(int expert, int n, int k) const {
+    return (size_t(expert) * outputs.width + n) * inputs.width + k;
+  }
 
   // Of columns k and k + 1.
   MEGAMOE_INLINE void store(int expert, int n, int k, float first, float second) const {
-    const size_t at = (size_t(expert) * outputs.width + n) * inputs.width + k;
+    const size_t at = index_of(expert, n, k);
     if (accumulates) {
       static_cast<float*>(out)[at] += first;
       static_cast<float*>(out)[at + 1] += second;

@@ -272,7 +272,13 @@ class Backend:
         routing_gradient: int,
     ) -> None: ...
     def weight_gradient(
-        self, experts: ExpertRows, outputs: OrderedRows, inputs: OrderedRows, out: int, accumulates: bool
+        self,
+        experts: ExpertRows,
+        outputs: OrderedRows,
+        inputs: OrderedRows,
+        out: int,
+        accumulates: bool,
+        num_workers: int,
     ) -> None: ...
     def route(
         self,

@@ -36,7 +36,8 @@ extern "C" const char* weight_gradient(const int* first_rows, const int* counts,
                                 {{outputs, nullptr, max_rows}, output_places, n},
                                 {{inputs, nullptr, max_rows}, input_places, k},
                                 out,
-                                bool(accumulates)},
+                                bool(accumulates),
+                                1},
              reversed);
 }
 

@@ -14,9 +14,10 @@ from megamoe._runtime.devices import backend_for
 from megamoe._runtime.operands import Operands
 from megamoe._training.rows import ExpertRows, OrderedRows
 from megamoe.formats.packed import describe_packed, native_weights
+from megamoe.formats.packing import Packing
 from megamoe.staged import StagedTokens, stage_tokens
 
-_BF16 = torch.bfloat16
+_BF16, _TRANSPOSED = torch.bfloat16, Packing("transposed_bf16")
 
 
 class ExpertWeights(NamedTuple):
@@ -33,8 +34,6 @@ class ExpertGradients:
         """`wanted` names the weights that need a gradient."""
         self._weights, self._wanted, self._activation = weights, wanted, activation
         self._device, self._sums = weights.l1.device, dict[str, torch.Tensor]()
-        # The GEMM reads its weights along K.
-        self._l1_transposed, self._l2_transposed = weights.l1.mT.contiguous(), weights.l2.mT.contiguous()
 
     def result(self, name: str) -> torch.Tensor:
         """The gradient of one of the wanted weights, over all rows so far."""
@@ -59,20 +58,20 @@ class ExpertGradients:
             staged = OrderedRows(stage_tokens(factors, token_dtype=_BF16), x.places)
             products |= {"l1_bias": (of_z, staged), "l2_bias": (of_y, staged)}
         for name in sorted(self._wanted):
-            self._add_weight_gradient(name, experts, *products[name], is_whole)
+            self._add_weight_gradient(name, experts, *products[name], num_sms, is_whole)
         del products, h
 
         if (bias := self._weights.l2_bias) is not None:
             as_weights = bias.to(_BF16)[:, None].repeat(1, FEATURE_STEP, 1)
             of_w += _multiply(of_y.staged, as_weights, experts, num_sms)[of_y.places, 0]
-        return _multiply(of_z.staged, self._l1_transposed, experts, num_sms), of_w
+        return _multiply(of_z.staged, self._weights.l1, experts, num_sms, transposed=True), of_w
 
     def _through_activation(
         self, experts: ExpertRows, x: OrderedRows, routing_weights: torch.Tensor, of_y: OrderedRows, num_sms: int
     ) -> tuple[OrderedRows, OrderedRows, torch.Tensor]:
-        l1, _, l1_bias, _ = self._weights
+        l1, l2, l1_bias, _ = self._weights
         z = _multiply(x.staged, l1, experts, num_sms, l1_bias)
-        of_h = _multiply(of_y.staged, self._l2_transposed, experts, num_sms)
+        of_h = _multiply(of_y.staged, l2, experts, num_sms, transposed=True)
         of_z, h = (StagedTokens.empty(len(each), each.shape[1], self._device, _BF16) for each in (z, of_h))
         of_w, operands = torch.empty_like(routing_weights), Operands()
         backend_for(self._device).activation_gradient(
@@ -94,7 +93,7 @@ class ExpertGradients:
         return OrderedRows(of_z, experts.in_order), OrderedRows(h, experts.in_order), of_w
 
     def _add_weight_gradient(
-        self, name: str, experts: ExpertRows, outputs: OrderedRows, inputs: OrderedRows, is_whole: bool
+        self, name: str, experts: ExpertRows, outputs: OrderedRows, inputs: OrderedRows, num_sms: int, is_whole: bool
     ) -> None:
         accumulates = not is_whole or name.endswith("bias")  # A bias may be FP32.
         if name not in self._sums:
@@ -102,7 +101,7 @@ class ExpertGradients:
             make = torch.zeros if accumulates else torch.empty
             self._sums[name] = make(shape, dtype=torch.float32 if accumulates else _BF16, device=self._device)
         backend_for(self._device).weight_gradient(
-            experts.native(), outputs.native(), inputs.native(), self._sums[name].data_ptr(), accumulates
+            experts.native(), outputs.native(), inputs.native(), self._sums[name].data_ptr(), accumulates, num_sms
         )
 
 
@@ -112,12 +111,16 @@ def _multiply(
     experts: ExpertRows,
     num_sms: int,
     bias: torch.Tensor | None = None,
+    transposed: bool = False,
 ) -> torch.Tensor:
-    """As `unfused.grouped_gemm`, whose limit on K a transposed first projection may exceed."""
-    out, operands = weights.new_empty((rows.num_rows, weights.shape[1])), Operands()
+    """As `unfused.grouped_gemm`, whose limit on K this may exceed. `transposed` weights are [experts, K, N]."""
+    shape, packing = describe_packed("weights", weights)
+    if transposed:
+        shape, packing = shape._replace(rows=shape.k, k=shape.rows), _TRANSPOSED
+    out, operands = weights.new_empty((rows.num_rows, shape.rows)), Operands()
     backend_for(out.device).gemm(
         tokens=rows.native(),
-        weights=native_weights(weights, *describe_packed("weights", weights), operands.bias(bias)),
+        weights=native_weights(weights, shape, packing, operands.bias(bias)),
         grouping=operands.grouping(experts.counts, rows.num_rows),
         out=out.data_ptr(),
         num_workers=num_sms,

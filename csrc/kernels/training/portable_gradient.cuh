@@ -3,15 +3,15 @@
 #pragma once
 
 #include "device/memory_model.cuh"
+#include "kernels/training/gradient_tile.h"
 #include "ptx/async_copy.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/transposed_load.cuh"
-#include "training/calls.h"
 
 namespace megamoe::training {
 
-class WeightGradientBlock {
-  static constexpr int kOutputLines = 2, kInputLines = 4, kStages = 4;
+class PortableGradient {
+  static constexpr int kOutputLines = GradientTile::kOutputLines, kInputLines = GradientTile::kInputLines, kStages = 4;
   static constexpr int kMmaSize = 16, kSteps = kLineValues / kMmaSize;
 
  public:
@@ -25,30 +25,17 @@ class WeightGradientBlock {
  public:
   static constexpr uint32_t kSharedBytes = kStages * kStageBytes;
 
-  MEGAMOE_INLINE static int tiles_across(const WeightGradientCall& call) {
-    return ceil_div(call.inputs.num_lines(), kInputLines);
-  }
-  static int tiles_of_an_expert(const WeightGradientCall& call) {
-    return ceil_div(call.outputs.num_lines(), kOutputLines) * tiles_across(call);
-  }
-
-  MEGAMOE_DEVICE WeightGradientBlock(const WeightGradientCall& call, uint32_t memory, int expert, int tile)
-      : call_(call),
-        memory_(memory),
-        expert_(expert),
-        first_row_(call.experts.begin(expert)),
-        num_rows_(call.experts.count(expert)),
-        first_output_line_(tile / tiles_across(call) * kOutputLines),
-        first_input_line_(tile % tiles_across(call) * kInputLines) {}
+  MEGAMOE_DEVICE PortableGradient(const WeightGradientCall& call, uint32_t memory, int expert, int tile)
+      : call_(call), memory_(memory), tile_(call, expert, tile) {}
 
   MEGAMOE_DEVICE void run() const {
     Sums sums;
-    const float first_sum = call_.first_sum(expert_);
+    const float first_sum = call_.first_sum(tile_.expert);
 #pragma unroll
     for (int i = 0; i < kSteps * 2 * kSteps * 4; ++i) sums[i / (8 * kSteps)][i / 4 % (2 * kSteps)][i % 4] = first_sum;
     for (int stage = 0; stage < kStages - 1; ++stage) load(stage, places_for(stage));
     Places next = places_for(kStages - 1);
-    for (int stage = 0; stage * kStageRows < num_rows_; ++stage) {
+    for (int stage = 0; stage * kStageRows < tile_.num_rows; ++stage) {
       ptx::await_copies<kStages - 2>();
       __syncthreads();  // This stage has arrived, and every warp is done with the last.
       load(stage + kStages - 1, next);
@@ -60,40 +47,28 @@ class WeightGradientBlock {
 
  private:
   using Sums = float[kSteps][2 * kSteps][4];
-
-  // Of the row that this thread copies a chunk of.
-  struct Places {
-    int output, input;
-    bool exists;
-  };
+  using Places = GradientTile::Places;
 
   MEGAMOE_DEVICE int output_line() const { return threadIdx.x / kWarpThreads / kInputLines; }
   MEGAMOE_DEVICE int input_line() const { return threadIdx.x / kWarpThreads % kInputLines; }
   MEGAMOE_DEVICE bool has_work() const {
-    return first_output_line_ + output_line() < call_.outputs.num_lines() &&
-           first_input_line_ + input_line() < call_.inputs.num_lines();
+    return tile_.has_output_line(output_line()) && tile_.has_input_line(input_line());
   }
   MEGAMOE_DEVICE uint32_t address(int stage, int part, uint32_t row, uint32_t chunk) const {
     return memory_ + stage % kStages * kStageBytes + part * kPartBytes + row * kLineBytes + swizzled_chunk(row, chunk);
   }
 
+  // Of the row that this thread copies a chunk of.
   MEGAMOE_DEVICE Places places_for(int stage) const {
-    const int row = stage * kStageRows + threadIdx.x / kChunksPerBlock;
-    if (row >= num_rows_) return {0, 0, false};
-    return {call_.outputs.places[first_row_ + row], call_.inputs.places[first_row_ + row], true};
+    return tile_.places(stage * kStageRows + threadIdx.x / kChunksPerBlock);
   }
 
-  // Rows past the expert's last are zeros.
   MEGAMOE_DEVICE void load(int stage, Places places) const {
     const int row = threadIdx.x / kChunksPerBlock, chunk = threadIdx.x % kChunksPerBlock;
-    const auto copy = [&](int part, const OrderedRows& from, int line, int place) {
-      if (stage * kStageRows < num_rows_ && line < from.num_lines())
-        ptx::copy_async(address(stage, part, row, chunk), from.rows.chunk(line, place, chunk), places.exists);
-    };
-#pragma unroll
-    for (int i = 0; i < kOutputLines; ++i) copy(i, call_.outputs, first_output_line_ + i, places.output);
-#pragma unroll
-    for (int i = 0; i < kInputLines; ++i) copy(kOutputLines + i, call_.inputs, first_input_line_ + i, places.input);
+    if (stage * kStageRows < tile_.num_rows)
+      tile_.for_each_chunk(places, chunk, [&](int part, const uint8_t* from) {
+        ptx::copy_async(address(stage, part, row, chunk), from, places.exists);
+      });
     ptx::commit_copies();
   }
 
@@ -119,19 +94,19 @@ class WeightGradientBlock {
 
   MEGAMOE_DEVICE void store(const Sums& sums) const {
     const int lane = WarpTeam().lane();
-    const int first_n = (first_output_line_ + output_line()) * kLineValues + lane / 4;
-    const int first_k = (first_input_line_ + input_line()) * kLineValues + lane % 4 * 2;
+    const int first_n = (tile_.first_output_line + output_line()) * kLineValues + lane / 4;
+    const int first_k = (tile_.first_input_line + input_line()) * kLineValues + lane % 4 * 2;
 #pragma unroll
     for (int n = 0; n < 2 * kSteps; ++n)
 #pragma unroll
       for (int k = 0; k < 2 * kSteps; ++k)
-        call_.store(expert_, first_n + 8 * n, first_k + 8 * k, sums[n / 2][k][n % 2 * 2],
+        call_.store(tile_.expert, first_n + 8 * n, first_k + 8 * k, sums[n / 2][k][n % 2 * 2],
                     sums[n / 2][k][n % 2 * 2 + 1]);
   }
 
   const WeightGradientCall& call_;
   uint32_t memory_;
-  int expert_, first_row_, num_rows_, first_output_line_, first_input_line_;
+  GradientTile tile_;
 };
 
 }  // namespace megamoe::training
