@@ -11,8 +11,10 @@ namespace megamoe {
 
 // The tiles that take two weight blocks at once, which halves their token traffic.
 struct Pairing {
-  int least_rows = 33;  // Below this the traffic is too small to be worth the coarser tasks.
-  int most_rows = 128;  // Above this the registers run out.
+  int least_rows = 33;           // Below this the traffic is too small to be worth the coarser tasks.
+  int most_rows = 128;           // Above this the registers run out.
+  int least_quarter_waves = 16;  // of single blocks over the workers. With fewer, pairs would leave too many idle.
+  bool cuts_tiles = false;       // whether pairs gain more than wider tiles, so that none should have over most_rows
 
   MEGAMOE_INLINE constexpr bool suits(int64_t rows, int64_t tiles = 1) const {
     return rows >= tiles * least_rows && rows <= tiles * most_rows;
@@ -38,7 +40,7 @@ struct GemmOrder {
                                      Pairing pairing = {}) {
     const int64_t tiles = table.num_tiles();
     const bool suits_pairs = pairing.suits(table.num_rows(), tiles);
-    const bool plenty = tiles * row_blocks >= 4 * num_workers;
+    const bool plenty = tiles * row_blocks >= pairing.least_quarter_waves * num_workers / 4;
     if (suits_pairs && plenty) return {row_blocks, 2, ceil_div(row_blocks, 2), band_tiles};
     return {row_blocks, 1, row_blocks, band_tiles};
   }

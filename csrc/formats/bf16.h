@@ -12,6 +12,8 @@ struct PlainBf16 : FormatDefaults {
   static constexpr const char* kName = "bf16";
   static constexpr uint32_t kBlockBytes = OperandBlock::kBytes;
   static constexpr BlockSource kSource = BlockSource::kInPlace;
+  static constexpr bool kPairsBlocks = true;
+  static constexpr int kLeastPairedRows = 64;
 
   static float decode(BlockRow at, float* values) {
     constexpr int kValues = kValuesPerLine<Tokens>;

@@ -42,8 +42,10 @@ struct BlockRow {
 struct FormatDefaults {
   static constexpr BlockSource kSource = BlockSource::kPacked;
   static constexpr Scaling kScaling = Scaling::kNone;
-  // Whether narrow tiles gain from taking two blocks at once: see Pairing. Large blocks are bound by HBM either way.
+  // Whether tiles gain from taking two blocks at once: see Pairing.
   static constexpr bool kPairsBlocks = false;
+  static constexpr int kLeastPairedRows = 1;    // Narrow tiles of large blocks are bound by HBM either way.
+  static constexpr int kExtraMemoryShare = 0;   // stages in flight, beyond those that the schedule gives an item
   static constexpr bool kIsTransposed = false;  // of weights that are read in place
 };
 

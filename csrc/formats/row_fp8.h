@@ -13,6 +13,7 @@ struct RowFp8 : FormatDefaults {
   static constexpr Encoding kId{2};
   static constexpr const char* kName = "row_fp8";
   static constexpr uint32_t kBlockBytes = OperandBlock::kBytes;
+  static constexpr int kExtraMemoryShare = 2;
 
   template <class Team>
   MEGAMOE_INLINE static void pack_row(const Team& team, const PackCall& call, PackedRow at) {

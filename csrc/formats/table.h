@@ -39,6 +39,7 @@ constexpr Features kEncodingsFor =
 template <BlockSource kSource>
 constexpr Features kEncodingsFrom = encodings_where([]<class Format>(Format) { return Format::kSource == kSource; });
 
+constexpr Features kPairedEncodings = encodings_where([]<class Format>(Format) { return Format::kPairsBlocks; });
 constexpr Features kTransposedEncodings = encodings_where([]<class Format>(Format) { return Format::kIsTransposed; });
 
 template <class Run>

@@ -16,6 +16,8 @@ struct TransposedBf16 : FormatDefaults {
   static constexpr const char* kName = "transposed_bf16";
   static constexpr uint32_t kBlockBytes = PlainBf16::kBlockBytes;
   static constexpr BlockSource kSource = BlockSource::kInPlace;
+  static constexpr bool kPairsBlocks = PlainBf16::kPairsBlocks;
+  static constexpr int kLeastPairedRows = PlainBf16::kLeastPairedRows;
   static constexpr bool kIsTransposed = true;
   static constexpr int kValues = kValuesPerLine<Tokens>;
 

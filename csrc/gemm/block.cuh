@@ -75,11 +75,18 @@ MEGAMOE_INLINE constexpr bool can_pair(bool pairs_blocks, int width) {
   return pairs_blocks && kPairing.suits(width);
 }
 
+template <class MainLoop, class Tokens>
+MEGAMOE_INLINE constexpr int most_tile_rows(bool pairs_blocks) {
+  constexpr Pairing kPairing = MainLoop::template kPairing<Tokens>;
+  return pairs_blocks && kPairing.cuts_tiles ? kPairing.most_rows : MainLoop::kTileRows;
+}
+
 // Calls run(Constant<width>, Constant<slabs of a warpgroup>).
 template <class MainLoop, class Format, class Run>
 MEGAMOE_DEVICE void with_tile_shape(int num_rows, int num_blocks, const Run& run) {
   const int width = Format::traits().tile_width(num_rows);
-  with_width<Format, 0, MainLoop::kTileRows / kTileStep>(width, [&](auto known) MEGAMOE_INLINED {
+  constexpr int kMostRows = most_tile_rows<MainLoop, typename Format::Tokens>(Format::traits().pairs_blocks);
+  with_width<Format, 0, kMostRows / kTileStep>(width, [&](auto known) MEGAMOE_INLINED {
     if constexpr (can_pair<MainLoop, typename Format::Tokens>(Format::traits().pairs_blocks, known.value))
       if (num_blocks == 2) return run(known, Constant<2>());
     run(known, Constant<1>());

@@ -38,9 +38,20 @@ struct Build {
   static constexpr bool kMixesEncodings = !std::has_single_bit(kFeatures & kAllEncodings);
   static constexpr bool kIsTransposed = (kFeatures & kTransposedEncodings) != 0;
   static_assert(!kIsTransposed || !kMixesEncodings);
+
+  static constexpr int kLastEncoding = std::bit_width(kFeatures & kAllEncodings) - 1;
+  // The routed experts' encoding, in a build that is tuned for one beside a shared expert's.
+  using LastFormat = std::tuple_element_t<kLastEncoding, WeightFormats>;
+  static constexpr bool kPairsBlocks = (kTuned & kPairedEncodings) != 0;
+  static constexpr int kTileRows = most_tile_rows<Loop, Tokens>(kPairsBlocks);
+  static_assert(kTileRows >= kLeastTileRows);
+  static_assert(kTileRows == Loop::kTileRows || (kFeatures & kAllEncodings & ~(kTuned & kPairedEncodings)) == 0);
   MEGAMOE_INLINE static constexpr Pairing pairing() {
-    constexpr Pairing kPairing = Loop::template kPairing<Tokens>;
-    return kPairing;
+    constexpr Pairing kOfLoop = Loop::template kPairing<Tokens>;
+    Pairing pairing = kOfLoop;
+    pairing.least_rows = greater(pairing.least_rows, int(LastFormat::kLeastPairedRows));
+    if (kOfLoop.cuts_tiles && !kPairsBlocks) pairing.most_rows = 0;
+    return pairing;
   }
 
   // These two are constants, where the build has only one encoding.

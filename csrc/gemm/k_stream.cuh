@@ -56,7 +56,7 @@ class KStream {
       if (second_block_) load_window(first, count, second_block_, to + second + depth * block_bytes(), barrier);
     }
     ptx::mbarrier_arrive_expecting(barrier, count * (token_bytes_ + (second_block_ ? 2 : 1) * block_bytes()));
-    if (is_in_place()) return load_boxes(first, count, to, barrier);
+    if (is_in_place()) return load_boxes(first, count, to, second, barrier);
     ptx::bulk_load(to, weights_, bytes, barrier, policy_);
     if (second_block_) ptx::bulk_load(to + second, weights_ + second_block_, bytes, barrier, policy_);
     weights_ += bytes;
@@ -82,10 +82,15 @@ class KStream {
   MEGAMOE_DEVICE bool is_in_place() const { return traits().source == BlockSource::kInPlace; }
   MEGAMOE_DEVICE uint32_t pitch(int k_blocks) const { return k_blocks * block_bytes() + groups_.bytes(); }
 
-  MEGAMOE_DEVICE void load_boxes(int first, int count, uint32_t to, uint32_t barrier) const {
+  MEGAMOE_DEVICE void load_boxes(int first, int count, uint32_t to, uint32_t second, uint32_t barrier) const {
+    const auto load = [&](uint32_t at, int box) {
+      ptx::tensor_load<Build::kIsTransposed>(at, weights_, first * kValues, box, barrier, policy_);
+    };
 #pragma unroll 1
-    for (; count > 0; --count, ++first, to += block_bytes())
-      ptx::tensor_load<Build::kIsTransposed>(to, weights_, first * kValues, first_box_, barrier, policy_);
+    for (; count > 0; --count, ++first, to += block_bytes()) {
+      load(to, first_box_);
+      if (second_block_) load(to + second, first_box_ + kSlabsPerBlock);
+    }
   }
 
   // Of the row of blocks that lies `offset` after the first.

@@ -62,9 +62,9 @@ class Multiplier {
 
  private:
   // As long as the registers allow: two bursts of A operands are live at once.
-  static constexpr int kBurst = kCarries<Format> && kWidth * kSlabs > 224      ? 1
-                                : kLevels > 1 || (kSlabs == 2 && kWidth <= 96) ? 4
-                                                                               : 2;
+  static constexpr int kBurst = kWidth * kSlabs > (kCarries<Format> ? 224 : 320) ? 1
+                                : kLevels > 1 || (kSlabs == 2 && kWidth <= 96)   ? 4
+                                                                                 : 2;
 
   MEGAMOE_DEVICE void prepare(int first) {
     const int level = first / (kSlabs * kSteps), slab = first / kSteps % kSlabs;

@@ -3,6 +3,7 @@
 
 #include "arch/sm90/chained_loop.cuh"
 #include "arch/sm90/promoted_loop.cuh"
+#include "formats/operand_block.h"
 
 namespace megamoe::sm90 {
 
@@ -10,15 +11,20 @@ struct MainLoop {
   static constexpr int kTileRows = kMaxTileRows;
   static constexpr bool kPrefetchesCode = true;
   static constexpr uint32_t kMostStageBytes = KStage::kMostBytes;
+  static constexpr int kMostPairedRows = 176;  // With more, ptxas serializes wgmma for want of registers.
   // A K stage is released during the next, so two must fit wherever the first one lies.
-  static constexpr uint32_t kLeastRingBytes = 3 * KStage::kMostBytes;
+  static constexpr uint32_t kLeastRingBytes = 3 * (kMostPairedRows * kLineBytes + 2 * OperandBlock::kBytes);
+  static_assert(kLeastRingBytes >= 3 * kMostStageBytes);
   static constexpr uint32_t kLeastSharedBytes = kMostSharedBytes;
 
   MEGAMOE_DEVICE static uint32_t shared_bytes() { return kMostSharedBytes; }
 
-  // A pair halves the traffic in tokens, which pays sooner when they are BF16.
+  // A pair halves the traffic in tokens, which always pays when they are BF16. Those need no registers for a carry.
   template <class Tokens>
-  static constexpr Pairing kPairing = sizeof(typename Tokens::Code) == 1 ? Pairing{} : Pairing{.least_rows = 12};
+  static constexpr Pairing kPairing =
+      sizeof(typename Tokens::Code) == 1
+          ? Pairing{}
+          : Pairing{.least_rows = 1, .most_rows = kMostPairedRows, .least_quarter_waves = 11, .cuts_tiles = true};
 
   static constexpr int kMathRegisters = 224, kHelperRegisters = 56;
   static_assert(kMathThreads * kMathRegisters + kWarpgroupThreads * kHelperRegisters <= 168 * kBlockThreads,

@@ -18,7 +18,8 @@ struct ItemSource {
     const auto [layer, item] = ticket < schedule.num_items ? schedule.item(block.tables().tiles(), ticket)
                                                            : FusedItem{.gemm = gemm::end_of_items()};
     loader.post(layer, item, block.tables().tiles(), block.call.weights(layer, block.is_shared(item.tile)),
-                schedule.ring_row(item.tile), schedule.memory_share(ticket, block.rank.num_workers));
+                schedule.ring_row(item.tile),
+                schedule.memory_share(ticket, block.rank.num_workers) + Build::LastFormat::kExtraMemoryShare);
   }
 
   MEGAMOE_DEVICE gemm::Operands operands(const gemm::Task& task) const {
@@ -55,7 +56,9 @@ MEGAMOE_DEVICE gemm::Task code_prefetch(const Block<Build>& block) {
   if (Build::MainLoop::kPrefetchesCode && is_free && worker & 2) {
     const PackedWeights& weights =
         block.call.weights(Layer(worker / 4 % 2), Build::has(kSharedExpert) && block.call.has_shared() && worker & 16);
-    return gemm::Task::code_prefetch<Build>(Layer::kDown, block.call.estimate.tile_rows[worker & 1],
+    int num_rows = block.call.estimate.tile_rows[worker & 1];
+    if constexpr (Build::kTileRows < kMaxTileRows) num_rows = lesser(num_rows, int(Build::kTileRows));
+    return gemm::Task::code_prefetch<Build>(Layer::kDown, num_rows,
                                             worker & 8 ? 0 : lines_in<typename Build::Tokens>(weights.k),
                                             Build::known(weights.encoding));
   }
