@@ -37,7 +37,7 @@ class ActivationGradient {
       for (int i = 0; i < kChunkValues; ++i) {
         const float gate = settled(gates[i], column + i, [&](float value) { return is_gate_clamped(value); });
         const float up = settled(ups[i], call_.up_at() + column + i, [&](float value) { return is_up_clamped(value); });
-        const float activated = function(gates[i], ups[i]);
+        const float activated = function(gate, up);
         const Slopes slope = slopes(function, gate, up);
         of_weight = fmaf(upstream[i], activated, of_weight);
         hidden.values[i] = to_bf16(activated * weight);
