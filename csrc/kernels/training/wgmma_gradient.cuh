@@ -2,7 +2,7 @@
 // One warpgroup gathers rows into stages. Each of the others multiplies one line of the outputs by all the inputs.
 #pragma once
 
-#include "gemm/pipeline.cuh"
+#include "gemm/fixed_ring.cuh"
 #include "kernels/training/gradient_tile.h"
 #include "ptx/async_copy.cuh"
 #include "ptx/convert.cuh"
@@ -17,22 +17,16 @@ class WgmmaGradient {
   static constexpr uint32_t kStageBytes = (GradientTile::kOutputLines + GradientTile::kInputLines) * kPartBytes;
   static constexpr uint32_t kOutboxBytes = 16 * kLineBytes;  // of a warp
 
-  using Barriers = gemm::BarrierRing<kStages>;
-  struct Storage {
-    Barriers::Storage loaded, consumed;
-    uint32_t timeout;
-  };
+  using Ring = gemm::FixedRing<kStages, kStageBytes>;
 
  public:
   static constexpr int kThreads = kMathThreads + kWarpgroupThreads;
-  static constexpr uint32_t kSharedBytes =
-      2 * kStageAlignment + kStages * kStageBytes + kMathThreads / kWarpThreads * kOutboxBytes;
+  static constexpr uint32_t kSharedBytes = Ring::kSharedBytes + kMathThreads / kWarpThreads * kOutboxBytes;
 
-  MEGAMOE_DEVICE WgmmaGradient(const WeightGradientCall& call, uint32_t memory)
-      : call_(call), storage_(memory), ring_(round_up<uint32_t>(memory + sizeof(Storage), kStageAlignment)) {}
+  MEGAMOE_DEVICE WgmmaGradient(const WeightGradientCall& call, uint32_t memory) : call_(call), ring_(memory) {}
 
   MEGAMOE_DEVICE void run() {
-    if (threadIdx.x == 0) init();
+    if (threadIdx.x == 0) ring_.init(kWarpgroupThreads, kMathThreads);
     __syncthreads();
     if (warp_index() < kMathThreads / kWarpThreads) {
       for_each_tile([&](const GradientTile& tile) { multiply(tile); });
@@ -47,19 +41,7 @@ class WgmmaGradient {
   static constexpr int kRowsAtOnce = kWarpgroupThreads / kChunksPerBlock, kPasses = kStageRows / kRowsAtOnce;
   using Sums = float[GradientTile::kInputLines * kLineValues / 2];
 
-  MEGAMOE_DEVICE uint32_t timeout() const { return storage_ + offsetof(Storage, timeout); }
-  MEGAMOE_DEVICE Barriers loaded() const { return {storage_ + uint32_t(offsetof(Storage, loaded)), timeout()}; }
-  MEGAMOE_DEVICE Barriers consumed() const { return {storage_ + uint32_t(offsetof(Storage, consumed)), timeout()}; }
-  MEGAMOE_DEVICE uint32_t stage() const { return ring_ + count_ % kStages * kStageBytes; }
-
-  MEGAMOE_DEVICE void init() const {
-    for (int slot = 0; slot < kStages; ++slot) {
-      ptx::mbarrier_init(loaded().at(slot), kWarpgroupThreads);
-      ptx::mbarrier_init(consumed().at(slot), kMathThreads);
-    }
-    // Over a minute. Nothing here waits on another block, so only a bug can use it up.
-    *ptx::shared_pointer<uint32_t>(timeout()) = 20;
-  }
+  MEGAMOE_DEVICE uint32_t stage() const { return ring_.stage(count_); }
 
   template <class Run>
   MEGAMOE_DEVICE void for_each_tile(Run run) const {
@@ -76,7 +58,7 @@ class WgmmaGradient {
     for (int pass = 0; pass < kPasses; ++pass) places[pass] = tile.places(pass * kRowsAtOnce + own_row);
 #pragma unroll 1
     for (int first = 0; first < tile.num_rows; first += kStageRows, ++count_) {
-      if (count_ >= kStages) consumed().await(count_ - kStages);
+      ring_.await_room(count_);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = pass * kRowsAtOnce + own_row;
@@ -86,7 +68,7 @@ class WgmmaGradient {
         });
         places[pass] = tile.places(first + kStageRows + row);
       }
-      ptx::arrive_after_copies(loaded().at(count_));
+      ptx::arrive_after_copies(ring_.loaded().at(count_));
     }
   }
 
@@ -99,7 +81,7 @@ class WgmmaGradient {
     for (float& sum : sums) ptx::pin(sum = first_sum);
 #pragma unroll 1
     for (int done = 0; done < num_stages; ++done, ++count_) {
-      loaded().await(count_);
+      ring_.loaded().await(count_);
       ptx::fence_proxy_shared();
       ptx::wgmma_fence();
 #pragma unroll
@@ -109,10 +91,10 @@ class WgmmaGradient {
             ptx::transposed_descriptor(stage(), GradientTile::kOutputLines * kPartBytes + at, kPartBytes));
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      ptx::mbarrier_arrive_if(done > 0, consumed().at(count_ - 1));
+      ptx::mbarrier_arrive_if(done > 0, ring_.consumed().at(count_ - 1));
     }
     ptx::wgmma_wait<0>();
-    ptx::mbarrier_arrive_if(num_stages > 0, consumed().at(count_ - 1));
+    ptx::mbarrier_arrive_if(num_stages > 0, ring_.consumed().at(count_ - 1));
 #pragma unroll
     for (float& sum : sums) ptx::pin(sum);
     if (!tile.has_output_line(line)) return;
@@ -150,7 +132,7 @@ class WgmmaGradient {
   // Through shared memory, so that each store writes whole lines.
   MEGAMOE_DEVICE void store_line(const float* sums, Bf16* out) const {
     const int lane = WarpTeam().lane();
-    const uint32_t outbox = ring_ + kStages * kStageBytes + warp_index() * kOutboxBytes;
+    const uint32_t outbox = ring_.end() + warp_index() * kOutboxBytes;
     const auto chunk_at = [&](int row, int chunk) { return outbox + row * kLineBytes + swizzled_chunk(row, chunk); };
 #pragma unroll
     for (int i = 0; i < 2 * kChunksPerBlock; ++i)
@@ -166,7 +148,7 @@ class WgmmaGradient {
   }
 
   const WeightGradientCall& call_;
-  uint32_t storage_, ring_;
+  Ring ring_;
   uint32_t count_ = 0;  // of stages, over all of this block's tiles
 };
 
