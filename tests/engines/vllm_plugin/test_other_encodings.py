@@ -41,8 +41,8 @@ FORMS = {
     "fp8 by row": ("qwen3_moe", "compressed-tensors", "FP8_DYNAMIC", "row_fp8"),
     "fp8 by tensor": ("qwen3_moe", "compressed-tensors", "FP8", "row_fp8"),
     "fp8 from modelopt": ("qwen3_moe", "modelopt", "FP8_DEFAULT_CFG", "row_fp8"),
-    "mxfp8": ("qwen3_moe", "compressed-tensors", "MXFP8", "mxfp8"),
-    "mxfp8 from modelopt": ("qwen3_moe", "modelopt", "MXFP8_DEFAULT_CFG", "mxfp8"),
+    "mxfp8": ("qwen3_moe", "compressed-tensors", "MXFP8", "mxfp8_bf16"),
+    "mxfp8 from modelopt": ("qwen3_moe", "modelopt", "MXFP8_DEFAULT_CFG", "mxfp8_bf16"),
     "geglu": ("gemma4_text", None, None, "bf16"),
     "relu2": ("nemotron_h", "modelopt", "NVFP4_DEFAULT_CFG", "nvfp4"),
 }
@@ -104,7 +104,7 @@ def test_the_experts_match_what_the_writer_reads(written, form):
     x, ids, weights = inputs_on("cpu")
     expected = last_block(exact).experts(x.double(), ids.long(), weights.double())
     expected += last_block(exact).shared_experts(x.double()) if served(model).shared else 0
-    limit = testing.REFERENCE_LIMIT if "fp8" in encoding else testing.BF16_REFERENCE_LIMIT
+    limit = testing.REFERENCE_LIMIT if encoding == "row_fp8" else testing.BF16_REFERENCE_LIMIT
     assert testing.relative_error(output_of(model).cpu(), expected) <= limit
     slots = last_block(model).experts.routed_experts.get_expert_weights()
     assert all(len(each) == 4 for each in slots)
@@ -203,16 +203,16 @@ def test_mxfp4_on_bf16_tokens(tmp_path, monkeypatch):
     assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder, quantize="mxfp4_bf16"))
 
 
-@pytest.mark.parametrize("form", ["mxfp8", "mxfp8 from modelopt"])
-def test_mxfp8_on_bf16_tokens(written, monkeypatch, form):
-    monkeypatch.setenv("MEGAMOE_VLLM_MXFP8_BF16", "1")
-    folder, _ = written(form)
+def test_mxfp8_on_either_type_of_tokens(written, monkeypatch):
+    folder, _ = written("mxfp8")
     assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder, quantize="mxfp8_bf16"))
+    monkeypatch.setenv("MEGAMOE_VLLM_MXFP8_FP8", "1")
+    assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder))
 
 
 @pytest.mark.parametrize(("encoding", "limit"), [("int4", 0.2), ("nvfp4", 0.2), ("row_fp8", 0.1), ("mxfp8", 0.1)])
 def test_the_benchmarks_checkpoints_hold_the_rounded_bf16_weights(checkpoint, encoding, limit):
     """Four bits put about 0.1 into each of an expert's three matrices."""
     plain, rounded = (load(configure(checkpoint(f"qwen3-{each}"))) for each in ("bf16", encoding))
-    assert (served(plain).encoding, served(rounded).encoding) == ("bf16", encoding)
+    assert (served(plain).encoding, served(rounded).encoding) == ("bf16", encoding.replace("mxfp8", "mxfp8_bf16"))
     assert 0 < testing.relative_error(output_of(rounded), output_of(plain)) < limit

@@ -200,10 +200,10 @@ def test_bf16_tokens_are_not_asked_for_in_vain(config, monkeypatch, log):
         make_experts(config)
 
 
-def test_bf16_tokens_for_mxfp8_are_not_asked_for_in_vain(config, monkeypatch, log):
-    monkeypatch.setenv("MEGAMOE_VLLM_MXFP8_BF16", "1")
+def test_fp8_tokens_are_not_asked_for_in_vain(config, monkeypatch, log):
+    monkeypatch.setenv("MEGAMOE_VLLM_MXFP8_FP8", "1")
     worker.report(config, [make_layer()])
-    assert "MEGAMOE_VLLM_MXFP8_BF16 is 1, but megamoe serves no MXFP8 experts." in log.messages
+    assert "MEGAMOE_VLLM_MXFP8_FP8 is 1, but megamoe serves no MXFP8 experts." in log.messages
 
 
 def test_a_worker_logs_one_line_and_raises_after_a_failed_step(checkpoint, monkeypatch, log):

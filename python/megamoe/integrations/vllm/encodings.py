@@ -14,8 +14,7 @@ from megamoe.formats.token_type import TokenType
 from megamoe.integrations._plugin import UnsupportedError, is_set
 from megamoe.integrations.vllm.integers import Integers, of_awq, of_compressed_tensors, of_gptq
 
-# The settings that run an encoding on BF16 tokens.
-BF16_SETTINGS = {"mxfp4": "MEGAMOE_VLLM_MXFP4_BF16", "mxfp8": "MEGAMOE_VLLM_MXFP8_BF16"}
+MXFP4_BF16, MXFP8_FP8 = "MEGAMOE_VLLM_MXFP4_BF16", "MEGAMOE_VLLM_MXFP8_FP8"
 
 
 class Encoding(NamedTuple):
@@ -126,7 +125,7 @@ def stored_by(method: Any) -> Stored:
             parameters, integers = encoding.methods[name], encoding.integers(method) if encoding.integers else None
             if integers and integers.scheme.is_symmetric:
                 parameters = parameters[:2]
-            return Stored(encoding._replace(name=as_asked_for(encoding.name)), parameters, integers)
+            return Stored(encoding._replace(name=_as_asked_for(encoding.name)), parameters, integers)
     blocks = f"blocks of {list(block_size)}" if block_size else "no blocks of scales"
     raise UnsupportedError(
         f"vLLM loads its experts with {name} ({blocks}), which megamoe does not read; "
@@ -134,9 +133,18 @@ def stored_by(method: Any) -> Stored:
     )
 
 
-def as_asked_for(name: str) -> str:
-    wants_bf16 = name in BF16_SETTINGS and is_set(BF16_SETTINGS[name], f"run {name.upper()} experts on BF16 tokens")
-    return f"{name}_bf16" if wants_bf16 else name
+def _as_asked_for(name: str) -> str:
+    if name == "mxfp8" and not wants_mxfp8_on_fp8():
+        return "mxfp8_bf16"  # vLLM's own kernels for Hopper take BF16 tokens too.
+    return "mxfp4_bf16" if name == "mxfp4" and wants_mxfp4_on_bf16() else name
+
+
+def wants_mxfp4_on_bf16() -> bool:
+    return is_set(MXFP4_BF16, "run MXFP4 experts on BF16 tokens")
+
+
+def wants_mxfp8_on_fp8() -> bool:
+    return is_set(MXFP8_FP8, "run MXFP8 experts on FP8 tokens")
 
 
 def stored_in_linear(linear: Any) -> Stored:
@@ -147,9 +155,7 @@ def stored_in_linear(linear: Any) -> Stored:
 def encoding_of_mega_format(name: str) -> Encoding:
     for encoding in ENCODINGS:
         if encoding.mega_format == name:
-            if as_asked_for(encoding.name) != encoding.name:
-                raise UnsupportedError(
-                    f"{BF16_SETTINGS[encoding.name]} is for vLLM's other layer; drop --moe-backend deep_gemm_mega_moe"
-                )
+            if _as_asked_for(encoding.name) != encoding.name:
+                raise UnsupportedError(f"{MXFP4_BF16} is for vLLM's other layer; drop --moe-backend deep_gemm_mega_moe")
             return encoding
     raise UnsupportedError(f"it has {name} experts; drop --moe-backend deep_gemm_mega_moe")

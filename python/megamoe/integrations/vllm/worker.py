@@ -15,7 +15,7 @@ import megamoe
 from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations.vllm import router
 from megamoe.integrations.vllm.buffers import TRANSPORT, raise_if_failed, wanted_transport
-from megamoe.integrations.vllm.encodings import BF16_SETTINGS, as_asked_for
+from megamoe.integrations.vllm.encodings import MXFP4_BF16, MXFP8_FP8, wants_mxfp4_on_bf16, wants_mxfp8_on_fp8
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
 from megamoe.integrations.vllm.refusals import logger, refuse
@@ -44,9 +44,10 @@ def report(config: Any, models: list[torch.nn.Module]) -> None:
     if not settings.is_on(settings.FALLBACK):
         for name in (name for name, encoding, _ in layers if not encoding):
             refuse(name, "the model or another plug-in has chosen the layer's kernel")
-    for name, setting in BF16_SETTINGS.items():
-        if as_asked_for(name) not in (name, *encodings):
-            logger.warning("%s is 1, but megamoe serves no %s experts.", setting, name.upper())
+    if wants_mxfp4_on_bf16() and "mxfp4_bf16" not in encodings:
+        logger.warning("%s is 1, but megamoe serves no MXFP4 experts.", MXFP4_BF16)
+    if wants_mxfp8_on_fp8() and "mxfp8" not in encodings:
+        logger.warning("%s is 1, but megamoe serves no MXFP8 experts.", MXFP8_FP8)
     if not encodings:
         logger.warning("%s is 1, but megamoe serves 0 of %d MoE layers.", settings.SWITCH, len(layers))
         return
@@ -109,8 +110,8 @@ def install() -> None:
     # of compiled graphs. A graph from a run without megamoe would call a shared expert that is now fused.
     envs.environment_variables[settings.SWITCH] = lambda: megamoe.__version__
     envs.environment_variables[settings.FALLBACK] = lambda: settings.is_on(settings.FALLBACK)
-    for name, setting in BF16_SETTINGS.items():
-        envs.environment_variables[setting] = functools.partial(as_asked_for, name)
+    envs.environment_variables[MXFP4_BF16] = wants_mxfp4_on_bf16
+    envs.environment_variables[MXFP8_FP8] = wants_mxfp8_on_fp8
     envs.environment_variables[router.OWN_ROUTER] = router.wants_own_router
     envs.environment_variables[TRANSPORT] = wanted_transport
     envs.environment_variables[settings.TIMEOUT] = lambda: None
