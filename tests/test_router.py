@@ -204,6 +204,11 @@ def test_other_dtypes_and_strides_give_the_bits_of_their_values(device):
     assert_equal(megamoe.route(misaligned, **options), megamoe.route(x, **as_floats))
 
 
+def test_an_fp32_copy_of_a_bf16_gate_gives_the_same_bits(device):
+    x, options = random_router("v3", 40, 1088, device, torch.bfloat16)
+    assert_equal(megamoe.route(x, **options | {"gate": options["gate"].float()}), megamoe.route(x, **options))
+
+
 @pytest.mark.parametrize("form", ["qwen3", "v3", "v4"])
 def test_the_scores_are_those_behind_the_weights(device, form):
     x, options = random_router(form, 6, 64, device)

@@ -18,14 +18,14 @@ TEXTS = [
 ]
 
 
-def make(folder, family="qwen3_moe", group=None, kind=Trainer, prepare=torch.nn.Module.float, **options):
+def make(folder, family="qwen3_moe", group=None, kind=Trainer, prepare=torch.nn.Module.float, shared=False, **options):
     model = prepare(build(family, num_hidden_layers=1 + (family in ("qwen3_moe", "deepseek_v3"))))
     defaults = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 1e-3, "max_grad_norm": 0.1}
     arguments = transformers.TrainingArguments(
         folder, use_cpu=True, per_device_train_batch_size=1, report_to=[], disable_tqdm=True, **defaults | options
     )
     if kind is not None:
-        convert(model, group, trainable=True, num_max_tokens_per_rank=16)
+        convert(model, group, trainable=True, num_max_tokens_per_rank=16, shared_expert=shared)
     return (kind or transformers.Trainer)(model, arguments, train_dataset=TEXTS, eval_dataset=TEXTS[:3])
 
 
@@ -52,6 +52,7 @@ def with_fp32_norms(model):
     ("family", "options"),
     [
         *((family, {}) for family in ("granitemoe", "qwen3_moe", "gpt_oss", "llama4_text", "deepseek_v3")),
+        ("deepseek_v3", {"shared": True}),
         ("gpt_oss", {"prepare": torch.nn.Module.bfloat16}),
         ("qwen3_moe", {"bf16": True, "gradient_accumulation_steps": 2}),
         ("qwen3_moe", {"bf16": True, "prepare": with_fp32_norms}),

@@ -5,26 +5,13 @@ import warnings
 
 import pytest
 import torch
+from converted_blocks import TOKENS, run, with_random_routers
 from layers import assert_same_bits
 from megamoe.integrations.transformers import convert
 from megamoe.testing import relative_error
 from writers import build
 
 GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
-TOKENS = torch.randn(1, 40, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-
-
-def with_random_routers(family, device, **options):
-    model = build(family, **options)
-    for name, tensor in model.state_dict().items():
-        if ".gate." in name or ".router." in name or "e_score_correction_bias" in name:
-            tensor.copy_(torch.randn(tensor.shape) / 16 if tensor.is_floating_point() else tensor)
-    return model.to(device)
-
-
-def run(block, x):
-    y = block(x)
-    return (y[0] if isinstance(y, tuple) else y).reshape(x.shape)[0]
 
 
 @torch.no_grad()
@@ -106,3 +93,32 @@ def test_a_router_that_differs_in_a_detail_stays(change):
 def test_other_forms_stay(family, options):
     with pytest.warns(UserWarning, match="leaves 2 of 2 routers"):
         assert convert(build(family, **options), encoding="bf16", router=True).routed == []
+
+
+@pytest.mark.parametrize(("family", "name"), [("deepseek_v3", "gate"), ("gpt_oss", "router")])
+def test_router_dtype_gives_fp32_masters_the_bits_of_their_bf16_copies(device, family, name):
+    rounded = with_random_routers(family, device)
+    masters, x = copy.deepcopy(rounded), TOKENS.to(device)
+    block, twin = masters.model.layers[1].mlp, rounded.model.layers[1].mlp
+    router = block.get_submodule(name)
+    for each, copied in zip(router.parameters(), twin.get_submodule(name).parameters(), strict=True):
+        copied.data = copied.data.bfloat16()
+        each.data = copied.data.float() * 1.001
+    convert(rounded, encoding="bf16", router=True)
+    convert(masters, encoding="bf16", router=True, router_dtype=torch.bfloat16)
+    y = run(block, x)
+    assert_same_bits(y.detach(), run(twin, x).detach())
+    y.sum().backward()
+    assert all(each.dtype == torch.float32 and each.grad.any() for each in router.parameters())
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"router_dtype": "bfloat16", "router": True}, "use torch.bfloat16"),
+        ({"router_dtype": torch.bfloat16}, "pass router=True"),
+    ],
+)
+def test_a_router_dtype_that_would_do_nothing_is_refused(options, remedy):
+    with pytest.raises(ValueError, match=f"router_dtype is .*bfloat16.*{remedy}"):
+        convert(build("mixtral"), encoding="bf16", **options)

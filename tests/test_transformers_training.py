@@ -42,19 +42,25 @@ def assert_same_steps(trained, plain, before):
             )
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gpt_oss", "llama4_text", "deepseek_v3"])
-def test_a_step_follows_transformers_own_and_the_result_opens(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "shared_expert"),
+    [
+        *((family, False) for family in ("granitemoe", "qwen3_moe", "gpt_oss", "llama4_text", "deepseek_v3")),
+        ("deepseek_v3", True),
+    ],
+)
+def test_a_step_follows_transformers_own_and_the_result_opens(tmp_path, family, shared_expert):
     # One MoE layer, since a second one's router would see other last bits, and choose otherwise for a few tokens.
     before = build_family(family, num_hidden_layers=1 + (family in ("qwen3_moe", "deepseek_v3"))).float()
     model, plain = copy.deepcopy(before).train(), copy.deepcopy(before).train()
-    convert(model, trainable=True, num_max_tokens_per_rank=16)
+    convert(model, trainable=True, num_max_tokens_per_rank=16, shared_expert=shared_expert)
     model.gradient_checkpointing_enable()
     for each in (model, plain):
         loss_of(each, text()).backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
     loaded = reopened(model, tmp_path)
     assert_same_steps(loaded, plain, before)
-    convert(loaded, encoding="bf16")
+    convert(loaded, encoding="bf16", shared_expert=shared_expert)
     assert torch.equal(loaded(text()).logits, model.eval()(text()).logits)
 
 
@@ -67,10 +73,16 @@ def test_frozen_experts_stay_frozen_and_what_is_refused():
     assert not any(each.requires_grad for each in model.parameters())
 
 
-def train_on_ranks(rank, kind, folder):
-    before = build("qwen3_moe", dtype=torch.float32, num_hidden_layers=1)
+def train_on_ranks(rank, kind, shared_expert, folder):
+    before = (
+        build_family("deepseek_v3").float()
+        if shared_expert
+        else build("qwen3_moe", dtype=torch.float32, num_hidden_layers=1)
+    )
     model, plain = copy.deepcopy(before).train(), copy.deepcopy(before).train()
-    conversion = convert(model, dist.group.WORLD, trainable=True, num_max_tokens_per_rank=16)
+    conversion = convert(
+        model, dist.group.WORLD, trainable=True, num_max_tokens_per_rank=16, shared_expert=shared_expert
+    )
     if kind == "fsdp":
         ignored, mesh = training.prepare_data_parallel(model), init_device_mesh("cpu", (2,))
         for module in (*model.model.layers, model):
@@ -86,5 +98,6 @@ def train_on_ranks(rank, kind, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_two_ranks_save_one_model(tmp_path, kind):
-    assert exit_codes(train_on_ranks, 2, tmp_path, kind, tmp_path) == [0, 0]
+@pytest.mark.parametrize("shared_expert", [False, True])
+def test_two_ranks_save_one_model(tmp_path, kind, shared_expert):
+    assert exit_codes(train_on_ranks, 2, tmp_path, kind, shared_expert, tmp_path) == [0, 0]

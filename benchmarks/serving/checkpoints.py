@@ -89,21 +89,24 @@ def _in_block_fp8(kind: str, options: Callable[[Sizes], dict[str, Any]]) -> Call
     return write
 
 
+def _in_bf16(kind: str, options: Callable[[Sizes], dict[str, Any]]) -> Callable[[Path, Sizes], None]:
+    return lambda folder, sizes: _save(folder, *_by_transformers(folder, kind, sizes, **options(sizes)))
+
+
 def _qwen3(sizes: Sizes) -> dict[str, Any]:
     experts = {"num_experts": sizes.experts, "moe_intermediate_size": sizes.intermediate, "norm_topk_prob": True}
     return experts | {"head_dim": 128}
 
 
-def _qwen3_in(form: Format | None) -> Callable[[Path, Sizes], None]:
-    """None is BF16. A seed gives the same weights in each, up to the rounding."""
+def _qwen3_in(form: Format) -> Callable[[Path, Sizes], None]:
+    """A seed gives the same weights in each, and in BF16, up to the rounding."""
 
     def write(folder: Path, sizes: Sizes) -> None:
         config, tensors = _by_transformers(folder, "qwen3_moe", sizes, **_qwen3(sizes))
-        if form is not None:
-            config["quantization_config"] = form.config()
-            experts = [name.removesuffix(".up_proj.weight") for name in tensors if name.endswith(".up_proj.weight")]
-            for expert, stems in product(experts, [("gate_proj", "up_proj"), ("down_proj",)]):
-                tensors |= form.store({f"{expert}.{stem}": tensors.pop(f"{expert}.{stem}.weight") for stem in stems})
+        config["quantization_config"] = form.config()
+        experts = [name.removesuffix(".up_proj.weight") for name in tensors if name.endswith(".up_proj.weight")]
+        for expert, stems in product(experts, [("gate_proj", "up_proj"), ("down_proj",)]):
+            tensors |= form.store({f"{expert}.{stem}": tensors.pop(f"{expert}.{stem}.weight") for stem in stems})
         _save(folder, config, tensors)
 
     return write
@@ -213,12 +216,15 @@ def _write_deepseek_v4(folder: Path, sizes: Sizes) -> None:
 
 FAMILIES: dict[str, Callable[[Path, Sizes], None]] = {
     "deepseek-v3": _in_block_fp8("deepseek_v3", _deepseek_v3),
+    "deepseek-v3-bf16": _in_bf16("deepseek_v3", _deepseek_v3),
     "deepseek-v4": _write_deepseek_v4,
     "glm4": _in_block_fp8("glm4_moe", _glm4),
+    "glm4-bf16": _in_bf16("glm4_moe", _glm4),
     "gpt-oss": _write_gpt_oss,
     "minimax-m2": _in_block_fp8("minimax_m2", _minimax_m2),
+    "minimax-m2-bf16": _in_bf16("minimax_m2", _minimax_m2),
     "qwen3": _in_block_fp8("qwen3_moe", _qwen3),
-    "qwen3-bf16": _qwen3_in(None),
+    "qwen3-bf16": _in_bf16("qwen3_moe", _qwen3),
     **{f"qwen3-{encoding}": _qwen3_in(form) for encoding, form in FORMATS.items()},
 }
 

@@ -153,8 +153,7 @@ class ExpertsModule:
             activated: torch.Tensor = self.module._apply_gate(joined[None])[0]
             return activated
 
-        sizes = torch.logspace(-8, 14, 45, base=2, dtype=torch.float64, device="cpu")
-        gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).T
+        gate, up = activation_inputs()
         with torch.no_grad():
             try:
                 if not self.module.has_gate and torch.allclose(self.module.act_fn(up), up.relu() ** 2):
@@ -179,6 +178,12 @@ class ExpertsModule:
             f"{self._title} {reason}, and megamoe runs floating, MXFP4 or FP8 experts with GeGLU, a form of SwiGLU "
             "or a squared ReLU, and no further step; keep this model on another experts implementation"
         )
+
+
+def activation_inputs() -> tuple[torch.Tensor, ...]:
+    """Gates and ups of each sign and size, on which activations that differ at all do differ."""
+    sizes = torch.logspace(-8, 14, 45, base=2, dtype=torch.float64, device="cpu")
+    return torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).unbind(1)
 
 
 def _fit_activations(apply_gate: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> list[Activation]:

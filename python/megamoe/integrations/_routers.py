@@ -25,18 +25,26 @@ class _Form(NamedTuple):
     gives_ids_first: bool  # as Granite's does in transformers 5.17
 
 
-def replace_router(experts: ExpertsModule) -> bool:
+def replace_router(experts: ExpertsModule, dtype: torch.dtype | None) -> bool:
     """Returns whether it did. Where transformers has split the experts, its router also renumbers them."""
     for router in () if experts.is_sharded else experts.parent.children():
         if _has_only_known_tensors(router, experts) and (form := _find_form(router, experts.topk)):
-            vars(router)["forward"] = partial(_forward, router, form)
+            vars(router)["forward"] = partial(_forward, router, form, dtype)
             return True
     return False
 
 
-def _forward(router: Any, form: _Form, hidden_states: torch.Tensor, e_score_correction_bias: Any = None) -> Any:
+def _forward(
+    router: Any,
+    form: _Form,
+    dtype: torch.dtype | None,
+    hidden_states: torch.Tensor,
+    e_score_correction_bias: Any = None,
+) -> Any:
     x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(torch.bfloat16)
-    ids, weights, logits = route(x, **_operands(router, form.rule, e_score_correction_bias), return_logits=True)
+    operands = _operands(router, form.rule, e_score_correction_bias)
+    rounded = {name: operands[name].to(dtype) for name in ("gate", "gate_bias") if operands[name] is not None}
+    ids, weights, logits = route(x, **operands | rounded, return_logits=True)
     return (ids, weights, logits) if form.gives_ids_first else (logits, weights, ids)
 
 

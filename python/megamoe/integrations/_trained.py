@@ -1,7 +1,7 @@
 """Writes and reads a model whose experts are megamoe's parameters, in the files of an ordinary one."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,14 @@ from megamoe.buffer import SymmBuffer
 from megamoe.integrations._experts_module import StoredLayout, find_experts
 from megamoe.module import MegaMoE
 
-Layers = dict[str, tuple[MegaMoE, StoredLayout]]  # by the name of the experts module
+
+class TrainedLayer(NamedTuple):
+    layer: MegaMoE
+    layout: StoredLayout
+    shared_names: dict[str, list[str]]  # of the model's tensors that a fused shared expert joins, by MegaMoE's
+
+
+Layers = dict[str, TrainedLayer]  # by the name of the experts module
 
 
 def keep_saving(model: Any, layers: Layers) -> None:
@@ -28,7 +35,7 @@ def trained_layers(model: torch.nn.Module) -> Layers:
 
 def first_buffer(model: torch.nn.Module) -> SymmBuffer:
     """All of a model's have the same group."""
-    return next(iter(trained_layers(model).values()))[0].buffer
+    return next(iter(trained_layers(model).values())).layer.buffer
 
 
 def load_pretrained(model: Any, folder: str) -> None:
@@ -39,13 +46,16 @@ def load_pretrained(model: Any, folder: str) -> None:
         saved = _open(model, folder, torch.float32)
     state = saved.state_dict()
     for experts in find_experts(saved, first_buffer(model).num_topk):
-        layer, layout = layers[experts.name]
+        layer, layout, shared_names = layers[experts.name]
         first = layer.own_slots()[0]
         rows = slice(first, first + layer.buffer.num_local_experts)
         for ours, theirs in layout.names.items():
             del state[f"{experts.name}.{theirs}"]
             key = f"{experts.name}.megamoe.{ours}"
             state[key] = experts.read(theirs, rows, experts.device).to(own[key].dtype)
+        for ours, parts in shared_names.items():
+            key = f"{experts.name}.megamoe.{ours}"
+            state[key] = torch.cat([state.pop(part) for part in parts])[None].to(own[key].dtype)
     model.load_state_dict(own | state)
 
 
@@ -72,12 +82,14 @@ def _save_pretrained(
     state: dict[str, Any] = {}
     for name, tensor in (model.state_dict() if state_dict is None else state_dict).items():
         state[name] = tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
-    for name, (_, layout) in layers.items():
+    for name, (_, layout, shared_names) in layers.items():
         prefix = f"{name}.megamoe."
         own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
         for ours, theirs in layout.names.items():
             if (whole := _gather(own[ours], group, buffer.device)) is not None:
                 state[f"{name}.{theirs}"] = layout.as_stored(theirs, whole).to(state[f"{name}.{theirs}"].dtype)
+        for ours, parts in shared_names.items():
+            state |= zip(parts, map(torch.clone, own[ours][0].cpu().chunk(len(parts))), strict=True)
 
     def write() -> None:
         if buffer.rank == 0:

@@ -32,8 +32,15 @@ with needing_extra("transformers"):
     from megamoe.integrations._experts_module import ExpertsModule, find_experts
     from megamoe.integrations._llama4 import ConvertedMoe, ExpertsView
     from megamoe.integrations._routers import replace_router
+    from megamoe.integrations._shared_expert import (
+        SHARED_ENCODING,
+        FusedAway,
+        NotFusableError,
+        SharedExpert,
+        find_shared_expert,
+    )
     from megamoe.integrations._stored_experts import Source, StoredExperts
-    from megamoe.integrations._trained import keep_saving
+    from megamoe.integrations._trained import TrainedLayer, keep_saving
 
 __all__ = ["IMPLEMENTATION", "Conversion", "convert"]
 
@@ -45,6 +52,7 @@ class Conversion:
     layers: dict[str, MegaMoE]  # by the name of the experts module that each serves
     buffers: list[SymmBuffer]  # one, unless layers differ in size or device
     routed: list[str] = field(default_factory=list)  # the layers whose router `megamoe.route` has replaced
+    shared: list[str] = field(default_factory=list)  # the layers that also run their block's shared expert
 
     def check(self) -> None:
         """Waits for the device, and raises CallFailedError if a call failed there."""
@@ -68,13 +76,16 @@ def convert(
     encoding: str | None = None,
     checkpoint: Source | None = None,
     router: bool = False,
+    router_dtype: torch.dtype | None = None,
+    shared_expert: bool = False,
     trainable: bool = False,
 ) -> Conversion:
     """Moves a loaded model's routed experts to megamoe, in place. Floating ones get `encoding`, or else MXFP4.
 
     Given the `checkpoint` that the model came from, it reads the experts from there, and they keep their encoding.
-    With `router`, `megamoe.route` replaces each router that is one of its forms. With `trainable`, the experts stay
-    parameters, are multiplied in BF16, and are saved by `save_pretrained`.
+    With `router`, `megamoe.route` replaces each router that is one of its forms, and reads its gate in `router_dtype`.
+    With `shared_expert`, a block's shared expert moves too. With `trainable`, the experts stay parameters, are
+    multiplied in BF16, and are saved by `save_pretrained`.
 
     With a `group`, every rank calls with the same whole model, keeps its share of the experts, and then runs its own
     batches, in step with the others. `chunked` lets a batch exceed the capacity. `device` is where the experts go,
@@ -84,7 +95,10 @@ def convert(
         raise TypeError(f"group is {group!r}; pass a torch.distributed process group that has this rank, or None")
     rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
 
+    shared: dict[str, SharedExpert] = {}
+
     def pack_all() -> list[tuple[ExpertsModule, dict[str, Any]]]:
+        _check_router_dtype(router_dtype, router)
         if trainable and (encoding not in (None, _TRAINED_ENCODING) or checkpoint is not None):
             raise ValueError(
                 f"trainable is True, which keeps the model's own floating weights, but encoding is {encoding!r} and "
@@ -103,13 +117,16 @@ def convert(
                 experts.require_weights()
         check_expanded(model.name_or_path, [experts for experts in found if experts not in reread])
         stored = StoredExperts(model.name_or_path if checkpoint is None else checkpoint, reread) if reread else None
+        shared.update(_find_shared_experts(found) if shared_expert else {})
 
         def pack(experts: ExpertsModule) -> dict[str, Any]:
+            place = resolve_device(experts.device if device is None else device)
+            fused = shared[experts.name].keywords(place, trainable) if experts.name in shared else {}
+            return pack_routed(experts, place) | fused
+
+        def pack_routed(experts: ExpertsModule, place: torch.device) -> dict[str, Any]:
             share = experts.num_experts // num_ranks
-            own, place = (
-                range(rank * share, (rank + 1) * share),
-                resolve_device(experts.device if device is None else device),
-            )
+            own = range(rank * share, (rank + 1) * share)
             if stored is not None and experts in reread:
                 return stored.read(experts, own, place, encoding)
             rows = slice(own.start, own.stop)
@@ -130,20 +147,23 @@ def convert(
             "To round them without this warning, name another encoding",
             stacklevel=2,
         )
-    token_dtype = widest_tokens(
-        *(_TRAINED_ENCODING if trainable else encoding_of(weights["l1_weights"]) for _, weights in packed)
-    ).dtype
+    encodings = [_TRAINED_ENCODING if trainable else encoding_of(weights["l1_weights"]) for _, weights in packed]
+    token_dtype = widest_tokens(*encodings, *(SHARED_ENCODING for _ in shared)).dtype
     for experts, weights in packed:
         place = parts_of(weights["l1_weights"])[0].device
         sizes = experts.num_experts, num_max_tokens_per_rank, experts.topk, experts.hidden, experts.intermediate
-        key = (*sizes, place)
+        shared_width = weights["shared_l2_weights"].shape[1] if experts.name in shared else 1
+        num_shared = -(-shared_width // experts.intermediate)
+        key = (*sizes, place, num_shared)
         if key not in buffers:
-            buffers[key] = get_symm_buffer_for_mega_moe(group, *sizes, place, timeout_s, token_dtype=token_dtype)
+            buffers[key] = get_symm_buffer_for_mega_moe(
+                group, *sizes, place, timeout_s, token_dtype=token_dtype, num_shared_experts=num_shared
+            )
         layers[experts.name] = MegaMoE(
             buffers[key], **weights, **experts.activation.keywords(), tag=tag_for(experts.name), trainable=trainable
         )
     if trainable:
-        _hand_over_training(model, [(experts, layers[experts.name]) for experts, _ in packed])
+        _hand_over_training(model, [(experts, layers[experts.name]) for experts, _ in packed], shared)
 
     for experts in (experts for experts, _ in packed if experts.stands_in):
         experts.parent.__class__, experts.parent.experts = GptOssMLP, experts.module.train(model.training)
@@ -158,24 +178,54 @@ def convert(
             module.config._experts_implementation = IMPLEMENTATION  # The call above skips configs that it cannot trace.
         module.megamoe, module.megamoe_chunked = layers[experts.name], chunked
         _release_weights(module, experts.parameter_names(), experts.device)
-    routed = [experts.name for experts, _ in packed if router and replace_router(experts)]
+    for each in shared.values():
+        model.set_submodule(each.name, FusedAway().train(model.training))
+    routed = [experts.name for experts, _ in packed if router and replace_router(experts, router_dtype)]
     if router and (left := [name for name in layers if name not in routed]):
         warnings.warn(
             f"router=True leaves {len(left)} of {len(layers)} routers to transformers, first that of {left[0]}: "
             "megamoe.route does not compute the same. Their bits may depend on the batch",
             stacklevel=2,
         )
-    return Conversion(layers, list(buffers.values()), routed)
+    return Conversion(layers, list(buffers.values()), routed, list(shared))
 
 
-def _hand_over_training(model: Any, converted: list[tuple[ExpertsModule, MegaMoE]]) -> None:
+def _check_router_dtype(dtype: torch.dtype | None, router: bool) -> None:
+    if dtype not in (None, torch.bfloat16, torch.float32):
+        raise ValueError(f"router_dtype is {dtype!r}; use torch.bfloat16, torch.float32 or None")
+    if dtype is not None and not router:
+        raise ValueError(f"router_dtype is {dtype}, which only megamoe's router reads; pass router=True too")
+
+
+def _find_shared_experts(found: list[ExpertsModule]) -> dict[str, SharedExpert]:
+    shared, reasons = {}, []
+    for experts in found:
+        try:
+            shared[experts.name] = find_shared_expert(experts)
+        except NotFusableError as reason:
+            reasons.append(f"{experts.name}: {reason}")
+    if reasons:
+        warnings.warn(
+            f"shared_expert=True fuses none in {len(reasons)} of {len(found)} layers, first {reasons[0]}", stacklevel=5
+        )
+    return shared
+
+
+def _hand_over_training(
+    model: Any, converted: list[tuple[ExpertsModule, MegaMoE]], shared: dict[str, SharedExpert]
+) -> None:
     from megamoe.integrations.trainer import refuse_other_trainers  # It is slow to import.
 
     refuse_other_trainers()
+    trained = {}
     for experts, layer in converted:
+        shared_names = shared[experts.name].stored_names() if experts.name in shared else {}
         for ours, theirs in experts.layout().names.items():
             layer.get_parameter(ours).requires_grad_(getattr(experts.module, theirs).requires_grad)
-    keep_saving(model, {experts.name: (layer, experts.layout()) for experts, layer in converted})
+        for ours, parts in shared_names.items():
+            layer.get_parameter(ours).requires_grad_(model.get_parameter(parts[0]).requires_grad)
+        trained[experts.name] = TrainedLayer(layer, experts.layout(), shared_names)
+    keep_saving(model, trained)
 
 
 def _meeting_device(model: Any, device: DeviceLike) -> torch.device | None:
