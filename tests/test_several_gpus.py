@@ -87,7 +87,7 @@ def test_the_device_guard_creates_no_context_on_the_first_gpu(tmp_path):
 def test_a_conversion_meets_on_the_models_gpu(monkeypatch):
     own = torch.device("cuda", 5)
     model = SimpleNamespace(parameters=lambda: [torch.ones(1), SimpleNamespace(is_cuda=True, device=own)])
-    monkeypatch.setattr(integration, "find_experts", mock.Mock(side_effect=ValueError("no experts")))
+    monkeypatch.setattr(integration, "take_weights", mock.Mock(side_effect=ValueError("no experts")))
     monkeypatch.setattr(groups, "gather", gather := mock.Mock())
     with pytest.raises(ValueError, match="no experts"):
         integration.convert(model)

@@ -13,6 +13,7 @@ from models import build
 from processes import exit_codes
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from writers import build as build_family
 
@@ -86,7 +87,14 @@ def train_on_ranks(rank, kind, shared_expert, folder):
     if kind == "fsdp":
         ignored, mesh = training.prepare_data_parallel(model), init_device_mesh("cpu", (2,))
         for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh, ignored_params=ignored)
+            fully_shard(
+                module,
+                mesh=mesh,
+                ignored_params=ignored,
+                shard_placement_fn=lambda p: Shard(1) if p.dim() == 3 and len(p) == 1 else None,
+            )
+        fused = [layer.shared_l2_blocks for layer in conversion.layers.values() if shared_expert]
+        assert all(2 * each.to_local().numel() == each.numel() for each in fused)
     run = DistributedDataParallel(model) if kind == "ddp" else model
     loss_of(run, text(rank)).backward()
     loss_of(plain, torch.cat([text(0), text(1)])).backward()

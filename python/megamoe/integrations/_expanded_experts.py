@@ -50,7 +50,7 @@ def _compare(experts: ExpertsModule, stored: torch.Tensor, encoding: str, source
             f"{remedy}. To train, start from the unquantized model"
         )
     if not experts.is_sharded and loaded.shape == stored.shape and _rms(loaded - stored) > _MOST_CHANGE * _rms(stored):
-        warnings.warn(f"{experts.name} is unlike {what}. Unless you have replaced them, {remedy}", stacklevel=6)
+        warnings.warn(f"{experts.name} is unlike {what}. Unless you have replaced them, {remedy}", stacklevel=7)
 
 
 def _rms(weights: torch.Tensor) -> torch.Tensor:

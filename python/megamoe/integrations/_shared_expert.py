@@ -12,8 +12,6 @@ from megamoe._runtime.checks import FLOATS, check_features
 from megamoe.integrations._experts_module import ExpertsModule, activation_inputs
 from megamoe.integrations._llama4 import ExpertsView
 
-SHARED_ENCODING = "bf16"
-
 # The weights that are joined into each of MegaMoE's two matrices, as a gated and as an ungated MLP name them.
 _GATED = ("gate_proj.weight", "up_proj.weight"), ("down_proj.weight",)
 _UNGATED = ("up_proj.weight",), ("down_proj.weight",)
