@@ -79,7 +79,7 @@ def wrap_forward(block):
             lambda block: setattr(block.shared_experts, "up_proj", torch.nn.Linear(256, 128)),
             "other than a plain floating gate_proj.weight",
         ),
-        (wrap_forward, "other than a plain"),
+        (wrap_forward, "replaced a forward method"),
         (lambda block: block.shared_experts.up_proj.requires_grad_(False), "is frozen"),
         (lambda block: block.shared_experts.to("meta"), "meta device"),
         (narrow, "I of its shared expert is 96"),
@@ -101,7 +101,7 @@ def test_one_that_differs_in_a_detail_stays(change, reason):
     [
         ("mixtral", "has no shared expert"),
         ("qwen2_moe", "does more than add"),
-        ("llama4_text", "does more than add"),
+        ("llama4_text", "once for each expert"),
         ("nemotron_h latent", "another input or output"),
     ],
 )

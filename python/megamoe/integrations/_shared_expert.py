@@ -52,11 +52,13 @@ def find_shared_expert(experts: ExpertsModule) -> SharedExpert:
     found = [(name, child) for name, child in block.named_children() if name.startswith("shared")]
     if not found:
         raise NotFusableError("its block has no shared expert")
-    if len(found) > 1 or isinstance(experts.module, ExpertsView) or experts.stands_in:
-        raise NotFusableError("its block does more than add the shared expert's output")
+    if isinstance(experts.module, ExpertsView):
+        raise NotFusableError("Llama 4 passes a token once for each expert, which would count the shared one as often")
+    if any("forward" in vars(each) for each in block.modules()):  # A copy would still call the original.
+        raise NotFusableError("another tool has replaced a forward method in its block")
     if experts.is_sharded:
         raise NotFusableError("transformers has split the experts, and its sum would count the shared one many times")
-    [(name, mlp)], parts = found, _GATED if experts.activation.is_gated else _UNGATED
+    (name, mlp), parts = found[0], _GATED if experts.activation.is_gated else _UNGATED
     _check_weights(mlp, parts, experts.hidden)
     if not _has_the_routed_activation(mlp, parts, experts):
         raise NotFusableError("its shared expert has another activation than the routed ones, or a further step")
@@ -68,8 +70,7 @@ def find_shared_expert(experts: ExpertsModule) -> SharedExpert:
 def _check_weights(mlp: torch.nn.Module, parts: tuple[tuple[str, ...], ...], hidden: int) -> None:
     tensors = dict(chain(mlp.named_parameters(), mlp.named_buffers()))
     is_plain = all(type(each) is torch.nn.Parameter and each.dtype in FLOATS for each in tensors.values())
-    is_wrapped = any("forward" in vars(each) for each in mlp.modules())  # A copy would still call the original.
-    if tensors.keys() != set(chain(*parts)) or not is_plain or is_wrapped:
+    if tensors.keys() != set(chain(*parts)) or not is_plain:
         raise NotFusableError(f"its shared expert is more or other than a plain floating {', '.join(chain(*parts))}")
     if any(each.is_meta for each in tensors.values()):
         raise NotFusableError("its shared expert is on the meta device")
@@ -118,8 +119,6 @@ def _is_only_added(mlp: Any, experts: ExpertsModule) -> bool:
     routed, shared = map(_Probe, outputs)
     takes_ids = "input_ids" in inspect.signature(experts.parent.forward).parameters  # for hash routing
     options = {"input_ids": torch.zeros(x.shape[:2], dtype=torch.int64, device="cpu")} if takes_ids else {}
-    if any("forward" in vars(each) for each in experts.parent.modules()):
-        return False
     try:
         block = copy.deepcopy(experts.parent, {id(experts.module): routed, id(mlp): shared})
         with torch.random.fork_rng(devices=[]):
