@@ -73,8 +73,8 @@ struct Grouping {
   }
 
   template <class Team>
-  MEGAMOE_INLINE void tile(const Team& team, const TileTable& table, int tile_rows = kMaxTileRows) const {
-    table.build(team, max_rows, tile_rows, [&](int expert) { return rows_per_expert[expert]; });
+  MEGAMOE_INLINE void tile(const Team& team, const TileTable& table, TileLimit limit = {}) const {
+    table.build(team, max_rows, limit, [&](int expert) { return rows_per_expert[expert]; });
   }
 };
 

@@ -21,8 +21,8 @@ struct RouteTable {
   // When not every peer's words arrived, the call goes on with no rows.
   template <class Team>
   MEGAMOE_INLINE void tile(const Team& team, const Shape& shape, bool complete, const TileTable& table,
-                           int tile_rows = kMaxTileRows, int shared_rows = 0) const {
-    table.build(team, first_routed ? shape.max_rows_with_shared() : shape.max_rows(), tile_rows, [&](int expert) {
+                           TileLimit limit = {}, int shared_rows = 0) const {
+    table.build(team, first_routed ? shape.max_rows_with_shared() : shape.max_rows(), limit, [&](int expert) {
       if (table.is_shared(expert)) return complete ? shared_rows : 0;
       int total = 0;
       MEGAMOE_ROLLED

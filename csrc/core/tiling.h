@@ -17,6 +17,16 @@ struct Tile {
   int tiles_in_expert;
 };
 
+// The most rows in a tile, which may be fewer for an expert that has many.
+struct TileLimit {
+  int rows = kMaxTileRows;
+  int rows_of_large = rows, least_large = 0;
+
+  MEGAMOE_INLINE int num_tiles(int count) const {
+    return rows_of_large != rows && count >= least_large ? ceil_div(count, rows_of_large) : ceil_div(count, rows);
+  }
+};
+
 // An expert's rows as the fewest tiles that hold them, equal to within one step.
 // The early returns here and in the schedule spare a small call divisions, which one thread does slowly.
 struct ExpertCut {
@@ -54,7 +64,7 @@ struct TileTable {
 
   // Counts come from device memory, so rows past `max_rows` are cut off and never touched.
   template <class Team, class CountOf>
-  MEGAMOE_INLINE void build(const Team& team, int max_rows, int tile_rows, CountOf count_of) const {
+  MEGAMOE_INLINE void build(const Team& team, int max_rows, TileLimit limit, CountOf count_of) const {
     MEGAMOE_ROLLED
     for (int e = team.lane(); e < num_experts; e += Team::kSize) {
       counts()[e] = clamped(count_of(e), 0, max_rows);
@@ -64,7 +74,7 @@ struct TileTable {
     MEGAMOE_ROLLED
     for (int e = team.lane(); e < num_experts; e += Team::kSize) {
       counts()[e] = lesser(counts()[e], max_rows - first_rows()[e]);
-      first_tiles()[e] = ceil_div(counts()[e], tile_rows);
+      first_tiles()[e] = limit.num_tiles(counts()[e]);
     }
     exclusive_scan(team, first_tiles(), num_experts);
   }

@@ -68,7 +68,7 @@ class Worker {
 
   void receive_routing(int shared_rows = 0) {
     const bool complete = protocol.receive_route_offsets(tables().routes(), 0, 1);
-    tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles(), kMaxTileRows, shared_rows);
+    tables().routes().tile(SoloTeam(), rank.shape, complete, tables().tiles(), {}, shared_rows);
   }
 
   template <class Tokens>

@@ -13,7 +13,7 @@ struct PlainBf16 : FormatDefaults {
   static constexpr uint32_t kBlockBytes = OperandBlock::kBytes;
   static constexpr BlockSource kSource = BlockSource::kInPlace;
   static constexpr bool kPairsBlocks = true;
-  static constexpr int kLeastPairedRows = 64;
+  static constexpr bool kHasLargeBlocks = true;
 
   static float decode(BlockRow at, float* values) {
     constexpr int kValues = kValuesPerLine<Tokens>;

@@ -44,9 +44,9 @@ struct FormatDefaults {
   static constexpr Scaling kScaling = Scaling::kNone;
   // Whether tiles gain from taking two blocks at once: see Pairing.
   static constexpr bool kPairsBlocks = false;
-  static constexpr int kLeastPairedRows = 1;    // Narrow tiles of large blocks are bound by HBM either way.
-  static constexpr int kExtraMemoryShare = 0;   // stages in flight, beyond those that the schedule gives an item
-  static constexpr bool kIsTransposed = false;  // of weights that are read in place
+  static constexpr bool kHasLargeBlocks = false;  // Those are bound by HBM for longer, so pairs pay later.
+  static constexpr int kExtraMemoryShare = 0;     // stages in flight, beyond those that the schedule gives an item
+  static constexpr bool kIsTransposed = false;    // of weights that are read in place
 };
 
 // In device code an encoding also has a `Fragment`, which is a thread's share of one slab of one K block:

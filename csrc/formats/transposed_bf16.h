@@ -17,7 +17,7 @@ struct TransposedBf16 : FormatDefaults {
   static constexpr uint32_t kBlockBytes = PlainBf16::kBlockBytes;
   static constexpr BlockSource kSource = BlockSource::kInPlace;
   static constexpr bool kPairsBlocks = PlainBf16::kPairsBlocks;
-  static constexpr int kLeastPairedRows = PlainBf16::kLeastPairedRows;
+  static constexpr bool kHasLargeBlocks = PlainBf16::kHasLargeBlocks;
   static constexpr bool kIsTransposed = true;
   static constexpr int kValues = kValuesPerLine<Tokens>;
 

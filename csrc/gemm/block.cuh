@@ -47,8 +47,9 @@ struct BlockTraits {
 };
 
 // An encoding as one build of a kernel has it.
-template <class Format, bool kIsTuned>
+template <class Format, bool kIsTuned, int kMostRows>
 struct BuiltFormat : Format {
+  static constexpr int kTileRows = kMostRows;
   MEGAMOE_INLINE static constexpr BlockTraits traits() { return BlockTraits::of<Format, kIsTuned>(); }
 };
 
@@ -75,18 +76,11 @@ MEGAMOE_INLINE constexpr bool can_pair(bool pairs_blocks, int width) {
   return pairs_blocks && kPairing.suits(width);
 }
 
-template <class MainLoop, class Tokens>
-MEGAMOE_INLINE constexpr int most_tile_rows(bool pairs_blocks) {
-  constexpr Pairing kPairing = MainLoop::template kPairing<Tokens>;
-  return pairs_blocks && kPairing.cuts_tiles ? kPairing.most_rows : MainLoop::kTileRows;
-}
-
 // Calls run(Constant<width>, Constant<slabs of a warpgroup>).
 template <class MainLoop, class Format, class Run>
 MEGAMOE_DEVICE void with_tile_shape(int num_rows, int num_blocks, const Run& run) {
   const int width = Format::traits().tile_width(num_rows);
-  constexpr int kMostRows = most_tile_rows<MainLoop, typename Format::Tokens>(Format::traits().pairs_blocks);
-  with_width<Format, 0, kMostRows / kTileStep>(width, [&](auto known) MEGAMOE_INLINED {
+  with_width<Format, 0, Format::kTileRows / kTileStep>(width, [&](auto known) MEGAMOE_INLINED {
     if constexpr (can_pair<MainLoop, typename Format::Tokens>(Format::traits().pairs_blocks, known.value))
       if (num_blocks == 2) return run(known, Constant<2>());
     run(known, Constant<1>());

@@ -29,9 +29,6 @@ struct Build {
   using Tokens = typename std::tuple_element_t<int(kFirstEncoding), WeightFormats>::Tokens;
   static_assert((kFeatures & kAllEncodings & ~kEncodingsFor<Tokens>) == 0);
 
-  template <class Format>
-  using Built = BuiltFormat<Format, (kTuned & feature_of(Format::kId)) != 0>;
-
   MEGAMOE_INLINE static constexpr bool has(Features features) { return (kFeatures & features) == features; }
   template <BlockSource kSource>
   static constexpr bool kReads = (kFeatures & kEncodingsFrom<kSource>) != 0;
@@ -42,16 +39,21 @@ struct Build {
   static constexpr int kLastEncoding = std::bit_width(kFeatures & kAllEncodings) - 1;
   // The routed experts' encoding, in a build that is tuned for one beside a shared expert's.
   using LastFormat = std::tuple_element_t<kLastEncoding, WeightFormats>;
-  static constexpr bool kPairsBlocks = (kTuned & kPairedEncodings) != 0;
-  static constexpr int kTileRows = most_tile_rows<Loop, Tokens>(kPairsBlocks);
-  static_assert(kTileRows >= kLeastTileRows);
-  static_assert(kTileRows == Loop::kTileRows || (kFeatures & kAllEncodings & ~(kTuned & kPairedEncodings)) == 0);
+  static constexpr Pairing kLoopPairing = Loop::template kPairing<Tokens>;
+  static constexpr bool kCutsTiles = kLoopPairing.cuts_tiles && (kTuned & kPairedEncodings) != 0;
+  static constexpr int kCutRows = kCutsTiles ? kLoopPairing.most_rows : Loop::kTileRows;
+  static constexpr int kTileRows = LastFormat::kHasLargeBlocks ? Loop::kTileRows : kCutRows;
+  static_assert(kCutRows >= kLeastTileRows);
+
+  template <class Format>
+  using Built = BuiltFormat<Format, (kTuned & feature_of(Format::kId)) != 0, kTileRows>;
+
+  // Below 400 rows, a further tile costs large blocks more than pairs gain.
+  MEGAMOE_INLINE static constexpr TileLimit tile_limit() { return {kTileRows, kCutRows, 400}; }
   MEGAMOE_INLINE static constexpr Pairing pairing() {
-    constexpr Pairing kOfLoop = Loop::template kPairing<Tokens>;
-    Pairing pairing = kOfLoop;
-    pairing.least_rows = greater(pairing.least_rows, int(LastFormat::kLeastPairedRows));
-    if (kOfLoop.cuts_tiles && !kPairsBlocks) pairing.most_rows = 0;
-    return pairing;
+    constexpr Pairing kPairing = kLoopPairing;
+    if (kPairing.cuts_tiles && !kCutsTiles) return {.most_rows = 0};
+    return LastFormat::kHasLargeBlocks ? Pairing{.least_rows = 64, .most_rows = kPairing.most_rows} : kPairing;
   }
 
   // These two are constants, where the build has only one encoding.

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) grouped_gemm_kernel(const __
                           Build::MainLoop::shared_bytes());
   const int helper = warp_index() - kMathWarps;
 
-  if (helper == 0) grouping.tile(WarpTeam(), table, Build::kTileRows);
+  if (helper == 0) grouping.tile(WarpTeam(), table, Build::tile_limit());
   pipeline.init(kTimeoutNs);
   __syncthreads();
 

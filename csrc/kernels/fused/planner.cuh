@@ -29,7 +29,7 @@ MEGAMOE_DEVICE void plan(const Block<Build>& block) {
   if (warp_index() == gemm::kMathWarps + 1) {
     block.record(Activity::kPlan);
     block.tables().routes().tile(WarpTeam(), block.rank.shape, !block.shared.routing_lost, block.tables().tiles(),
-                                 Build::kTileRows, block.call.shared_rows());
+                                 Build::tile_limit(), block.call.shared_rows());
     if (thread == 0)
       block.shared.schedule =
           Schedule::of(block.rank.shape, block.tables().tiles(), block.rank.layout.ring_rows, block.rank.num_workers,
