@@ -29,6 +29,7 @@ TUNED = {
     "nvfp4",
     "mxfp4_bf16",
     "mxfp8_bf16",
+    "row_fp8_bf16",
     "biases",
     "shared",
 }

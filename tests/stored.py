@@ -26,6 +26,7 @@ FORMS = {
     "bf16": ("bf16", torch.Tensor.bfloat16),
     "mxfp8-tiles": ("mxfp8", lambda weights: megamoe.quantize_mxfp8(weights, 32)),
     "mxfp8_bf16": ("mxfp8_bf16", megamoe.quantize_mxfp8),
+    "row_fp8_bf16": ("row_fp8_bf16", megamoe.quantize_row_fp8),
     "int4-64-fp16": _int4(64, torch.float16, False),
     "int4-32-fp32-zeros": _int4(32, torch.float32, True),
     "nvfp4-rows": ("nvfp4", _nvfp4_by_row),

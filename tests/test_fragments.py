@@ -19,7 +19,7 @@ def library(tmp_path_factory):
     return build_simulated("fragments", tmp_path_factory.mktemp("fragments"))
 
 
-@pytest.mark.parametrize("encoding", ["int4", "nvfp4", "mxfp4_bf16", "mxfp8_bf16"])
+@pytest.mark.parametrize("encoding", ["int4", "nvfp4", "mxfp4_bf16", "mxfp8_bf16", "row_fp8_bf16"])
 def test_a_simulated_block(library, encoding):
     generator = torch.Generator().manual_seed(0)
     codes, scales, *factors = ENCODINGS[encoding].random(1, ROWS, K, generator)
@@ -28,6 +28,8 @@ def test_a_simulated_block(library, encoding):
         codes.view(torch.uint8)[codes.isnan()] = 0
     if scales.dtype == torch.uint8:
         scales.random_(246, generator=generator)[0, 0] = 0
+    if scales.dtype == torch.float32:  # It multiplies the sum, so only a power of two keeps a value in BF16.
+        scales = scales.log2().round().exp2()
     stored = codes, scales, *map(torch.ones_like, factors)
 
     block, row_scales = megamoe.pack_weights(stored, encoding=encoding)

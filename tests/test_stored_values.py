@@ -84,18 +84,20 @@ def test_mxfp8_on_bf16_tokens_at_any_scale_that_bf16_holds(device, generator, ga
     assert_comes_back((finite_fp8(generator, ROWS, K), exponents), "mxfp8_bf16", gated)
 
 
-def test_a_nan_code_that_was_not_validated_stays_in_its_row(device, generator):
-    codes, exponents = megamoe.quantize_mxfp8(torch.randn(1, ROWS, K, device=device, generator=generator))
+@pytest.mark.parametrize("encoding", ["mxfp8_bf16", "row_fp8_bf16"])
+def test_a_nan_code_that_was_not_validated_stays_in_its_row(device, generator, encoding):
+    codes, scales = ENCODINGS[encoding].quantize(torch.randn(1, ROWS, K, device=device, generator=generator))
     codes.view(torch.uint8)[0, 5, 70] = 0xFF
-    packed = megamoe.pack_weights((codes, exponents), encoding="mxfp8_bf16")
+    packed = megamoe.pack_weights((codes, scales), encoding=encoding)
     x, count = torch.ones(8, K, device=device).bfloat16(), torch.tensor([8], dtype=torch.int32, device=device)
     assert (~unfused.grouped_gemm(x, packed, count).isfinite()).all(0).nonzero().tolist() == [[5]]
 
 
-def test_row_fp8(device, generator, gated):
+@pytest.mark.parametrize("encoding", ["row_fp8", "row_fp8_bf16"])
+def test_row_fp8(device, generator, gated, encoding):
     scales = 10 ** (20 * torch.rand(1, ROWS, 1, device=device, generator=generator) - 10)
     for each in (scales, scales[:, :1].expand_as(scales)):
-        assert_comes_back((finite_fp8(generator, ROWS, K), each), "row_fp8", gated)
+        assert_comes_back((finite_fp8(generator, ROWS, K), each), encoding, gated)
 
 
 def test_scales_that_packing_rounds_are_counted(device, generator):

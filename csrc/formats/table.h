@@ -14,6 +14,7 @@
 #include "formats/mxfp8_bf16.h"
 #include "formats/nvfp4.h"
 #include "formats/row_fp8.h"
+#include "formats/row_fp8_bf16.h"
 #include "formats/transposed_bf16.h"
 
 namespace megamoe {
@@ -22,7 +23,7 @@ using TokenTypes = std::tuple<Fp8Tokens, Bf16Tokens>;
 
 // In the order of their ids, which packed weights carry. Add just before the last, which is never stored.
 using WeightFormats = std::tuple<Mxfp4, BlockFp8, RowFp8, Mxfp8, Mxfp8Tiles, Mxfp4Bf16, PlainBf16, Int4, Int4Groups,
-                                 Nvfp4, Mxfp8Bf16, TransposedBf16>;
+                                 Nvfp4, Mxfp8Bf16, RowFp8Bf16, TransposedBf16>;
 
 constexpr int kNumEncodings = std::tuple_size_v<WeightFormats>;
 

@@ -12,7 +12,7 @@ namespace megamoe {
 
 struct TransposedBf16 : FormatDefaults {
   using Tokens = Bf16Tokens;
-  static constexpr Encoding kId{11};
+  static constexpr Encoding kId{12};
   static constexpr const char* kName = "transposed_bf16";
   static constexpr uint32_t kBlockBytes = PlainBf16::kBlockBytes;
   static constexpr BlockSource kSource = BlockSource::kInPlace;

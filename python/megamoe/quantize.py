@@ -32,7 +32,10 @@ def quantize_block_fp8(weights: torch.Tensor) -> Pair:
 
 
 def quantize_row_fp8(weights: torch.Tensor) -> Pair:
-    """Rounds [experts, N, K] weights to E4M3, with FP32 scales [experts, N, 1]. Each row's largest becomes 448."""
+    """Rounds [experts, N, K] weights to E4M3, with FP32 scales [experts, N, 1]. Each row's largest becomes 448.
+
+    The result also serves as "row_fp8_bf16".
+    """
     return _ROW_FP8.quantize(weights)
 
 

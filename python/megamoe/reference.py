@@ -162,6 +162,7 @@ _ENCODINGS: dict[str, _Reader] = {
     "mxfp8": (dequantize_mxfp8, _RoundedToFp8()),
     "mxfp4_bf16": (dequantize_mxfp4, _RoundedToBf16()),
     "mxfp8_bf16": (dequantize_mxfp8, _RoundedToBf16()),
+    "row_fp8_bf16": (dequantize_row_fp8, _RoundedToBf16()),
     "bf16": (torch.Tensor.double, _RoundedToBf16()),
     "int4": (dequantize_int4, _RoundedToBf16()),
     "nvfp4": (dequantize_nvfp4, _RoundedToBf16()),

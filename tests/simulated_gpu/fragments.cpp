@@ -38,6 +38,7 @@ inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) { ret
 #include "formats/mxfp4_bf16.h"
 #include "formats/mxfp8_bf16.h"
 #include "formats/nvfp4.h"
+#include "formats/row_fp8_bf16.h"
 
 using namespace megamoe;
 
@@ -58,5 +59,5 @@ static void expand(char* block, uint32_t (&pairs)[kBlockRows][NibbleBlock::kK / 
 extern "C" void expand_block(int encoding, char* block, uint32_t (&pairs)[kBlockRows][NibbleBlock::kK / 2]) {
   [&]<class... Format>(Format...) {
     ((Format::kId == Encoding(encoding) ? expand<Format>(block, pairs) : void()), ...);
-  }(Int4(), Nvfp4(), Mxfp4Bf16(), Mxfp8Bf16());
+  }(Int4(), Nvfp4(), Mxfp4Bf16(), Mxfp8Bf16(), RowFp8Bf16());
 }

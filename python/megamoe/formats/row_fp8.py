@@ -1,4 +1,4 @@
-"""FP8 by row: E4M3 codes with a scale for each row."""
+"""FP8 by row: E4M3 codes with a scale for each row. It has a layout for each token type."""
 
 import math
 
@@ -38,3 +38,7 @@ class RowFp8(Encoding):
         codes = random_fp8(experts, rows, k, generator)
         spread = 4 ** -torch.rand(experts, rows, 1, device=codes.device, generator=generator)
         return codes, spread * (4 / (FP8_RMS * math.sqrt(k)))
+
+
+class RowFp8Bf16(RowFp8):
+    name = "row_fp8_bf16"

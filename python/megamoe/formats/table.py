@@ -13,14 +13,25 @@ from megamoe.formats.mxfp4 import Mxfp4, Mxfp4Bf16
 from megamoe.formats.mxfp8 import Mxfp8, Mxfp8Bf16
 from megamoe.formats.nvfp4 import Nvfp4
 from megamoe.formats.packing import Packing
-from megamoe.formats.row_fp8 import RowFp8
+from megamoe.formats.row_fp8 import RowFp8, RowFp8Bf16
 from megamoe.formats.token_type import TokenType
 
 DEFAULT_TOKENS = Fp8Tokens()
 TOKEN_TYPES: dict[str, TokenType] = {each.name: each for each in (DEFAULT_TOKENS, Bf16Tokens())}
 ENCODINGS: dict[str, Encoding] = {
     each.name: each
-    for each in (Mxfp4(), BlockFp8(), RowFp8(), Mxfp8(), Mxfp4Bf16(), PlainBf16(), Int4(), Nvfp4(), Mxfp8Bf16())
+    for each in (
+        Mxfp4(),
+        BlockFp8(),
+        RowFp8(),
+        Mxfp8(),
+        Mxfp4Bf16(),
+        PlainBf16(),
+        Int4(),
+        Nvfp4(),
+        Mxfp8Bf16(),
+        RowFp8Bf16(),
+    )
 }
 ENCODING_OF_LAYOUT = {layout: each for each in ENCODINGS.values() for layout in (each.name, *each.other_layouts)}
 

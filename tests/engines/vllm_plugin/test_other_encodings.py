@@ -210,6 +210,15 @@ def test_mxfp8_on_either_type_of_tokens(written, monkeypatch):
     assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder))
 
 
+@pytest.mark.parametrize("form", ["fp8 by row", "fp8 by tensor", "fp8 from modelopt"])
+def test_fp8_by_row_on_bf16_tokens(written, monkeypatch, form):
+    folder, _ = written(form)
+    monkeypatch.setenv("MEGAMOE_VLLM_ROW_FP8_BF16", "1")
+    model = load(configure(folder))
+    assert served(model).encoding == "row_fp8_bf16"
+    assert_same_bits(output_of(model), by_megamoes_loader(folder, quantize="row_fp8_bf16"))
+
+
 @pytest.mark.parametrize(("encoding", "limit"), [("int4", 0.2), ("nvfp4", 0.2), ("row_fp8", 0.1), ("mxfp8", 0.1)])
 def test_the_benchmarks_checkpoints_hold_the_rounded_bf16_weights(checkpoint, encoding, limit):
     """Four bits put about 0.1 into each of an expert's three matrices."""

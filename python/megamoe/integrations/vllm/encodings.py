@@ -14,7 +14,25 @@ from megamoe.formats.token_type import TokenType
 from megamoe.integrations._plugin import UnsupportedError, is_set
 from megamoe.integrations.vllm.integers import Integers, of_awq, of_compressed_tensors, of_gptq
 
-MXFP4_BF16, MXFP8_FP8 = "MEGAMOE_VLLM_MXFP4_BF16", "MEGAMOE_VLLM_MXFP8_FP8"
+
+class TokenSwitch(NamedTuple):
+    """A setting that chooses between two encodings of the same stored weights."""
+
+    variable: str
+    title: str
+    off: str
+    on: str
+
+    def is_on(self) -> bool:
+        return is_set(self.variable, f"run {self.title} experts on {tokens_for(Packing(self.on)).name.upper()} tokens")
+
+
+_MXFP4_BF16 = TokenSwitch("MEGAMOE_VLLM_MXFP4_BF16", "MXFP4", "mxfp4", "mxfp4_bf16")
+TOKEN_SWITCHES = (
+    _MXFP4_BF16,
+    TokenSwitch("MEGAMOE_VLLM_MXFP8_FP8", "MXFP8", "mxfp8_bf16", "mxfp8"),  # vLLM's kernels for Hopper take BF16 too.
+    TokenSwitch("MEGAMOE_VLLM_ROW_FP8_BF16", "FP8-by-row", "row_fp8", "row_fp8_bf16"),
+)
 
 
 class Encoding(NamedTuple):
@@ -134,17 +152,10 @@ def stored_by(method: Any) -> Stored:
 
 
 def _as_asked_for(name: str) -> str:
-    if name == "mxfp8" and not wants_mxfp8_on_fp8():
-        return "mxfp8_bf16"  # vLLM's own kernels for Hopper take BF16 tokens too.
-    return "mxfp4_bf16" if name == "mxfp4" and wants_mxfp4_on_bf16() else name
-
-
-def wants_mxfp4_on_bf16() -> bool:
-    return is_set(MXFP4_BF16, "run MXFP4 experts on BF16 tokens")
-
-
-def wants_mxfp8_on_fp8() -> bool:
-    return is_set(MXFP8_FP8, "run MXFP8 experts on FP8 tokens")
+    for switch in TOKEN_SWITCHES:
+        if name in (switch.off, switch.on):
+            return switch.on if switch.is_on() else switch.off
+    return name
 
 
 def stored_in_linear(linear: Any) -> Stored:
@@ -156,6 +167,8 @@ def encoding_of_mega_format(name: str) -> Encoding:
     for encoding in ENCODINGS:
         if encoding.mega_format == name:
             if _as_asked_for(encoding.name) != encoding.name:
-                raise UnsupportedError(f"{MXFP4_BF16} is for vLLM's other layer; drop --moe-backend deep_gemm_mega_moe")
+                raise UnsupportedError(
+                    f"{_MXFP4_BF16.variable} is for vLLM's other layer; drop --moe-backend deep_gemm_mega_moe"
+                )
             return encoding
     raise UnsupportedError(f"it has {name} experts; drop --moe-backend deep_gemm_mega_moe")

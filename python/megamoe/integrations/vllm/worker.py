@@ -15,7 +15,7 @@ import megamoe
 from megamoe.integrations._plugin import VLLM as settings
 from megamoe.integrations.vllm import router
 from megamoe.integrations.vllm.buffers import TRANSPORT, raise_if_failed, wanted_transport
-from megamoe.integrations.vllm.encodings import MXFP4_BF16, MXFP8_FP8, wants_mxfp4_on_bf16, wants_mxfp8_on_fp8
+from megamoe.integrations.vllm.encodings import TOKEN_SWITCHES
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
 from megamoe.integrations.vllm.refusals import logger, refuse
@@ -44,10 +44,9 @@ def report(config: Any, models: list[torch.nn.Module]) -> None:
     if not settings.is_on(settings.FALLBACK):
         for name in (name for name, encoding, _ in layers if not encoding):
             refuse(name, "the model or another plug-in has chosen the layer's kernel")
-    if wants_mxfp4_on_bf16() and "mxfp4_bf16" not in encodings:
-        logger.warning("%s is 1, but megamoe serves no MXFP4 experts.", MXFP4_BF16)
-    if wants_mxfp8_on_fp8() and "mxfp8" not in encodings:
-        logger.warning("%s is 1, but megamoe serves no MXFP8 experts.", MXFP8_FP8)
+    for switch in TOKEN_SWITCHES:
+        if switch.is_on() and switch.on not in encodings:
+            logger.warning("%s is 1, but megamoe serves no %s experts.", switch.variable, switch.title)
     if not encodings:
         logger.warning("%s is 1, but megamoe serves 0 of %d MoE layers.", settings.SWITCH, len(layers))
         return
@@ -110,8 +109,7 @@ def install() -> None:
     # of compiled graphs. A graph from a run without megamoe would call a shared expert that is now fused.
     envs.environment_variables[settings.SWITCH] = lambda: megamoe.__version__
     envs.environment_variables[settings.FALLBACK] = lambda: settings.is_on(settings.FALLBACK)
-    envs.environment_variables[MXFP4_BF16] = wants_mxfp4_on_bf16
-    envs.environment_variables[MXFP8_FP8] = wants_mxfp8_on_fp8
+    envs.environment_variables.update({switch.variable: switch.is_on for switch in TOKEN_SWITCHES})
     envs.environment_variables[router.OWN_ROUTER] = router.wants_own_router
     envs.environment_variables[TRANSPORT] = wanted_transport
     envs.environment_variables[settings.TIMEOUT] = lambda: None
