@@ -9,12 +9,12 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
-from itertools import pairwise
+from typing import NamedTuple
 
 from megamoe import _native
 
 QUICK_BYTES = 64 << 10
-MOST_BYTES_WITHIN_A_LOOP = 80 * 16  # between two wgmma instructions
+LONGEST_MAIN_LOOP = 16 << 10  # A longer loop round a wgmma instruction is the one over tasks.
 
 # As in csrc/core/features.h. Builds with the timeline are the general ones, and are not held to the rules.
 FEATURES = {name: 1 << facts.id for name, facts in _native.ENCODINGS.items()} | {"biases": 1 << 16, "shared": 1 << 17}
@@ -35,7 +35,14 @@ TUNED = {
 }
 PORTABLE_TARGETS = {"sm_90", "sm_100", "sm_120"}
 
-Code = list[tuple[int, str]]  # each instruction's offset and opcode
+
+class Instruction(NamedTuple):
+    at: int
+    opcode: str
+    operands: str
+
+
+Code = list[Instruction]
 
 
 def read_fused_kernels() -> Iterator[tuple[str, str, int, Code]]:
@@ -46,13 +53,22 @@ def read_fused_kernels() -> Iterator[tuple[str, str, int, Code]]:
     for section in listing.stdout.split("code for ")[1:]:
         for kernel in section.split("Function : "):
             if name := re.match(r"\S*mega_moe_kernel\S*(sm90|portable)8MainLoopELj(\d+)E", kernel):
-                instructions = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)", kernel)
-                yield section.split()[0], name[1], int(name[2]), [(int(at, 16), opcode) for at, opcode in instructions]
+                instructions = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(?:@\S+ )?([\w.]+)([^;]*);", kernel)
+                code = [Instruction(int(at, 16), opcode, operands) for at, opcode, operands in instructions]
+                yield section.split()[0], name[1], int(name[2]), code
+
+
+def main_loops(code: Code) -> set[range]:
+    """The offsets of the innermost loop round each wgmma instruction."""
+    branches = (range(int(each.operands.split()[-1], 16), each.at) for each in code if each.opcode.startswith("BRA"))
+    loops = sorted((loop for loop in branches if 0 < len(loop) <= LONGEST_MAIN_LOOP), key=len)
+    multiplies = (each.at for each in code if each.opcode.startswith(("QGMMA", "HGMMA")))
+    return {loop for at in multiplies if (loop := next((loop for loop in loops if at in loop), None))}
 
 
 def check_wgmma(name: str, code: Code) -> bool:
     def offsets(*prefixes: str) -> list[int]:
-        return [at for at, opcode in code if opcode.startswith(prefixes)]
+        return [at for at, opcode, _ in code if opcode.startswith(prefixes)]
 
     problems = []
     # The reporter's release is the first after the loader's last copy.
@@ -62,10 +78,11 @@ def check_wgmma(name: str, code: Code) -> bool:
         problems.append(f"the reporter lies {reporter} bytes into the kernel, past the first {QUICK_BYTES}")
     if min(offsets("LDG", "STG", "ATOMG", "RED")) < min(offsets("ACQBULK")):
         problems.append("it touches global memory before it has waited for the last kernel")
-    reconvergences = offsets("BSYNC", "WARPSYNC")
-    for first, second in pairwise(offsets("QGMMA", "HGMMA")):
-        if second - first < MOST_BYTES_WITHIN_A_LOOP and any(first < at < second for at in reconvergences):
-            problems.append(f"the main loop at {first:#x} is not known to be converged")
+    loops, reconvergences = main_loops(code), offsets("BSYNC", "WARPSYNC")
+    if not loops:
+        problems.append("no main loop was found")
+    if divergent := [loop.start for loop in loops if any(at in loop for at in reconvergences)]:
+        problems.append(f"{len(divergent)} main loops, from {min(divergent):#x} on, are not known to be converged")
     verdict = "; ".join(problems) or f"the reporter lies {reporter} bytes into it, and its main loops are converged"
     print(f"The {name} kernel: {verdict}.")
     return not problems
@@ -73,7 +90,7 @@ def check_wgmma(name: str, code: Code) -> bool:
 
 def check_portable(target: str, features: int, code: Code) -> bool:
     """The H100 can stand in for the other GPUs only if they have these in hardware too."""
-    opcodes = {opcode for _, opcode in code}
+    opcodes = {each.opcode for each in code}
     needed = ["HMMA.16816.F32", "UBLKCP", "LDSM", "STSM", "UTMALDG" if features & FEATURES["bf16"] else "F2FP.F16.E4M3"]
     missing = [prefix for prefix in needed if not any(opcode.startswith(prefix) for opcode in opcodes)]
     print(f"A portable kernel for {target}: {f'it lacks {missing}' if missing else 'it has the same instructions'}.")
