@@ -25,6 +25,7 @@ class Int4 : public FormatDefaults {
   static constexpr const char* kName = "int4";
   static constexpr uint32_t kBlockBytes = NibbleBlock::kBytes + kBlockRows * NibbleBlock::kRuns * sizeof(Bf16);
   static constexpr bool kPairsBlocks = true;
+  static constexpr int kExtraMemoryShare = 1;
 
   template <class Team>
   MEGAMOE_INLINE static void pack_row(const Team& team, const PackCall& call, PackedRow at) {

@@ -39,6 +39,9 @@ struct BlockTraits {
             .pairs_blocks = kIsTuned && Format::kPairsBlocks};
   }
 
+  // Four bits a weight beside BF16 tokens. HBM delivers such a block so quickly that a stage's own costs show.
+  MEGAMOE_INLINE constexpr bool has_small_blocks() const { return weight_bytes < 8192; }
+
   // The tokens that a tile is padded to.
   MEGAMOE_INLINE constexpr int tile_width(int num_rows) const {
     if (is_tuned) return num_rows <= 8 ? 8 : round_up<uint32_t>(num_rows, kTileStep);

@@ -12,7 +12,7 @@ using epilogue::OutputStage;
 // of its groups. Narrow tiles get deep stages, because one thread issues every copy and could not keep up with small
 // ones.
 struct KStage {
-  static constexpr uint32_t kMostBytes = 49 * 1024;
+  static constexpr uint32_t kMostBytes = 52 * 1024, kMostBytesOfLargeBlocks = 49 * 1024;
   int width, num_blocks;
   BlockTraits traits;
   uint32_t most_bytes = kMostBytes;  // unless one K block takes more
@@ -23,8 +23,10 @@ struct KStage {
   }
   MEGAMOE_INLINE constexpr uint32_t depth() const {
     const uint32_t bytes = bytes_before(num_blocks);
-    if (traits.most_depth >= 8 && 8 * bytes <= most_bytes) return 8;
-    return 4 * bytes <= most_bytes ? 4 : 2 * bytes <= most_bytes ? 2 : 1;
+    const uint32_t most = lesser(most_bytes, traits.has_small_blocks() ? +kMostBytes : +kMostBytesOfLargeBlocks);
+    if (traits.most_depth >= 8 && 8 * bytes <= most) return 8;
+    if (4 * bytes <= most) return 4;
+    return traits.has_small_blocks() && 3 * bytes <= most ? 3 : 2 * bytes <= most ? 2 : 1;
   }
   MEGAMOE_INLINE constexpr uint32_t block_at(int block) const { return depth() * bytes_before(block); }
   MEGAMOE_INLINE constexpr uint32_t window_at(int block) const {
@@ -83,7 +85,7 @@ struct alignas(16) Task {
                                            Encoding encoding = Build::kFirstEncoding) {
     const BlockTraits traits = Build::traits(encoding);
     const uint32_t depth = KStage{traits.tile_width(num_rows), 1, traits}.depth();
-    k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;
+    k_blocks = num_rows > 0 ? ((k_blocks - 1) & (depth - 1)) + 1 : 0;  // no more than `depth`
     return {
         .layer = layer, .num_rows = greater(num_rows, 1), .num_blocks = 1, .k_blocks = k_blocks, .encoding = encoding};
   }

@@ -21,7 +21,9 @@ using ChainedAccumulator = std::conditional_t<kCarries<Format>, CarriedAccumulat
 // Up to this width the latency of a K block, not the tensor cores, sets the pace, so the loop
 // overlaps all the K blocks of a stage. Small blocks leave less time for each.
 template <class Format>
-constexpr int kMaxUnrolledWidth = Format::kBlockBytes < 8192 ? 64 : 32;
+constexpr int kMaxUnrolledWidth = !Format::traits().has_small_blocks() ? 32
+                                  : Format::traits().is_tuned          ? 224
+                                                                       : 64;
 
 // A warpgroup's work on kLevels K blocks of one stage: in each, kSlabs neighbouring slabs of four wgmma
 // steps. The steps are issued in bursts, and each burst's weights are expanded while the one before runs.
@@ -95,7 +97,7 @@ MEGAMOE_DEVICE void add_k_blocks(const Pipeline& pipeline, StageCursor& cursor, 
                                  ChainedAccumulator<Format, kWidth> (&accumulators)[kSlabs], Started started) {
   constexpr KStage kStage = Multiplier<Format, kWidth, kSlabs, kLevels>::stage();
   constexpr uint32_t kStageBytes = kStage.size(), kDepth = kStage.depth();
-  static_assert(kCarryPeriod % kLevels == 0);
+  static_assert(!kCarries<Format> || kCarryPeriod % kLevels == 0);
   Multiplier<Format, kWidth, kSlabs, kLevels> multiplier(self);
   auto pin_accumulators = [&] {
 #pragma unroll
