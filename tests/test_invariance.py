@@ -53,6 +53,17 @@ def test_at_any_rank_count(case, num_ranks):
     assert_same_bits(torch.cat(outputs), expected)
 
 
+@pytest.mark.parametrize("encoding", ["mxfp4", "bf16"])
+def test_when_a_rank_guesses_routes_that_its_peer_has_not_yet_written(device, encoding):
+    """An idle rank has its plan while the peer's one router is still placing slots, over those of the last call."""
+    layer, tokens = Layer(device, 64, 8, storage=Storage(encoding)), 4096 if device.type == "cuda" else 16
+    batches = [layer.inputs(tokens) for _ in range(3)]
+    expected = [layer.expected(batch) for batch in batches]
+    with layer.ranks(2, tokens, num_sms=3) as ranks:
+        for batch, bits in zip(batches, expected, strict=True):
+            assert_same_bits(layer.run(ranks, [layer.inputs(0), batch])[1], bits)
+
+
 @pytest.mark.parametrize("num_sms", [1, 2, 7, 64])
 @pytest.mark.parametrize("share", [1, 6])
 def test_with_any_num_sms(case, num_sms, share):

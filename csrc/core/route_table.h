@@ -6,12 +6,45 @@
 
 namespace megamoe {
 
+// Where one of an expert's rows comes from.
+struct RowOrigin {
+  int source;
+  int position;  // in the source's routes. The shared expert has none, and there it is the token.
+  bool is_shared;
+
+  struct Token {
+    const uint8_t* codes;
+    float scale;
+  };
+
+  // load(address) reads a route.
+  template <class Load>
+  MEGAMOE_INLINE Route route(const Rank& rank, Load load) const {
+    if (is_shared) return {position, 1};
+    const Route route = load(rank.on(source, rank.layout.routes) + position);
+    // After a failed wait this may be anything.
+    return {int(lesser<uint32_t>(route.slot, rank.shape.max_slots() - 1)), route.weight};
+  }
+
+  template <class Tokens>
+  MEGAMOE_INLINE Token token(const Rank& rank, Route route) const {
+    const int token = is_shared ? route.slot : uint32_t(route.slot) / rank.shape.topk;
+    return {rank.pulled_row<Tokens>(source, token),
+            Tokens::kHasScales ? rank.on(source, rank.layout.outbox_scales)[token] : 1};
+  }
+
+  MEGAMOE_INLINE void admit(Route route, const Inbox& inbox, int inbox_row) const {
+    inbox.routing_weights[inbox_row] = route.weight;
+    inbox.homes[inbox_row] = Home::of(source, route.slot);
+  }
+};
+
 // A view of num_words() ints: for each source rank, the position in its sorted routes at which each
 // local expert begins, and at which the last one ends.
 struct RouteTable {
   int* words;
   int words_per_rank;
-  int first_routed;  // as in the TileTable, whose numbers for the experts admit() takes
+  int first_routed;  // as in the TileTable, whose numbers for the experts origin_of() takes
 
   MEGAMOE_INLINE static constexpr int num_words(const Shape& shape) { return shape.num_experts + shape.num_ranks; }
 
@@ -32,38 +65,15 @@ struct RouteTable {
     });
   }
 
-  struct Token {
-    const uint8_t* codes;
-    float scale;
-  };
-
-  // Finds an expert's row number `index`, and copies its home and routing weight into the inbox.
   // Each rank starts with its own tokens, so that the ranks do not all pull from one peer at once.
-  template <class Tokens>
-  MEGAMOE_INLINE Token admit(const Rank& rank, int expert, int index, const Inbox& inbox, int inbox_row,
-                             bool writes) const {
+  MEGAMOE_INLINE RowOrigin origin_of(const Rank& rank, int expert, int index) const {
     int source = rank.index;
-    if (first_routed && expert-- == 0) {
-      if (writes) {
-        inbox.routing_weights[inbox_row] = 1;
-        inbox.homes[inbox_row] = Home::of(source, index);
-      }
-      return {rank.outbox_row<Tokens>(index), Tokens::kHasScales ? rank.own(rank.layout.outbox_scales)[index] : 1};
-    }
+    if (first_routed && expert-- == 0) return {source, index, true};
     while (index >= count(source, expert)) {
       index -= count(source, expert);
       source = source + 1 == rank.shape.num_ranks ? 0 : source + 1;
     }
-    Route route = rank.on(source, rank.layout.routes)[begin(source, expert) + index];
-    // After a failed wait this may be anything.
-    route.slot = lesser<uint32_t>(route.slot, rank.shape.max_slots() - 1);
-    const int token = uint32_t(route.slot) / rank.shape.topk;
-    if (writes) {
-      inbox.routing_weights[inbox_row] = route.weight;
-      inbox.homes[inbox_row] = Home::of(source, route.slot);
-    }
-    return {rank.pulled_row<Tokens>(source, token),
-            Tokens::kHasScales ? rank.on(source, rank.layout.outbox_scales)[token] : 1};
+    return {source, begin(source, expert) + index, false};
   }
 };
 

@@ -77,8 +77,10 @@ class Worker {
     if (!protocol.await_peers_ready(SoloTeam(), is_shared)) return;
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
-      const auto [codes, scale] =
-          tables().routes().template admit<Tokens>(rank, expert, first + i, inbox, inbox_row + i, true);
+      const RowOrigin origin = tables().routes().origin_of(rank, expert, first + i);
+      const Route route = origin.route(rank, [](const Route* at) { return *at; });
+      const auto [codes, scale] = origin.token<Tokens>(rank, route);
+      origin.admit(route, inbox, inbox_row + i);
       store_staged<Tokens>(codes, scale, rank.shape.hidden, inbox.tokens, inbox_row + i);
     }
   }

@@ -26,6 +26,7 @@ struct WarpTeam {
   }
 
   MEGAMOE_DEVICE uint32_t sum_before(uint32_t value, uint32_t limit) const {
+    MEGAMOE_ROLLED
     for (int distance = 1; distance < kSize; distance *= 2) {
       const uint32_t lower = __shfl_up_sync(kWholeWarp, value, distance);
       if (lane() >= distance) value = lesser(value + lower, limit);

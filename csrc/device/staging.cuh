@@ -111,14 +111,16 @@ struct RowLanes {
 
 using WholeWarp = RowLanes<1>;
 
-// The same split chosen at run time, for copies.
+// A split chosen at run time, for copies. Past four lines, neighbouring warps share a row.
 struct AnyRowLanes {
-  int lines;  // 4, 2 or 1
+  int lines;  // a power of two
+  int log_lines;
 
-  MEGAMOE_DEVICE int rows() const { return 4 >> lines / 2; }
   MEGAMOE_DEVICE static int chunk() { return WholeWarp::chunk(); }
-  MEGAMOE_DEVICE int line() const { return WholeWarp::line() & (lines - 1); }
-  MEGAMOE_DEVICE int row() const { return WholeWarp::line() >> lines / 2; }
+  MEGAMOE_DEVICE int line() const { return ptx::read_thread_index() / kChunksPerBlock & (lines - 1); }
+  MEGAMOE_DEVICE int row() const { return WholeWarp::line() >> log_lines; }
+  MEGAMOE_DEVICE int rows() const { return greater(WholeWarp::lines >> log_lines, 1); }  // of a warp
+  MEGAMOE_DEVICE int rows_before(int warp) const { return warp * WholeWarp::lines >> log_lines; }
   MEGAMOE_DEVICE bool leads_row() const { return line() == 0 && chunk() == 0; }
 };
 

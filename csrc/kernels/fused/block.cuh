@@ -21,6 +21,8 @@ struct SharedStorage {
 
 template <class Build>
 struct Block {
+  static constexpr int kPullers = Build::Tokens::kHasScales ? 1 : 2;  // With nothing to restage, that warp pulls too.
+
   const Rank& rank;
   const FusedCall& call;
   SharedStorage& shared;
@@ -46,6 +48,7 @@ struct Block {
   MEGAMOE_DEVICE CallTables tables() const {
     return {reinterpret_cast<int*>(&shared + 1), rank.shape, Build::has(kSharedExpert)};
   }
+  MEGAMOE_DEVICE Inbox inbox() const { return rank.ring_inbox(schedule().ring_capacity()); }
   MEGAMOE_DEVICE bool is_shared(const Tile& tile) const { return tables().tiles().is_shared(tile.expert); }
 
   // In a light call the first half of the blocks to enter pull, while the others prefetch code.

@@ -23,7 +23,7 @@ struct ItemSource {
   }
 
   MEGAMOE_DEVICE gemm::Operands operands(const gemm::Task& task) const {
-    const Inbox inbox = block.rank.ring_inbox(block.schedule().ring_capacity());
+    const Inbox inbox = block.inbox();
     const bool is_shared = Build::has(kSharedExpert) && task.is_shared;
     if (task.layer == Layer::kUp)
       return {.weights = block.call.weights(Layer::kUp, is_shared),

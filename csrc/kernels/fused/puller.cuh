@@ -5,10 +5,10 @@
 
 namespace megamoe::kernels::fused {
 
-template <int kBatch, class Lanes, class Build>
+template <class Lanes, class Build>
 MEGAMOE_DEVICE void pull(const Block<Build>& block, const RowTurn& turn, Lanes lanes) {
-  pull_rows<typename Build::Tokens, kBatch>(block.rank, block.tables().routes(), turn, lanes,
-                                            block.rank.ring_inbox(block.schedule().ring_capacity()));
+  pull_rows<typename Build::Tokens>(block.rank, block.tables().routes(), turn, lanes, block.inbox(),
+                                    CopyInRegisters<6>());
 }
 
 template <class Build>
@@ -19,24 +19,31 @@ MEGAMOE_DEVICE void pull_head_rows(const Block<Build>& block) {
   const auto draw = [&] { return block.protocol().draw(Queue::kHeadPulls); };
   int job = Team::renew(block.ticket(Queue::kHeadPulls), draw);
   block.await_plan();
-  // A warp takes several rows if that saves a round.
-  const int num_rows = WarpTeam().first(block.schedule().head_rows),
-            per_round = block.num_head_pullers() * gemm::kMathWarps;
-  const AnyRowLanes lanes{num_rows <= per_round ? 4 : num_rows <= 2 * per_round ? 2 : 1};
-  const int job_rows = lanes.rows() * gemm::kMathWarps;
+  // A row gets as many lanes as one round allows, since each batch of its loads is a round trip.
+  constexpr int kBlockLines = gemm::kMathWarps * WholeWarp::lines;
+  const int num_rows = WarpTeam().first(block.schedule().head_rows);
+  AnyRowLanes lanes{1, 0};
+#pragma unroll 1
+  while (lanes.lines < kBlockLines && 2 * lanes.lines * num_rows <= kBlockLines * block.num_head_pullers())
+    lanes = {2 * lanes.lines, lanes.log_lines + 1};
+  const int job_rows = lanes.rows_before(gemm::kMathWarps);
   while (job * job_rows < num_rows) {
     const uint32_t next = threadIdx.x == 0 ? draw() : 0;
-    const int first_row = job * job_rows + warp_index() * lanes.rows();
+    const int first_row = job * job_rows + lanes.rows_before(warp_index());
     const auto rows =
         RowJob::at(block.tables().tiles(), lesser(first_row, num_rows - 1), first_row < num_rows ? lanes.rows() : 0);
     if (WarpTeam().first(rows.num_rows) > 0) {
-      block.record(Activity::kAwaitPeers);
-      block.protocol().await_peers_ready(WarpTeam(), block.is_shared(rows.tile));
-      block.record(Activity::kPull, rows.tile.index);
       // Head rows lie in the ring's first lap.
-      pull<8>(block, RowTurn::of(rows, block.tables().tiles(), rows.first_row), lanes);
-      advance(block, rows, Progress::kPulled);
+      const auto turn = RowTurn::of(rows, block.tables().tiles(), rows.first_row);
+      pull_rows_once_ready<typename Build::Tokens>(
+          block.rank, block.tables().routes(), turn, lanes, block.inbox(), CopyInRegisters<8>(), [&] {
+            block.record(Activity::kAwaitPeers);
+            block.protocol().await_peers_ready(WarpTeam(), block.is_shared(rows.tile));
+            block.record(Activity::kPull, rows.tile.index);
+          });
     }
+    Team::sync();  // Warps may share a row.
+    if (WarpTeam().first(rows.num_rows > 0 && lanes.line() == 0)) advance(block, rows, Progress::kPulled);
     job = Team::renew(block.ticket(Queue::kHeadPulls), [&] { return next; });
   }
 }
@@ -54,7 +61,7 @@ MEGAMOE_DEVICE void pull_tokens(const Block<Build>& block, bool is_second) {
   uint32_t ticket = block.ticket(Queue::kTransfers);
   if (is_second && WarpTeam().lane() == 0) ticket = block.protocol().draw(Queue::kTransfers);
   for_each_row_job(block, Queue::kTransfers, ticket, first_row, block.rank.shape.hidden * sizeof(typename Tokens::Code),
-                   block.rank.num_workers * (Tokens::kHasScales ? 1 : 2), [&](const RowJob& job, auto lanes) {
+                   block.rank.num_workers * Block<Build>::kPullers, [&](const RowJob& job, auto lanes) {
                      if (!peers_ready && !block.is_shared(job.tile)) {
                        block.record(Activity::kAwaitPeers);
                        block.rematerialized().protocol().await_peers_ready(WarpTeam());
@@ -67,7 +74,7 @@ MEGAMOE_DEVICE void pull_tokens(const Block<Build>& block, bool is_second) {
                      RowTurn turn = ring_turn(block.rematerialized(), job);
 #pragma unroll 1
                      do {
-                       pull<6>(block.rematerialized(), turn, lanes);
+                       pull(block.rematerialized(), turn, lanes);
                      } while (turn.step(lanes.rows));
                      advance(block.rematerialized(), job, Progress::kPulled);
                    });
