@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from cases import CLAMP, Batch, Experts
 from contenders import CONTENDERS, Pair, fused_call, why_missing
-from links import overlap, pushes, spread
+from links import in_flight, overlap, pushes, round_trips, spread
 from megamoe import testing, unfused
 from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, VARIANTS, Variant, model_name
@@ -252,6 +252,8 @@ MEASUREMENTS = {
         host,
         overlap,
         pushes,
+        in_flight,
+        round_trips,
         transform,
     )
 }

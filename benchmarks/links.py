@@ -1,11 +1,15 @@
 """What one GPU can tell of several: a link that is slow, and the load of the slowest rank. details.py runs these."""
 
+import statistics
+
 import megamoe
 import torch
 from cases import Batch, Call, Experts
 from contenders import fused_call
 from megamoe import testing, unfused
-from megamoe.bench.models import MODELS
+from megamoe._runtime.devices import backend_for
+from megamoe.bench.models import MODELS, Model
+from megamoe.transports.workspace import SymmetricMemory, Workspace
 
 _REPEATS = 10
 
@@ -23,21 +27,71 @@ def _report(step: str, alone: Call, num_bytes: int, call: Call, compute_us: floa
     print(f"hidden: {(compute_us + link_us - both_us) / min(compute_us, link_us):.0%} of the shorter")
 
 
-def overlap(experts: Experts, tokens: int = 8192) -> None:
-    """Pulls read a copy of the outbox in pinned host memory, which stands in for a slow link."""
-    device, batch, buffer = experts.device, experts.batch(tokens), experts.buffer(tokens)
-    call = fused_call(batch, buffer)
-    expected, compute_us = call().clone(), testing.time_us(call, device, _REPEATS)
+def _excess_us(slow: Call, fast: Call, device: torch.device) -> float:
+    return statistics.median(testing.time_us(slow, device) - testing.time_us(fast, device) for _ in range(_REPEATS))
 
-    outbox = buffer.buffer[buffer.config.layout().outbox :][: tokens * experts.hidden]
-    far_outbox = _host_memory(len(outbox), device)
+
+def _round_trip_us(buffer: megamoe.SymmBuffer) -> float:
+    """What host memory adds to writing a word and reading it back."""
+    device, far = buffer.device, _host_memory(len(buffer.buffer), buffer.device)
+    on_host = Workspace(buffer.config, 0, SymmetricMemory(buffer.buffer, [far.data_ptr()], far), buffer.timeout_s, 1)
+    echo = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def handshake(workspace: Workspace) -> torch.Tensor:
+        backend_for(device).handshake(workspace.native(), 1, echo.data_ptr())
+        return echo
+
+    return _excess_us(lambda: handshake(on_host), lambda: handshake(buffer.workspace), device)
+
+
+def _read_from_host(batch: Batch, buffer: megamoe.SymmBuffer) -> torch.Tensor:
+    """Makes pulls read a copy of the outbox in host memory. That is returned, and must outlive the calls."""
+    call = fused_call(batch, buffer)
+    expected = call().clone()
+    outbox = buffer.buffer[buffer.config.layout().outbox :][: batch.x.numel()]
+    far_outbox = _host_memory(len(outbox), buffer.device)
     buffer.native().pull_from(far_outbox.data_ptr())
     if call().any():
         raise SystemExit("the pulls did not read host memory, which holds zeros")
     far_outbox.copy_(outbox)
     if mismatch := testing.describe_mismatch(call(), expected):
         raise SystemExit(f"the slow link changed the output: {mismatch}")
+    return far_outbox
 
+
+def round_trips(experts: Experts) -> None:
+    """One token is pulled over the slow link, for an expert too small to hide the wait."""
+    small = Experts(experts.model, experts.device, Model(experts.hidden, 128, 8, 1))
+    batch, near, far = small.batch(1), small.buffer(1), small.buffer(1)
+    trip, _far_outbox = _round_trip_us(near), _read_from_host(batch, far)
+    excess = _excess_us(fused_call(batch, far), fused_call(batch, near), small.device)
+    print(f"the call takes {excess:.2f} us more, or {excess / trip:.1f} round trips of {trip:.2f} us")
+
+
+def in_flight(experts: Experts, tile_rows: int = 128) -> None:
+    """A puller's rate over the slow link. Two blocks run, so that its latency is the limit, and not its rate."""
+    small = Experts(experts.model, experts.device, Model(experts.hidden, 1024, 8, 1), count=8)
+    batch, buffer = small.batch(small.count * tile_rows), small.buffer(small.count * tile_rows, num_sms=2)
+    batch.topk_idx = torch.arange(len(batch.x), device=small.device)[:, None] % small.count
+
+    def gb_per_s() -> float:
+        with megamoe.record_timeline(buffer) as timeline:
+            fused_call(batch, buffer)()
+        pulls = [span for span in timeline.spans() if (span.track, span.activity) == ("puller", "pull")]
+        num_bytes = len({span.tile for span in pulls}) * tile_rows * small.hidden
+        return num_bytes / sum(span.end_us - span.start_us for span in pulls) / 1e3
+
+    trip, _far_outbox = _round_trip_us(buffer), _read_from_host(batch, buffer)
+    rate = statistics.median(gb_per_s() for _ in range(3))
+    num_sms = torch.cuda.get_device_properties(small.device).multi_processor_count
+    print(f"{rate:.1f} GB/s a block, or {rate * num_sms:.0f} in {num_sms}, at {trip:.2f} us more latency than L2's")
+
+
+def overlap(experts: Experts, tokens: int = 8192) -> None:
+    """Pulls read a copy of the outbox in pinned host memory, which stands in for a slow link."""
+    device, batch, buffer = experts.device, experts.batch(tokens), experts.buffer(tokens)
+    call = fused_call(batch, buffer)
+    compute_us, _far_outbox = testing.time_us(call, device, _REPEATS), _read_from_host(batch, buffer)
     x = batch.tokens
 
     def dispatch() -> torch.Tensor:
