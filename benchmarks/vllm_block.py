@@ -46,7 +46,7 @@ MODELS = {
     "int4": Model("qwen3-int4", Sizes(7168, 2048, 48, 8, layers=1), _WEIGHT_ONLY),
     "nvfp4": Model("qwen3-nvfp4", Sizes(6144, 2048, 32, 8, layers=1), _WEIGHT_ONLY),
     "row-fp8": Model(
-        "qwen3-row_fp8", Sizes(5120, 1536, 20, 8), ("triton", "cutlass", "humming"), (Way(), Way(switch="ROW_FP8_BF16"))
+        "qwen3-row_fp8", Sizes(5120, 1536, 20, 8), ("triton", "cutlass", "humming"), (Way(), Way(switch="ROW_FP8_FP8"))
     ),
     "mxfp8": Model("qwen3-mxfp8", Sizes(4096, 1536, 16, 8), _WEIGHT_ONLY, (Way(), Way(switch="MXFP8_FP8"))),
     "mxfp4-bf16": Model("gpt-oss", Sizes(2880, 2880, 16, 4), _WEIGHT_ONLY, (Way(switch="MXFP4_BF16"),)),

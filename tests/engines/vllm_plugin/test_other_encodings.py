@@ -38,9 +38,9 @@ FORMS = {
     "gptq by row": ("qwen3_moe", "packers", GPTQ | {"group_size": -1}, "int4"),
     "nvfp4 that divides": ("qwen3_moe", "compressed-tensors", "NVFP4", "nvfp4"),
     "nvfp4": ("glm4_moe", "modelopt", "NVFP4_DEFAULT_CFG", "nvfp4"),
-    "fp8 by row": ("qwen3_moe", "compressed-tensors", "FP8_DYNAMIC", "row_fp8"),
-    "fp8 by tensor": ("qwen3_moe", "compressed-tensors", "FP8", "row_fp8"),
-    "fp8 from modelopt": ("qwen3_moe", "modelopt", "FP8_DEFAULT_CFG", "row_fp8"),
+    "fp8 by row": ("qwen3_moe", "compressed-tensors", "FP8_DYNAMIC", "row_fp8_bf16"),
+    "fp8 by tensor": ("qwen3_moe", "compressed-tensors", "FP8", "row_fp8_bf16"),
+    "fp8 from modelopt": ("qwen3_moe", "modelopt", "FP8_DEFAULT_CFG", "row_fp8_bf16"),
     "mxfp8": ("qwen3_moe", "compressed-tensors", "MXFP8", "mxfp8_bf16"),
     "mxfp8 from modelopt": ("qwen3_moe", "modelopt", "MXFP8_DEFAULT_CFG", "mxfp8_bf16"),
     "geglu": ("gemma4_text", None, None, "bf16"),
@@ -104,8 +104,7 @@ def test_the_experts_match_what_the_writer_reads(written, form):
     x, ids, weights = inputs_on("cpu")
     expected = last_block(exact).experts(x.double(), ids.long(), weights.double())
     expected += last_block(exact).shared_experts(x.double()) if served(model).shared else 0
-    limit = testing.REFERENCE_LIMIT if encoding == "row_fp8" else testing.BF16_REFERENCE_LIMIT
-    assert testing.relative_error(output_of(model).cpu(), expected) <= limit
+    assert testing.relative_error(output_of(model).cpu(), expected) <= testing.BF16_REFERENCE_LIMIT
     slots = last_block(model).experts.routed_experts.get_expert_weights()
     assert all(len(each) == 4 for each in slots)
 
@@ -211,17 +210,16 @@ def test_mxfp8_on_either_type_of_tokens(written, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["fp8 by row", "fp8 by tensor", "fp8 from modelopt"])
-def test_fp8_by_row_on_bf16_tokens(written, monkeypatch, form):
+def test_fp8_by_row_on_either_type_of_tokens(written, monkeypatch, form):
     folder, _ = written(form)
-    monkeypatch.setenv("MEGAMOE_VLLM_ROW_FP8_BF16", "1")
-    model = load(configure(folder))
-    assert served(model).encoding == "row_fp8_bf16"
-    assert_same_bits(output_of(model), by_megamoes_loader(folder, quantize="row_fp8_bf16"))
+    assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder, quantize="row_fp8_bf16"))
+    monkeypatch.setenv("MEGAMOE_VLLM_ROW_FP8_FP8", "1")
+    assert_same_bits(output_of(load(configure(folder))), by_megamoes_loader(folder))
 
 
 @pytest.mark.parametrize(("encoding", "limit"), [("int4", 0.2), ("nvfp4", 0.2), ("row_fp8", 0.1), ("mxfp8", 0.1)])
 def test_the_benchmarks_checkpoints_hold_the_rounded_bf16_weights(checkpoint, encoding, limit):
     """Four bits put about 0.1 into each of an expert's three matrices."""
     plain, rounded = (load(configure(checkpoint(f"qwen3-{each}"))) for each in ("bf16", encoding))
-    assert (served(plain).encoding, served(rounded).encoding) == ("bf16", encoding.replace("mxfp8", "mxfp8_bf16"))
+    assert (served(plain).encoding, served(rounded).encoding) == ("bf16", encoding.replace("fp8", "fp8_bf16"))
     assert 0 < testing.relative_error(output_of(rounded), output_of(plain)) < limit

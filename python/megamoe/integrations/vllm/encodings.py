@@ -30,8 +30,9 @@ class TokenSwitch(NamedTuple):
 _MXFP4_BF16 = TokenSwitch("MEGAMOE_VLLM_MXFP4_BF16", "MXFP4", "mxfp4", "mxfp4_bf16")
 TOKEN_SWITCHES = (
     _MXFP4_BF16,
-    TokenSwitch("MEGAMOE_VLLM_MXFP8_FP8", "MXFP8", "mxfp8_bf16", "mxfp8"),  # vLLM's kernels for Hopper take BF16 too.
-    TokenSwitch("MEGAMOE_VLLM_ROW_FP8_BF16", "FP8-by-row", "row_fp8", "row_fp8_bf16"),
+    # On FP8 tokens, these two are further from vLLM's own back ends than those are from each other.
+    TokenSwitch("MEGAMOE_VLLM_MXFP8_FP8", "MXFP8", "mxfp8_bf16", "mxfp8"),
+    TokenSwitch("MEGAMOE_VLLM_ROW_FP8_FP8", "FP8-by-row", "row_fp8_bf16", "row_fp8"),
 )
 
 
