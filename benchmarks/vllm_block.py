@@ -20,6 +20,7 @@ from serving.engine import MEGA_LAYER, MOST_TOKENS, Engine, distance, random_pro
 
 # Two correct back ends differ by 0.05 to 0.12, as vLLM's own do, and unrelated experts by about 1.
 DISTANCE_LIMIT = 0.15
+PROMPTS = 16  # The median gap of one prompt has a sampling error of about 6%.
 
 
 class Way(NamedTuple):
@@ -111,9 +112,10 @@ def time_blocks(engines: dict[str, Engine], tokens: list[int], rounds: int) -> d
 
 def report(name: str, engines: dict[str, Engine], tokens: list[int], rounds: int) -> bool:
     """Returns whether every engine agrees with the first."""
-    scores = [engine.score(random_prompt(400)) for engine in engines.values()]
+    pending = [[engine.score(random_prompt(400, seed)) for seed in range(PROMPTS)] for engine in engines.values()]
+    scores = [[score for prompt in prompts for score in prompt.result()] for prompts in pending]
     theirs = scores[: len(MODELS[name].theirs)]
-    gaps = [[distance(each.result(), other.result()) for other in theirs] for each in scores]
+    gaps = [[distance(each, other) for other in theirs] for each in scores]
     times = time_blocks(engines, tokens, rounds)
     best = [min(column) for column in zip(*(times[label] for label in times if label.startswith("vLLM")), strict=True)]
     print(f"\n{name} on {torch.cuda.get_device_name()}: microseconds of the block, by tokens")
