@@ -19,6 +19,6 @@ for tool in "$@"; do
     sanitize pytest -q -m gpu -k 'test_garbage or test_gradient_gemms or every_tile_width or leaves_garbage or minus_one or test_messages'
     sanitize megamoe soak --num-processes 2 --num-calls 30 --hidden 256 --num-max-tokens-per-rank 300
   else
-    sanitize pytest -q -m gpu -k 'noise_in_every_input and ue8m0 or noise_in_each_encoding or test_gradient_gemms or every_tile_width and paired or test_messages and threads'
+    sanitize pytest -q -m gpu -k 'noise_in_every_input and ue8m0 or noise_in_each_encoding or test_gradient_gemms or every_tile_width and paired or any_num_sms and 6-7 or test_messages and threads'
   fi
 done

@@ -16,7 +16,9 @@ MEGAMOE_DEVICE void multiply(const Block<Build>& block) {
       if constexpr (Build::Tokens::kHasScales) {
         epilogue::store_quantized_activations(slab, block.call.activation, block.rank, task.first_row);
       } else {
-        const StagedRows to = block.rank.ring_staged_activations(block.schedule().ring_capacity());
+        // The code prefetch has no tokens, and may run before the plan is made.
+        const int capacity = slab.num_tokens > 0 ? block.schedule().ring_capacity() : 0;
+        const StagedRows to = block.rank.ring_staged_activations(capacity);
         epilogue::store_staged_activations(slab, block.call.activation, to, task.first_row);
       }
     } else {
