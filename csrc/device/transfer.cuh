@@ -5,51 +5,24 @@
 
 namespace megamoe {
 
-// One chunk of each 128-byte line of a row. Each eight lanes take runs of kBatch lines in turn, since loads a constant
-// apart need the least code.
-template <int kBatch>
-struct LaneChunks {
-  const uint4* from;
-  RowTarget::Cursor to;
-  int lines_left, lines_per_batch;
-
-  template <class Lanes>
-  MEGAMOE_DEVICE LaneChunks(const void* row, int num_lines, Lanes lanes, const RowTarget& target)
-      : from(static_cast<const uint4*>(row) + lanes.line() * kBatch * kChunksPerBlock + lanes.chunk()),
-        to(target.cursor(lanes.line() * kBatch, lanes.chunk(), 1)),
-        lines_left(num_lines - lanes.line() * kBatch),
-        lines_per_batch(lanes.lines * kBatch) {}
-
-  // Stores a batch of chunks, and moves on to the next.
-  MEGAMOE_DEVICE void put(const uint4 (&chunks)[kBatch]) {
+// Copies a row of 128-byte lines, kBatch chunks a lane in flight. Each eight lanes take runs of kBatch lines in turn,
+// since loads a constant apart need the least code.
+template <int kBatch, class Lanes>
+MEGAMOE_DEVICE void copy_row(const void* row, int num_lines, Lanes lanes, const RowTarget& target) {
+  const int first_line = lanes.line() * kBatch, lines_per_batch = lanes.lines * kBatch;
+  const uint4* from = static_cast<const uint4*>(row) + first_line * kChunksPerBlock + lanes.chunk();
+  auto to = target.cursor(first_line, lanes.chunk(), 1);
+#pragma unroll 1
+  for (int left = num_lines - first_line; left > 0; left -= lines_per_batch) {
+    uint4 chunks[kBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) to.put(chunks[i], i < lines_left);
+    for (int i = 0; i < kBatch; ++i)
+      if (i < left) chunks[i] = __ldcg(from + i * kChunksPerBlock);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) to.put(chunks[i], i < left);
     to.at += (lines_per_batch - kBatch) * to.stride;
     from += lines_per_batch * kChunksPerBlock;
-    lines_left -= lines_per_batch;
   }
-};
-
-// Copies a row, with kBatch chunks a lane in flight.
-template <int kBatch>
-struct CopyInRegisters {
-  template <class Lanes>
-  MEGAMOE_DEVICE void operator()(const void* row, int num_lines, Lanes lanes, const RowTarget& target) const {
-    LaneChunks<kBatch> own(row, num_lines, lanes, target);
-#pragma unroll 1
-    while (own.lines_left > 0) {
-      uint4 chunks[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        if (i < own.lines_left) chunks[i] = __ldcg(own.from + i * kChunksPerBlock);
-      own.put(chunks);
-    }
-  }
-};
-
-template <int kBatch, class Lanes>
-MEGAMOE_DEVICE void copy_row(const void* from, int num_lines, Lanes lanes, const RowTarget& target) {
-  CopyInRegisters<kBatch>()(from, num_lines, lanes, target);
 }
 
 // Stages row `index` of `rows` with a whole warp, and returns its scale.
@@ -78,32 +51,32 @@ struct RowTurn {
   }
 };
 
-template <class Tokens, class Lanes, class Copy>
+template <class Tokens, int kBatch, class Lanes>
 MEGAMOE_DEVICE void pull_token(const Rank& rank, const RowOrigin& origin, Route route, Lanes lanes, const Inbox& inbox,
-                               int row, Copy copy) {
+                               int row) {
   const auto [codes, scale] = origin.token<Tokens>(rank, route);
-  copy(codes, lines_in<Tokens>(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
+  copy_row<kBatch>(codes, lines_in<Tokens>(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
   // Stored last, so that its load travels with the row's.
   if (Tokens::kHasScales && lanes.leads_row()) inbox.tokens.scales[row] = scale;
 }
 
 // Pulls rows from their home ranks into the inbox.
-template <class Tokens, class Lanes, class Copy>
+template <class Tokens, int kBatch, class Lanes>
 MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes,
-                              const Inbox& inbox, Copy copy) {
+                              const Inbox& inbox) {
   if (lanes.row() < turn.num_rows) {
     const RowOrigin origin = routes.origin_of(rank, turn.expert, turn.index + lanes.row());
     const Route route = origin.route(rank, [](const Route* at) { return *at; });
     if (lanes.leads_row()) origin.admit(route, inbox, turn.row + lanes.row());
-    pull_token<Tokens>(rank, origin, route, lanes, inbox, turn.row + lanes.row(), copy);
+    pull_token<Tokens, kBatch>(rank, origin, route, lanes, inbox, turn.row + lanes.row());
   }
 }
 
 // The same with await_ready() first, and a round trip fewer after it. A peer writes its routes well before `ready`
 // arrives, so each is read during that wait, as a guess. The read that counts travels with the guessed token.
-template <class Tokens, class Lanes, class Copy, class Await>
+template <class Tokens, int kBatch, class Lanes, class Await>
 MEGAMOE_DEVICE void pull_rows_once_ready(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes,
-                                         const Inbox& inbox, Copy copy, Await await_ready) {
+                                         const Inbox& inbox, Await await_ready) {
   const RowOrigin origin = routes.origin_of(rank, turn.expert, turn.index + lesser(lanes.row(), turn.num_rows - 1));
   const auto load = [](const Route* at) {
     return bits_as<Route>(DeviceMemory::load_relaxed(reinterpret_cast<const uint64_t*>(at)));
@@ -115,7 +88,7 @@ MEGAMOE_DEVICE void pull_rows_once_ready(const Rank& rank, const RouteTable& rou
     for (int pass = 0; pass < 2; ++pass) {
       const Route guess = route;
       route = origin.route(rank, load);
-      pull_token<Tokens>(rank, origin, guess, lanes, inbox, turn.row + lanes.row(), copy);
+      pull_token<Tokens, kBatch>(rank, origin, guess, lanes, inbox, turn.row + lanes.row());
       if (route.slot == guess.slot) break;
     }
     if (lanes.leads_row()) origin.admit(route, inbox, turn.row + lanes.row());

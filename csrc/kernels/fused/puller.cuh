@@ -7,8 +7,7 @@ namespace megamoe::kernels::fused {
 
 template <class Lanes, class Build>
 MEGAMOE_DEVICE void pull(const Block<Build>& block, const RowTurn& turn, Lanes lanes) {
-  pull_rows<typename Build::Tokens>(block.rank, block.tables().routes(), turn, lanes, block.inbox(),
-                                    CopyInRegisters<6>());
+  pull_rows<typename Build::Tokens, 6>(block.rank, block.tables().routes(), turn, lanes, block.inbox());
 }
 
 template <class Build>
@@ -35,8 +34,8 @@ MEGAMOE_DEVICE void pull_head_rows(const Block<Build>& block) {
     if (WarpTeam().first(rows.num_rows) > 0) {
       // Head rows lie in the ring's first lap.
       const auto turn = RowTurn::of(rows, block.tables().tiles(), rows.first_row);
-      pull_rows_once_ready<typename Build::Tokens>(
-          block.rank, block.tables().routes(), turn, lanes, block.inbox(), CopyInRegisters<8>(), [&] {
+      pull_rows_once_ready<typename Build::Tokens, 8>(
+          block.rank, block.tables().routes(), turn, lanes, block.inbox(), [&] {
             block.record(Activity::kAwaitPeers);
             block.protocol().await_peers_ready(WarpTeam(), block.is_shared(rows.tile));
             block.record(Activity::kPull, rows.tile.index);
