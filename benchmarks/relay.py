@@ -20,7 +20,6 @@ from megamoe.bench.report import device_name
 from megamoe.transports import nvshmem
 from megamoe.transports.local import allocate_in_process
 from megamoe.transports.relay import RelayTransport
-from megamoe.transports.workspace import SymmetricMemory
 
 _RANKS = 8
 
@@ -33,7 +32,7 @@ def looped_back(alone: megamoe.SymmBuffer) -> megamoe.SymmBuffer:
         [own] = allocate_in_process(1, num_bytes, alone.device)
     else:
         own = nvshmem.allocate(None, num_bytes, alone.device, with_relay=True)
-    memory = SymmetricMemory(own.local, own.addresses * 2, own, own.pes and own.pes * 2)
+    memory = replace(own, addresses=own.addresses * 2, pes=own.pes and own.pes * 2)
     transport = RelayTransport(config, 0, memory, alone.timeout_s, alone.num_sms)
     return megamoe.SymmBuffer(config, 0, transport, alone.timeout_s, alone.num_sms)
 

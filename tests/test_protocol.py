@@ -85,18 +85,29 @@ def test_no_race_between_nodes(stress, ranks_per_node, ranks):
     assert (result.returncode, result.stderr, result.stdout) == (0, "", f"30 calls on {ranks} ranks\n")
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        ("carrier.h", "at_.link.fence();", ""),
-        ("carrier.h", "route < routes.end && !await_results(hop, place, expert + 1)", "false"),
-        ("carrier.h", "if (!await_results(hop, place)) return false;", ";"),
-        ("carrier.h", "is_healthy = await_tokens(hop);", ";"),
-        ("station.h", "number * num_carriers)", "number * num_carriers - 1)"),
-        ("proxy.h", "at_.call.has_shared ? at_.call.num_tokens : 0", "-1000"),
-    ],
-    ids=lambda fault: fault[1][:24],
-)
+# In a file of the relay, the right text and a wrong one. With one rank a node, each has two experts and so two phases.
+RELAY_FAULTS = {
+    "no fence": (3, "sender.h", "at_.link.fence();", ""),
+    "no wait for the header": (3, "header.h", "at.link.have_reached(&at.signals(hop).header, 1, at.number)", "true"),
+    "no wait for one carrier": (3, "proxy.h", "= at_.call.num_carriers(),", "= at_.call.num_carriers() - 1,"),
+    "no wait for the routes": (3, "carrier.h", "await_partners_tokens() && ", ""),
+    "no wait for an expert": (3, "carrier.h", "!await_results(hop, place, expert + 1)", "false"),
+    "no wait for done": (3, "carrier.h", "if (!await_results(hop, place)) return false;", ";"),
+    "no wait for tiles": (3, "proxy.h", "at_.call.has_shared ? at_.call.routing.num_tokens : 0", "-1000"),
+    "a phase passes for all": (1, "proxy.h", "Step::last_phase_in(reached)", "0"),
+    # These two could do no harm unless pulls began before the last phase, and a small call's results left before done.
+    "a token in a late phase": (1, "carrier.h", "phase = greater(phase, ", "phase = greater(-1, "),
+    "a small call's first expert passes for all": (
+        1,
+        "proxy.h",
+        "announce_experts_done(expert + 1)",
+        "announce_experts_done(at_.call.routing.num_tokens < 10 ? 2 : expert + 1)",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", RELAY_FAULTS)
 def test_a_fault_in_the_relay_is_caught(stress, fault):
-    errors = stress(200, 1, 3, relay_fault=fault).stderr
+    ranks_per_node, *edit = RELAY_FAULTS[fault]
+    errors = stress(200, 1, ranks_per_node, relay_fault=edit).stderr
     assert any(sign in errors for sign in ("Wrong result", RACE, "Failed: rank"))

@@ -16,7 +16,7 @@ from layers import PATHS, Layer, assert_same_bits
 from megamoe import testing
 from megamoe.bench.models import Storage
 from megamoe.formats.table import ENCODINGS
-from megamoe.transports import nvshmem, topology
+from megamoe.transports import nvshmem, relay, topology
 from megamoe.transports.config import BufferConfig
 from processes import exit_codes
 
@@ -61,9 +61,41 @@ def test_calls_that_go_round_the_ring_with_every_token_on_the_other_node(experts
             assert_like_one_rank(layer, ranks, inputs)
 
 
-def test_a_token_crosses_once_for_each_node_that_needs_it():
+@pytest.mark.parametrize("function", PATHS)
+@pytest.mark.parametrize("local_experts", [1, 3, 16, 17, 40])
+@pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64])
+def test_batches_that_cross_in_phases_beside_one_that_does_not(local_experts, id_dtype, function):
+    layer, large = Layer(CPU, experts=4 * local_experts, topk=3, hidden=128), relay.MOST_TOKENS_IN_ONE_PHASE + 1
+    with layer.ranks(4, large, ranks_per_node=2) as ranks:
+        for counts in ([large, 0, large, 5], [3, large, 0, large]):
+            inputs = [layer.inputs(count, 0.2) for count in counts]
+            inputs = [each._replace(topk_idx=each.topk_idx.to(id_dtype)) for each in inputs]
+            assert_like_one_rank(layer, ranks, inputs, function)
+
+
+def test_a_large_batch_signals_each_of_its_six_phases():
+    layer, most, sent = Layer(CPU, experts=34), relay.MOST_TOKENS_IN_ONE_PHASE, []
+    with layer.ranks(2, most + 1, ranks_per_node=1) as ranks:
+        for count in (most, most + 1):
+            inputs = layer.inputs(count)
+            layer.run(ranks, [inputs._replace(topk_idx=torch.full_like(inputs.topk_idx, -1))] * 2)
+            sent.append(ranks.buffers[0].count_bytes_sent() - sum(sent))
+    assert sent[1] - sent[0] == 5 * (relay.ON_THREADS.num_teams - 1) * 8
+
+
+@pytest.mark.parametrize("carriage", [relay.OVER_A_NETWORK, relay.BY_COPYING], ids=["network", "copying"])
+def test_the_teams_and_pieces_that_a_gpu_has(monkeypatch, carriage):
+    monkeypatch.setattr(relay, "ON_THREADS", carriage)
+    layer = Layer(CPU, hidden=2112, intermediate=64, storage=Storage("bf16", None))
+    with layer.ranks(2, 70, ranks_per_node=1) as ranks:
+        for counts in ([70, 1], [0, 33]):
+            assert_like_one_rank(layer, ranks, [layer.inputs(count, 0.2) for count in counts])
+
+
+@pytest.mark.parametrize("num_tokens", [128, 300])
+def test_a_token_crosses_once_for_each_node_that_needs_it(num_tokens):
     layer = Layer(CPU, experts=32, topk=6, hidden=1024, intermediate=64)
-    inputs = [layer.inputs(128) for _ in range(8)]
+    inputs = [layer.inputs(num_tokens) for _ in range(8)]
     with layer.ranks(8, 512, ranks_per_node=2) as ranks:
         layer.run(ranks, inputs)
         sent = sum(buffer.count_bytes_sent() for buffer in ranks.buffers)
@@ -143,6 +175,8 @@ def test_nodes_are_found_from_the_hosts(hosts, result):
 
 
 def in_processes(rank, device, per_node):
+    if per_node == 4:
+        relay.BY_COPYING = relay.OVER_A_NETWORK  # On one GPU every PE is mapped, so that would never run.
     layer, group = Layer(device, storage=Storage("mxfp4", "block_fp8")), dist.group.WORLD
     layer.generator.manual_seed(rank)
     with pytest.raises(ValueError, match="transport='symmetric' stays within a node"):

@@ -46,12 +46,14 @@ void bind_buffer(py::module_& m) {
 
   py::class_<Rank> ranks(m, "Rank");
   ranks
-      .def(py::init([](const Shape& shape, const BufferLayout& layout, int index, int num_workers, uint64_t timeout_ns,
-                       Address status, Address scratch, const std::vector<Address>& symmetric, py::handle /*owner*/) {
+      .def(py::init([](const Shape& shape, const BufferLayout& layout, int index, int num_workers, bool has_relay,
+                       uint64_t timeout_ns, Address status, Address scratch, const std::vector<Address>& symmetric,
+                       py::handle /*owner*/) {
              Rank rank{.shape = shape,
                        .layout = layout,
                        .index = index,
                        .num_workers = num_workers,
+                       .has_relay = has_relay,
                        .timeout_ns = timeout_ns,
                        .status = at<Status>(status),
                        .pulled = layout.outbox,
@@ -62,8 +64,8 @@ void bind_buffer(py::module_& m) {
                rank.symmetric[peer] = at<std::byte>(symmetric.at(peer));
              return rank;
            }),
-           "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "timeout_ns"_a, "status"_a, "scratch"_a, "symmetric"_a,
-           "owner"_a, py::keep_alive<1, 10>())  // The owner of the memory lives as long as the rank.
+           "shape"_a, "layout"_a, "index"_a, "num_workers"_a, "has_relay"_a, "timeout_ns"_a, "status"_a, "scratch"_a,
+           "symmetric"_a, "owner"_a, py::keep_alive<1, 11>())  // The owner of the memory lives as long as the rank.
       .def(
           "pull_from",
           [](Rank& rank, Address outbox) { rank.pulled.offset = outbox - Address(rank.symmetric[rank.index]); },

@@ -27,7 +27,8 @@ std::string describe(WaitSite site, uint32_t value) {
   constexpr const char* kKinds[] = {"", "fused", "dispatch", "combine"};
   const Stamp stamp{value};
   if (stamp.kind() == CallKind::kNone) return "no call";
-  return "call " + std::to_string(stamp.number()) + " (" + kKinds[int(stamp.kind())] + ")";
+  const char* progress = stamp.phase() > 0 ? ", with tokens still to come" : "";
+  return "call " + std::to_string(stamp.number()) + " (" + kKinds[int(stamp.kind())] + progress + ")";
 }
 
 void bind_identities(py::module_& m) {

@@ -18,7 +18,8 @@ void bind_operands(py::module_& m) {
       .def(py::init([](Address ids, bool ids_are_64_bit, Address weights, int num_tokens) {
              return Routing{at(ids), ids_are_64_bit, at<float>(weights), num_tokens};
            }),
-           "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a);
+           "ids"_a, "ids_are_64_bit"_a, "weights"_a, "num_tokens"_a)
+      .def_readonly("num_tokens", &Routing::num_tokens);
   py::class_<PackedWeights>(m, "PackedWeights")
       .def(py::init([](Address blocks, Address row_scales, int num_rows, int k, bool gated, uint8_t encoding,
                        int num_groups, int record_bytes, Address bias, bool bias_is_bf16) {

@@ -1,6 +1,7 @@
 // Small helpers that compile for the host and the device.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -51,6 +52,14 @@ MEGAMOE_INLINE constexpr T greater(T a, T b) {
 template <class T>
 MEGAMOE_INLINE constexpr T clamped(T value, T low, T high) {
   return lesser(greater(value, low), high);
+}
+
+MEGAMOE_INLINE int bit_width(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(value);
+#else
+  return std::bit_width(value);
+#endif
 }
 
 template <class To, class From>

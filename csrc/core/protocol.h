@@ -128,10 +128,16 @@ class Protocol {
       raise(rank_.layout.done_flags);
   }
 
-  // Pairs with finish_inputs() on every rank, or on this one alone, which is all that the shared expert's rows need.
+  // Pairs with finish_inputs() on every rank, and with the relay for those on other nodes.
   template <class Team>
-  MEGAMOE_INLINE bool await_peers_ready(const Team& team, bool only_own = false) const {
-    return await_peers(team, rank_.layout.ready_flags, WaitSite::kPeerReady, only_own);
+  MEGAMOE_INLINE bool await_peers_ready(const Team& team, int phase = 0) const {
+    return await_peers(team, rank_.layout.ready_flags, WaitSite::kPeerReady, phase);
+  }
+
+  // The phase that a tile's rows wait for. Within one node, all tokens are ready at once.
+  MEGAMOE_INLINE int phase_of(const TileTable& table, const Tile& tile) const {
+    if (table.is_shared(tile.expert)) return kOwnTokensPhase;
+    return rank_.has_relay ? phase_of_expert(tile.expert - table.first_routed) : 0;
   }
 
   // Pairs with finish_transfers() on every rank. Returns whether the results can be trusted.
@@ -185,7 +191,7 @@ class Protocol {
   MEGAMOE_INLINE void finish_gemm(const Schedule& schedule, Layer layer, int tile, int num_blocks) const {
     if (layer == Layer::kUp) return advance(tile, Progress::kActivated, num_blocks);
     finish_transfers(num_blocks, schedule.num_down_blocks() + 1);
-    if (schedule.wraps()) advance(tile, Progress::kPushed, num_blocks);
+    if (schedule.wraps() || rank_.has_relay) advance(tile, Progress::kPushed, num_blocks);
   }
 
   // A fused call counts its one check of the identities as a transfer, so nothing but `done` waits for that.
@@ -243,19 +249,19 @@ class Protocol {
                            [&](int peer) { return rank_.on(peer, flags) + rank_.index; });
   }
 
-  MEGAMOE_INLINE bool await_peer(int peer, Flags flags, WaitSite site) const {
+  MEGAMOE_INLINE bool await_peer(int peer, Flags flags, WaitSite site, int phase) const {
     return watchdog().wait(site, call_.bits, [&] {
       const uint32_t seen = Memory::acquire_from_peer(rank_.own(flags) + peer);
-      return PollResult{call_.is_reached_by({seen}), seen, peer};
+      return PollResult{call_.is_reached_by({seen}, phase), seen, peer};
     });
   }
 
   template <class Team>
-  MEGAMOE_INLINE bool await_peers(const Team& team, Flags flags, WaitSite site, bool only_own = false) const {
+  MEGAMOE_INLINE bool await_peers(const Team& team, Flags flags, WaitSite site, int phase = 0) const {
     bool reached = true;
     MEGAMOE_ROLLED
     for (int peer = team.lane(); peer < rank_.shape.num_ranks; peer += Team::kSize)
-      if (!only_own || peer == rank_.index) reached &= await_peer(peer, flags, site);
+      if (phase != kOwnTokensPhase || peer == rank_.index) reached &= await_peer(peer, flags, site, phase);
     return team.all(reached);
   }
 

@@ -19,6 +19,7 @@ struct Rank {
   BufferLayout layout;
   int index;
   int num_workers;  // blocks on the GPU
+  bool has_relay;   // that carries its traffic to and from other nodes
   uint64_t timeout_ns;
   Status* status;
   // The outbox and the result slots, as peers use them. A benchmark points these at host memory, for a slow link.
@@ -82,6 +83,7 @@ struct Rank {
     solo.shape.num_ranks = solo.shape.num_experts = solo.shape.local_experts = solo.shape.topk = 1;
     solo.shape.intermediate = intermediate;
     solo.index = 0;
+    solo.has_relay = false;
     solo.symmetric[0] = symmetric[index];
     solo.pulled = layout.outbox;
     solo.pushed = layout.results;

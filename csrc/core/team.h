@@ -14,6 +14,11 @@ struct SoloTeam {
   MEGAMOE_INLINE bool all(bool value) const { return value; }
   // The sum over lower lanes, saturated at `limit`.
   MEGAMOE_INLINE uint32_t sum_before(uint32_t, uint32_t /*limit*/) const { return 0; }
+  // The whole team runs run(lane, value) for each lane whose value is not negative.
+  template <class Run>
+  MEGAMOE_INLINE void for_each_offer(int value, Run run) const {
+    if (value >= 0) run(0, value);
+  }
   // On words that the team shares.
   MEGAMOE_INLINE void add(uint32_t* word, uint32_t value) const { *word += value; }
   MEGAMOE_INLINE int exchange(int* word, int value) const {

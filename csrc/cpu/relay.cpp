@@ -8,11 +8,9 @@
 namespace megamoe::cpu {
 
 void run_relay(const relay::Call& call) {
-  constexpr int kTeams = 3;
-  const auto run_team = [&](int index) {
-    relay::run_team<HostMemory, SoloTeam>(call, UnrulyLink(call), index, kTeams);
-  };
-  failing_rank_on_error(call.rank, [&](int) { run_threads(kTeams, failing_rank_on_error(call.rank, run_team)); })(0);
+  const auto run_team = [&](int index) { relay::run_team<HostMemory, SoloTeam>(call, UnrulyLink(call), index); };
+  const auto run_teams = [&](int) { run_threads(call.num_teams, failing_rank_on_error(call.rank, run_team)); };
+  failing_rank_on_error(call.rank, run_teams)(0);
 }
 
 void abandon_call(const Rank& rank) { fail_on_the_host(rank); }

@@ -23,9 +23,14 @@ class UnrulyLink {
     send({target, static_cast<const std::byte*>(from), cut}, hop);
     send({target + cut, static_cast<const std::byte*>(from) + cut, num_bytes - cut}, hop);
   }
-  void add(uint64_t* signal, int hop) { send({on_partner(signal, hop), nullptr, 0}, hop); }
-  // Nothing need follow it, so it cannot be left pending.
-  void set(uint64_t* signal, uint64_t value, int hop) { HostMemory::store_relaxed(on_partner(signal, hop), value); }
+  void put_with_signal(void* to, const void* from, size_t num_bytes, uint64_t* signal, uint64_t value, int hop) {
+    send({on_partner(to, hop), from, num_bytes, on_partner(signal, hop), value}, hop);
+  }
+  void signal(uint64_t* signal, uint64_t value, int hop) {
+    send({.signal = on_partner(signal, hop), .value = value}, hop);
+  }
+  // No quiet follows it, so it cannot be left pending.
+  void alert(uint64_t* signal, uint64_t value, int hop) { HostMemory::store_relaxed(on_partner(signal, hop), value); }
 
   void fence() { ++fences_; }
   void idle() { deliver_one_in(2); }
@@ -33,19 +38,21 @@ class UnrulyLink {
     while (!pending_.empty()) idle();
   }
 
-  static bool has_reached(const uint64_t* signal, uint64_t value) {
-    return HostMemory::atomic(signal).load(std::memory_order_acquire) >= value;
+  static bool have_reached(const uint64_t* signals, int count, uint64_t value) {
+    return std::all_of(signals, signals + count, [&](const uint64_t& signal) {
+      return HostMemory::atomic(&signal).load(std::memory_order_acquire) >= value;
+    });
   }
   static uint64_t fetch(const uint64_t* signal) { return HostMemory::load_relaxed(signal); }
-  static uint64_t exchange(uint64_t* word, uint64_t value) {
-    return HostMemory::atomic(word).exchange(value, std::memory_order_relaxed);
-  }
 
  private:
+  // Bytes, a signal, or one and then the other.
   struct Operation {
-    void* to;
-    const std::byte* from;  // or null, to add one
-    size_t num_bytes;
+    void* to = nullptr;
+    const void* from = nullptr;
+    size_t num_bytes = 0;
+    uint64_t* signal = nullptr;
+    uint64_t value = 0;
     int hop = 0, fences_before = 0;
   };
 
@@ -67,8 +74,9 @@ class UnrulyLink {
     std::ranges::shuffle(pending_, chance_);
     std::erase_if(pending_, [&](const Operation& each) {
       if (each.fences_before > earliest[each.hop] || chance_() % odds != 0) return false;
-      if (each.from) return memcpy(each.to, each.from, each.num_bytes), true;
-      return HostMemory::atomic(static_cast<uint64_t*>(each.to)).fetch_add(1, std::memory_order_release), true;
+      if (each.from) memcpy(each.to, each.from, each.num_bytes);
+      if (each.signal) HostMemory::atomic(each.signal).store(each.value, std::memory_order_release);
+      return true;
     });
   }
 

@@ -73,8 +73,7 @@ class Worker {
 
   template <class Tokens>
   void pull(const RowJob& job, const Inbox& inbox, int inbox_row) {
-    const bool is_shared = tables().tiles().is_shared(job.tile.expert);
-    if (!protocol.await_peers_ready(SoloTeam(), is_shared)) return;
+    if (!protocol.await_peers_ready(SoloTeam(), protocol.phase_of(tables().tiles(), job.tile))) return;
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
       const RowOrigin origin = tables().routes().origin_of(rank, expert, first + i);

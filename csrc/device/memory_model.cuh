@@ -34,6 +34,15 @@ struct WarpTeam {
     value = __shfl_up_sync(kWholeWarp, value, 1);
     return lane() == 0 ? 0 : value;
   }
+
+  template <class Run>
+  MEGAMOE_DEVICE void for_each_offer(int value, Run run) const {
+    MEGAMOE_ROLLED
+    for (uint32_t lanes = __ballot_sync(kWholeWarp, value >= 0); lanes != 0; lanes &= lanes - 1) {
+      const int lane = __ffs(lanes) - 1;
+      run(lane, __shfl_sync(kWholeWarp, value, lane));
+    }
+  }
 };
 
 MEGAMOE_DEVICE int warp_index() { return WarpTeam().first(ptx::read_thread_index() / kWarpThreads); }

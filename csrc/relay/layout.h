@@ -5,14 +5,24 @@
 #pragma once
 
 #include "core/buffer_layout.h"
+#include "core/phases.h"
 
 namespace megamoe::relay {
 
-constexpr int kMaxTeams = 16;
+constexpr int kMaxTeams = 128, kTeamsPerBlock = 16;
 
-// Only the link touches these.
+// How far a carrier has come with one partner: through a phase of its tokens, or through the results too.
+struct Step {
+  static constexpr int kAllTokens = kFirstPhase + 1, kResults = kAllTokens + 1, kPerCall = kResults + 1;
+
+  MEGAMOE_INLINE static int of_phase(int phase) { return kAllTokens - phase; }
+  MEGAMOE_INLINE static int last_phase_in(int step) { return greater(kAllTokens - step, 0); }
+};
+
+// Only the link touches these. Each has one writer, on the partner, and only rises.
 struct alignas(128) Signals {
-  uint64_t tokens, results;  // Each of the partner's carriers adds one to each in every call.
+  uint64_t steps[kMaxTeams - 1];  // [carrier]: the call's number * Step::kPerCall + a step
+  uint64_t header;                // the call's number
 };
 
 struct alignas(128) TeamState {
@@ -36,10 +46,7 @@ struct Layout {
   Symmetric<uint64_t> headers_out;   // [hop][word]
   Symmetric<uint64_t> headers_kept;  // [hop][word]: the last dispatch's, for its combine
   Symmetric<Counter> experts_done;   // [place], written by this node's ranks
-  // No other rank touches the rest.
-  Symmetric<TeamState> teams;
-  Symmetric<uint64_t> last_sent;  // [hop][token]: the call in which it last went to that node
-  Symmetric<int> route_table;
+  Symmetric<TeamState> teams;        // which no other rank touches
   size_t num_bytes;
 
   static Layout of(const Shape& shape, const BufferLayout& own, int ranks_per_node) {
@@ -61,8 +68,6 @@ struct Layout {
             .headers_kept = arena.take<uint64_t>(hops, header_words),
             .experts_done = arena.take<Counter>(ranks_per_node),
             .teams = arena.take<TeamState>(kMaxTeams),
-            .last_sent = arena.take<uint64_t>(hops, shape.max_tokens),
-            .route_table = arena.take<int>(shape.num_experts + shape.num_ranks),
             .num_bytes = arena.size()};
   }
 

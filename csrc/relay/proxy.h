@@ -1,54 +1,118 @@
 // The team that speaks for ranks on other nodes: it writes the words and raises the flags that they would.
 #pragma once
 
-#include "relay/station.h"
+#include "relay/header.h"
 
 namespace megamoe::relay {
 
-template <class Memory, class Team, class Link>
+template <class Station>
 class Proxy {
- public:
-  MEGAMOE_INLINE Proxy(const Call& call, Link& link, int num_carriers)
-      : at_(call, link, num_carriers), rank_(call.rank), num_carriers_(num_carriers) {}
+  using Memory = typename Station::Memory;
+  using Team = typename Station::Team;
 
-  MEGAMOE_INLINE void run() {
-    const int num_nodes = at_.layout.num_nodes;
-    bool is_healthy = at_.await_own_ready();
-    if (is_healthy) announce_experts_done(0);
-    for (int hop = 1; is_healthy && hop < num_nodes; ++hop) is_healthy = raise_ready_for(hop);
-    if (is_healthy && at_.stamp.kind() == CallKind::kFused) is_healthy = follow_progress();
-    for (int hop = 1; is_healthy && hop < num_nodes; ++hop) is_healthy = raise_done_for(hop);
-    at_.leave(is_healthy);
+ public:
+  MEGAMOE_INLINE explicit Proxy(Station& at) : at_(at), rank_(at.rank) {}
+
+  MEGAMOE_INLINE bool run() {
+    const bool is_fused = at_.stamp.kind() == CallKind::kFused;
+    // A fused kernel sends these same words only once it has the partners' headers, which would wait for them.
+    if (is_fused) at_.protocol().send_identity(at_.team, at_.call.identity_source);
+    return for_each_hop([&](int hop) { return send_header(at_, hop); }) &&
+           for_each_hop([&](int hop) { return receive_header(at_, hop); }) && follow_tokens() &&
+           follow_experts(is_fused) && for_each_hop([&](int hop) { return raise_done_for(hop); });
   }
 
  private:
-  // On every rank of this node, for one partner. Its own stamp is passed on, so a call of another kind shows.
-  MEGAMOE_INLINE bool raise_ready_for(int hop) const {
-    if (!at_.await_signal(hop, &Signals::tokens, num_carriers_, WaitSite::kPeerReady)) return false;
-    const Layout& layout = at_.layout;
-    const uint64_t* header = at_.header(layout.headers_in, hop);
-    const int source = at_.partner(hop), per_rank = rank_.shape.local_experts + 1;
-    for (int i = at_.team.lane(); i < layout.offset_words; i += Team::kSize) {
-      if (at_.stamp.kind() == CallKind::kDispatch) at_.header(layout.headers_kept, hop)[i] = header[i];
-      uint64_t* offsets = at_.protocol().route_offsets(at_.neighbour(i / per_rank));
-      Memory::store_relaxed(offsets + source * per_rank + i % per_rank, header[i]);
+  template <class Run>
+  MEGAMOE_INLINE bool for_each_hop(Run run) const {
+    for (int hop = 1; hop < at_.layout.num_nodes; ++hop)
+      if (!run(hop)) return false;
+    return true;
+  }
+
+  // Raises each partner's `ready` on every rank of this node, again after each phase that arrives on its own.
+  MEGAMOE_INLINE bool follow_tokens() const {
+    for (int step = Step::of_phase(kFirstPhase); step <= Step::kAllTokens;) {
+      int slowest = Step::kAllTokens;
+      for (int hop = 1; hop < at_.layout.num_nodes; ++hop) {
+        const int reached = await_step(hop, step, WaitSite::kPeerReady);
+        if (reached < step) return false;
+        raise(at_.stamp.after_phase(Step::last_phase_in(reached)).bits,
+              [&](int place) { return rank_.on(at_.neighbour(place), rank_.layout.ready_flags) + at_.partner(hop); });
+        slowest = lesser(slowest, reached);
+      }
+      step = slowest + 1;
     }
-    const uint32_t their_stamp = header[0] >> 32;
-    for (int i = at_.team.lane(); i < layout.ranks_per_node * Identity::kWords; i += Team::kSize) {
-      uint64_t* identity = at_.protocol().identity_words(at_.neighbour(i / Identity::kWords), source);
-      Memory::store_relaxed(identity + i % Identity::kWords, header[layout.offset_words + i % Identity::kWords]);
-    }
-    at_.team.sync();
-    raise(their_stamp, [&](int place) { return rank_.on(at_.neighbour(place), rank_.layout.ready_flags) + source; });
     return true;
   }
 
   // On this rank alone, for every rank of the partner's node.
   MEGAMOE_INLINE bool raise_done_for(int hop) const {
-    if (!at_.await_signal(hop, &Signals::results, num_carriers_, WaitSite::kPeerDone)) return false;
+    if (await_step(hop, Step::kResults, WaitSite::kPeerDone) < Step::kResults) return false;
     uint32_t* flags = rank_.own(rank_.layout.done_flags) + at_.layout.first_of_node(at_.partner(hop));
     raise(at_.stamp.bits, [&](int place) { return flags + place; });
     return true;
+  }
+
+  // Returns the step that all the partner's carriers have reached, which is less than `step` if the wait failed.
+  MEGAMOE_INLINE int await_step(int hop, int step, WaitSite site) const {
+    const int num_carriers = at_.call.num_carriers(), share = ceil_div(num_carriers, Team::kSize);
+    const int count = clamped(num_carriers - at_.team.lane() * share, 0, share);
+    uint64_t* words = at_.signals(hop).steps + (count > 0 ? at_.team.lane() * share : 0);
+    uint64_t least = at_.step_word(Step::kResults);
+    const bool is_reached = count == 0 || at_.wait(site, [&] {
+      at_.pass_on_alert();
+      least = at_.step_word(Step::kResults);
+      MEGAMOE_UNROLLED
+      for (int i = 0; i < count; ++i) least = lesser(least, at_.link.fetch(words + i));
+      return PollResult{least >= at_.step_word(step) && at_.link.have_reached(words, count, least), 0,
+                        at_.partner(hop)};
+    });
+    return at_.team.all(is_reached) ? -at_.team.max(-int(least - at_.step_word(0))) : 0;
+  }
+
+  // Tells the node's carriers as each of this rank's experts ends. They hear of the last ones by its `done`.
+  MEGAMOE_INLINE bool follow_experts(bool is_fused) const {
+    announce_experts_done(0);
+    int rows_left = at_.call.has_shared ? at_.call.routing.num_tokens : 0;
+    for (int expert = 0, tile = 0; is_fused && expert < at_.shape.local_experts; ++expert) {
+      const int num_rows = await_rows_of(expert);
+      if (num_rows < 0) return false;
+      if (num_rows == 0) continue;
+      for (rows_left += num_rows; rows_left > 0; ++tile) {
+        int tile_rows = 0;
+        if (!await_tile(tile, tile_rows)) return false;
+        if ((tile_rows = at_.team.max(tile_rows)) == 0) return true;
+        rows_left -= tile_rows;
+      }
+      announce_experts_done(expert + 1);
+    }
+    return true;
+  }
+
+  // From all ranks together. Negative if the wait failed.
+  MEGAMOE_INLINE int await_rows_of(int expert) const {
+    bool is_whole = true;
+    uint32_t rows = 0;
+    for (int source = at_.team.lane(); source < at_.shape.num_ranks; source += Team::kSize) {
+      const uint64_t* words = at_.route_offset(rank_.index, source, expert);
+      uint64_t begin = 0, end = 0;
+      is_whole &= at_.wait_for_word(words, source, begin) && at_.wait_for_word(words + 1, source, end);
+      rows += end - begin;
+    }
+    return at_.team.all(is_whole) ? at_.team.max(at_.team.sum_before(rows, INT32_MAX) + rows) : -1;
+  }
+
+  // The leader gets the tile's number of rows, or 0 if the whole call is done.
+  MEGAMOE_INLINE bool await_tile(int tile, int& num_rows) const {
+    const uint32_t num_blocks = ceil_div(at_.shape.hidden, int(kBlockRows));
+    return at_.await(WaitSite::kPeerDone, [&] {
+      const uint32_t done = Memory::acquire_from_peer(rank_.own(rank_.layout.done_flags) + rank_.index);
+      if (done != at_.stamp.bits &&
+          Memory::acquire_local(at_.protocol().progress(tile, Progress::kPushed)) == num_blocks)
+        num_rows = Memory::acquire_local(at_.protocol().progress(tile, Progress::kPulled));
+      return PollResult{num_rows > 0 || done == at_.stamp.bits, done, rank_.index};
+    });
   }
 
   MEGAMOE_INLINE void announce_experts_done(int count) const {
@@ -63,40 +127,8 @@ class Proxy {
     if (at_.leads() && !at_.protocol().has_failed()) Memory::release_to_all(at_.layout.ranks_per_node, value, word_of);
   }
 
-  // Tells the node's carriers as each of this rank's experts ends. The kernel counts a tile's pushes only in a call
-  // that goes round its ring, so the results of a smaller one leave together, once it is done.
-  MEGAMOE_INLINE bool follow_progress() const {
-    const Shape& shape = rank_.shape;
-    const RouteTable routes{rank_.own(at_.layout.route_table), shape.local_experts + 1, 0};
-    if (!at_.team.all(at_.protocol().receive_route_offsets(routes, at_.team.lane(), Team::kSize))) return false;
-    int rows_left = at_.call.has_shared ? at_.call.num_tokens : 0;
-    for (int expert = 0, tile = 0; expert < shape.local_experts; ++expert) {
-      for (int source = 0; source < shape.num_ranks; ++source) rows_left += routes.count(source, expert);
-      while (rows_left > 0) {
-        int tile_rows = 0;
-        if (!await_tile(tile++, tile_rows)) return false;
-        if ((tile_rows = at_.team.max(tile_rows)) == 0) return true;
-        rows_left -= tile_rows;
-      }
-      announce_experts_done(expert + 1);
-    }
-    return true;
-  }
-
-  // The leader gets the tile's number of rows, or 0 if the whole call is done.
-  MEGAMOE_INLINE bool await_tile(int tile, int& num_rows) const {
-    const uint32_t num_blocks = ceil_div(rank_.shape.hidden, int(kBlockRows));
-    return at_.await(WaitSite::kPeerDone, [&] {
-      const uint32_t done = Memory::acquire_from_peer(rank_.own(rank_.layout.done_flags) + rank_.index);
-      if (Memory::acquire_local(at_.protocol().progress(tile, Progress::kPushed)) == num_blocks)
-        num_rows = Memory::acquire_local(at_.protocol().progress(tile, Progress::kPulled));
-      return PollResult{num_rows > 0 || done == at_.stamp.bits, done, rank_.index};
-    });
-  }
-
-  Station<Memory, Team, Link> at_;
+  Station& at_;
   const Rank& rank_;
-  int num_carriers_;
 };
 
 }  // namespace megamoe::relay

@@ -1,4 +1,4 @@
-// The relay's teams: carriers, and then the proxy. All must run at once, and every rank must have equally many.
+// The relay's teams: carriers, and then the proxy. All must run at once.
 #pragma once
 
 #include "relay/carrier.h"
@@ -7,10 +7,10 @@
 namespace megamoe::relay {
 
 template <class Memory, class Team, class Link>
-MEGAMOE_INLINE void run_team(const Call& call, Link link, int index, int num_teams) {
-  const int num_carriers = num_teams - 1;
-  if (index == num_carriers) return Proxy<Memory, Team, Link>(call, link, num_carriers).run();
-  Carrier<Memory, Team, Link>(call, link, index, num_carriers).run();
+MEGAMOE_INLINE void run_team(const Call& call, Link link, int index) {
+  Station<Memory, Team, Link> station(call, link, index);
+  station.leave(station.await_own_ready() &&
+                (index < call.num_carriers() ? Carrier(station).run() : Proxy(station).run()));
 }
 
 }  // namespace megamoe::relay

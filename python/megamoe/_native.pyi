@@ -17,6 +17,8 @@ ROW_ALIGNMENT: int
 WEIGHT_FORMAT_VERSION: int
 STATUS_BYTES: int
 CALL_NUMBERS: int
+MAX_RELAY_TEAMS: int
+RELAY_TEAMS_PER_SM: int
 TRACK_NAMES: list[str]
 ACTIVITY_NAMES: list[str]
 
@@ -117,6 +119,7 @@ class Rank:
         layout: Layout,
         index: int,
         num_workers: int,
+        has_relay: bool,
         timeout_ns: int,
         status: int,
         scratch: int,
@@ -139,6 +142,7 @@ class TokenRows:
     def __init__(self, values: int, scales: int, format: TokenFormat, k: int) -> None: ...
 
 class Routing:
+    num_tokens: int
     def __init__(self, ids: int, ids_are_64_bit: bool, weights: int, num_tokens: int) -> None: ...
 
 class PackedWeights:
@@ -210,8 +214,11 @@ class RelayCall:
         rank: Rank,
         layout: RelayLayout,
         partners: list[int],
-        num_tokens: int,
+        num_teams: int,
+        most_put_bytes: int,
+        routing: Routing,
         token_bytes: int,
+        in_phases: bool,
         has_shared: bool,
         identity_source: IdentitySource,
     ) -> None: ...

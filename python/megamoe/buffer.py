@@ -3,7 +3,6 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -21,7 +20,7 @@ from megamoe.formats.table import DEFAULT_TOKENS
 from megamoe.transports import collective, nvshmem, relay, set_up, symmetric, topology
 from megamoe.transports.config import DEFAULT_TIMEOUT_S, BufferConfig
 from megamoe.transports.protocol import BackwardBatch, Experts, ExpertsBackward, RankSetup, TokenGradients, Transport
-from megamoe.transports.workspace import DESTROYED
+from megamoe.transports.workspace import DESTROYED, NO_ROUTING, NativeCall
 
 __all__ = ["CallFailedError", "SymmBuffer", "get_symm_buffer_for_mega_moe"]
 
@@ -101,7 +100,7 @@ class SymmBuffer:
         with self._calling:
             return self._transport.run_backward(experts, batch, identity)
 
-    def run(self, call: Callable[[_native.Backend, _native.Rank], None]) -> None:
+    def run(self, call: NativeCall, routing: _native.Routing = NO_ROUTING) -> None:
         """One kernel that reaches the peers through their memory."""
         if not self._transport.maps_peers:
             raise ValueError(
@@ -109,7 +108,7 @@ class SymmBuffer:
                 "call megamoe.moe or megamoe.unfused.moe, and not their steps"
             )
         with self._calling:
-            self.workspace.run(call)
+            self.workspace.run(call, routing)
 
     def check(self) -> None:
         """Waits for the device, and raises CallFailedError if a call failed there."""

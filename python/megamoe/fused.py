@@ -325,7 +325,7 @@ class _FusedExperts(NamedTuple):
                 self._run_shared_alone(on, tokens, rows)
             addresses = SharedRows(rows, weights.shared_gate).addresses(operands)
         rest = y.data_ptr(), optional_address(statistics), on.timeline, shared, *addresses, identity
-        on.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest))
+        on.run(lambda backend, rank: backend.fused(rank, tokens, routing, up, down, activation, *rest), routing)
 
     def _run_shared_alone(self, on: Workspace, tokens: _native.TokenRows, rows: torch.Tensor) -> None:
         """A launch has one token type. So this one runs the shared expert as a layer of one rank and one expert."""

@@ -31,10 +31,11 @@ struct Member : Rank {
   std::optional<relay::Call> relay = {};
 
   template <class Run>
-  void call(CallKind kind, int num_tokens, int token_bytes, bool has_shared, Run run) const {
+  void call(CallKind kind, const Routing& routing, int token_bytes, bool has_shared, Run run) const {
     if (!relay) return faults::announce(*this, kind), run();
     relay::Call beside = *relay;
-    beside.num_tokens = num_tokens, beside.token_bytes = token_bytes, beside.has_shared = has_shared;
+    beside.routing = routing, beside.token_bytes = token_bytes, beside.has_shared = has_shared;
+    beside.in_phases = routing.num_tokens % 3 == 0;  // so that the ranks of a call differ
     cpu::run_threads(2, [&](int thread) { thread == 0 ? run() : cpu::run_relay(beside); });
   }
 };
@@ -84,6 +85,7 @@ struct Cluster {
                         .layout = layout,
                         .index = index,
                         .num_workers = kWorkers,
+                        .has_relay = ranks_per_node > 0,
                         .timeout_ns = kTimeoutNs,
                         .status = &statuses.emplace_back(),
                         .pulled = layout.outbox,
@@ -96,7 +98,7 @@ struct Cluster {
     for (Member& rank : ranks) {
       for (int peer = 0; peer < num_ranks; ++peer)
         rank.symmetric[peer] = nodes.address_for(rank.index, peer, addresses.data());
-      if (nodes.num_nodes > 1) rank.relay = {rank, nodes, {}, 0, 0, false};
+      if (nodes.num_nodes > 1) rank.relay = {.rank = rank, .layout = nodes, .num_teams = 3, .most_put_bytes = 96};
       for (int hop = 1; hop < nodes.num_nodes; ++hop)
         rank.relay->partners[hop] = uintptr_t(addresses[nodes.partner(rank.index, hop)]);
     }
@@ -148,7 +150,7 @@ class Pool {
                          .timeline = {},
                          .shared_up = with_shared ? up_.from(1, in_bf16) : PackedWeights{},
                          .shared_down = with_shared ? down_.from(1, in_bf16) : PackedWeights{}};
-    rank.call(CallKind::kFused, count, kWidth << in_bf16, with_shared, [&] { backend.fused(rank, call); });
+    rank.call(CallKind::kFused, in.routing, kWidth << in_bf16, with_shared, [&] { backend.fused(rank, call); });
     return y;
   }
 
@@ -163,14 +165,14 @@ class Pool {
     const Grouping grouping{counts.data(), int(counts.size()), rows};
     // Only a second dispatch would overwrite a mirror's tokens while the first still reads them.
     for (int again = 0; again <= rank.relay.has_value(); ++again)
-      rank.call(CallKind::kDispatch, count, kWidth, false, [&] {
+      rank.call(CallKind::kDispatch, in.routing, kWidth, false, [&] {
         backend.dispatch(rank,
                          {Fp8Tokens::kId, in, {tokens.view(), weights.data(), homes.data()}, counts.data(), nullptr});
       });
     backend.gemm({tokens.view(), up_.of(rank), grouping, gate_up.data(), 1});
     backend.swiglu({Fp8Tokens::kId, gate_up.data(), weights.data(), kWidth, grouping, kActivation, activations.view()});
     backend.gemm({activations.view(), down_.of(rank), grouping, results.data(), 1});
-    rank.call(CallKind::kCombine, count, kWidth, false,
+    rank.call(CallKind::kCombine, {}, kWidth, false,
               [&] { backend.combine(rank, {results.data(), homes.data(), grouping, in.routing, y.data()}); });
     return y;
   }

@@ -11,6 +11,11 @@ MEGAMOE_DEVICE void pull(const Block<Build>& block, const RowTurn& turn, Lanes l
 }
 
 template <class Build>
+MEGAMOE_DEVICE int phase_of(const Block<Build>& block, const Tile& tile) {
+  return block.protocol().phase_of(block.tables().tiles(), tile);
+}
+
+template <class Build>
 MEGAMOE_DEVICE void pull_head_rows(const Block<Build>& block) {
   using Team = ThreadGroup<gemm::kMathWarps>;
   if (Team::read(block.ticket(Queue::kWorkers)) >= block.num_head_pullers()) return;
@@ -37,7 +42,7 @@ MEGAMOE_DEVICE void pull_head_rows(const Block<Build>& block) {
       pull_rows_once_ready<typename Build::Tokens, 8>(
           block.rank, block.tables().routes(), turn, lanes, block.inbox(), [&] {
             block.record(Activity::kAwaitPeers);
-            block.protocol().await_peers_ready(WarpTeam(), block.is_shared(rows.tile));
+            block.protocol().await_peers_ready(WarpTeam(), phase_of(block, rows.tile));
             block.record(Activity::kPull, rows.tile.index);
           });
     }
@@ -53,18 +58,15 @@ MEGAMOE_DEVICE void pull_tokens(const Block<Build>& block, bool is_second) {
   using Tokens = typename Build::Tokens;
   const int first_row = block.schedule().head_rows;
   if (first_row == block.schedule().num_rows) return;
-  block.record(Activity::kAwaitPeers);
-  // The shared expert's rows come first, and do not wait for the peers.
-  bool peers_ready = !Build::has(kSharedExpert);
-  block.protocol().await_peers_ready(WarpTeam(), Build::has(kSharedExpert));
+  int phase_seen = kOwnTokensPhase + 1;
   uint32_t ticket = block.ticket(Queue::kTransfers);
   if (is_second && WarpTeam().lane() == 0) ticket = block.protocol().draw(Queue::kTransfers);
   for_each_row_job(block, Queue::kTransfers, ticket, first_row, block.rank.shape.hidden * sizeof(typename Tokens::Code),
                    block.rank.num_workers * Block<Build>::kPullers, [&](const RowJob& job, auto lanes) {
-                     if (!peers_ready && !block.is_shared(job.tile)) {
+                     if (const int phase = phase_of(block.rematerialized(), job.tile); phase < phase_seen) {
                        block.record(Activity::kAwaitPeers);
-                       block.rematerialized().protocol().await_peers_ready(WarpTeam());
-                       peers_ready = true;
+                       block.rematerialized().protocol().await_peers_ready(WarpTeam(), phase);
+                       phase_seen = phase;
                      }
                      block.record(Activity::kAwaitRing, job.tile.index);
                      block.rematerialized().protocol().await_ring_row(

@@ -43,19 +43,21 @@ def dispatch_on(
         topk_idx=topk_idx,
     )
     operands = Operands()
+    routing = operands.routing(topk_idx, topk_weights, num_tokens)
     on.run(
         lambda backend, rank: backend.dispatch(
             rank=rank,
             token_type=tokens.id,
             x=operands.tokens(x),
-            routing=operands.routing(topk_idx, topk_weights, num_tokens),
+            routing=routing,
             tokens=result.tokens.native(),
             routing_weights=result.routing_weights.data_ptr(),
             homes=result.homes.data_ptr(),
             rows_per_expert=result.rows_per_expert.data_ptr(),
             statistics=optional_address(statistics),
             identity_source=identity,
-        )
+        ),
+        routing,
     )
     return result
 

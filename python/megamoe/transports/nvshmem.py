@@ -226,4 +226,6 @@ def allocate(
             addresses = [_library().nvshmem_ptr(allocation.address, pe) or 0 for pe in pes]
             return SymmetricMemory(local, addresses, pes=pes)
 
-        return groups.on_every_rank(group, take, device)
+        memory = groups.on_every_rank(group, take, device)
+        memory.all_map_all = all(groups.gather(group, all(memory.addresses), device))
+        return memory

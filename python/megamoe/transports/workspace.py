@@ -17,7 +17,10 @@ from megamoe.transports.config import BufferConfig
 
 DESTROYED = "buffer has been destroyed; create another with get_symm_buffer_for_mega_moe"
 NO_IDENTITY = _native.IdentitySource(tag=0, ordinal=0, num_layers=0, token_type=0, placement_digest=0, slots=0)
+NO_ROUTING = _native.Routing(0, False, 0, 0)
 NO_TIMELINE = _native.Timeline(0, 0)
+
+NativeCall = Callable[[_native.Backend, _native.Rank], None]
 
 
 @dataclass
@@ -26,6 +29,7 @@ class SymmetricMemory:
     addresses: list[int]  # of each rank's copy, in this process; 0 if it could not be mapped
     owner: object = None  # keeps the peers' copies mapped
     pes: list[int] | None = None  # each rank's, if it is NVSHMEM's
+    all_map_all: bool = False  # whether NVSHMEM maps every copy on every rank
 
 
 class InputViews(NamedTuple):
@@ -80,6 +84,7 @@ class Workspace:
             layout=layout,
             index=rank,
             num_workers=num_sms,
+            has_relay=self.relay_sms > 0,
             timeout_ns=int(timeout_s * 1e9),
             status=status.data_ptr(),
             scratch=self.scratch.data_ptr(),
@@ -110,8 +115,11 @@ class Workspace:
             )
         return self._rank
 
-    def run(self, call: Callable[[_native.Backend, _native.Rank], None]) -> None:
-        """Makes one call that involves the peers. A GPU only queues it, and the CPU runs it to its end."""
+    def run(self, call: NativeCall, routing: _native.Routing = NO_ROUTING) -> None:
+        """Makes one call that involves the peers. A GPU only queues it, and the CPU runs it to its end.
+
+        `routing` is that of the tokens which the call sends, for a relay to choose among them.
+        """
         backend, rank = backend_for(self.device), self.native()
         if self._takes_turns:
             backend.take_turn()
@@ -135,7 +143,7 @@ class Workspace:
 
     def share_gpu(self, most_sms: int, takes_turns: bool) -> None:
         if self._rank is not None:
-            self._rank.num_workers, self._takes_turns = min(self.num_sms, most_sms), takes_turns
+            self._rank.num_workers, self._takes_turns = max(min(self.num_sms, most_sms), 1), takes_turns
 
     def close(self) -> None:
         self._finalizer.detach()
