@@ -35,9 +35,10 @@ class Timeline:
         """The last recorded call, with times from its start. Waits for the device."""
         torch.cuda.synchronize(self.marks.device)
         marks = self.marks.cpu()
-        if not marks[:, :, 0].any():
+        first_times = marks[:, :, 0, 0]
+        if not first_times.any():
             raise RuntimeError("the timeline is empty; make a fused call on the buffer within record_timeline")
-        origin = int(marks[:, :, 0, 0].min())
+        origin = int(first_times[first_times > 0].min())  # SMs that a relay or another rank took have none.
         # An earlier call may have left more marks than the last one wrote.
         counts = (marks[..., 0] >= origin).sum(2)
         if counts.max() == marks.shape[2]:
