@@ -90,18 +90,19 @@ RELAY_FAULTS = {
     "no fence": (3, "sender.h", "at_.link.fence();", ""),
     "no wait for the header": (3, "header.h", "at.link.have_reached(&at.signals(hop).header, 1, at.number)", "true"),
     "no wait for one carrier": (3, "proxy.h", "= at_.call.num_carriers(),", "= at_.call.num_carriers() - 1,"),
+    "no wait for its own tokens": (3, "carrier.h", "is_ready_ = false", "is_ready_ = true"),
     "no wait for the routes": (3, "carrier.h", "await_partners_tokens() && ", ""),
-    "no wait for an expert": (3, "carrier.h", "!await_results(hop, place, expert + 1)", "false"),
-    "no wait for done": (3, "carrier.h", "if (!await_results(hop, place)) return false;", ";"),
-    "no wait for tiles": (3, "proxy.h", "at_.call.has_shared ? at_.call.routing.num_tokens : 0", "-1000"),
+    "no wait for an expert": (3, "carrier.h", "await_experts(expert + 1)", "true"),
+    "no wait for done": (3, "carrier.h", "if (!await_experts(and_done())) return false;", ""),
+    "no wait for tiles": (1, "proxy.h", "= await_tiles(tile)", "= (++tile, rows_left)"),
     "a phase passes for all": (1, "proxy.h", "Step::last_phase_in(reached)", "0"),
     # These two could do no harm unless pulls began before the last phase, and a small call's results left before done.
     "a token in a late phase": (1, "carrier.h", "phase = greater(phase, ", "phase = greater(-1, "),
     "a small call's first expert passes for all": (
         1,
         "proxy.h",
-        "announce_experts_done(expert + 1)",
-        "announce_experts_done(at_.call.routing.num_tokens < 10 ? 2 : expert + 1)",
+        "announce_experts_done(expert)",
+        "announce_experts_done(at_.call.routing.num_tokens < 10 ? 2 : expert)",
     ),
 }
 

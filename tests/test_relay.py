@@ -177,14 +177,14 @@ def test_nodes_are_found_from_the_hosts(hosts, result):
 def in_processes(rank, device, per_node):
     if per_node == 4:
         relay.BY_COPYING = relay.OVER_A_NETWORK  # On one GPU every PE is mapped, so that would never run.
-    layer, group = Layer(device, storage=Storage("mxfp4", "block_fp8")), dist.group.WORLD
+    layer, group = Layer(device, experts=72, storage=Storage("mxfp4", "block_fp8")), dist.group.WORLD
     layer.generator.manual_seed(rank)
     with pytest.raises(ValueError, match="transport='symmetric' stays within a node"):
         layer.buffer(5, group, transport="symmetric", ranks_per_node=per_node)
     with layer.buffer(5, group, ranks_per_node=per_node) as buffer:
         assert buffer.transport == "collective"
     batches = [layer.inputs(count) for count in (300, rank % 2 * 7, 300)]
-    batches[2].topk_idx.fill_(7)
+    batches[2].topk_idx.fill_(71)
     expected = [layer.expected(inputs) for inputs in batches]
     options = {"transport": "nvshmem", "ranks_per_node": per_node, "ring_rows": 256, "timeout_s": 60}
     with layer.buffer(300, group, **options) as buffer:
@@ -200,6 +200,9 @@ def in_processes(rank, device, per_node):
                     part.copy_(new)
                 graph.replay()
                 assert_same_bits(replayed, expected[index])
+            with megamoe.record_timeline(buffer) as timeline:
+                layer.call(batches[0], buffer)
+            assert len({span.block for span in timeline.spans()}) == buffer.num_sms - buffer.workspace.relay_sms
         assert buffer.count_bytes_sent() > 0
 
     with layer.buffer(300, group, **options | {"timeout_s": 2}) as buffer:

@@ -114,6 +114,8 @@ struct BufferLayout {
   size_t scratch_bytes;
 };
 
+MEGAMOE_INLINE int max_tiles(const Shape& s) { return s.max_rows_with_shared() / kLeastTileRows + s.local_experts + 1; }
+
 // Several times a balanced call's rows, so that most calls never wrap, but within a fixed budget.
 inline int default_ring_rows(const Shape& s) {
   constexpr int kBudgetBytes = 108 << 20, kLeastRows = 8 * kMaxTileRows;
@@ -144,7 +146,7 @@ inline BufferLayout make_layout(const Shape& s, int ring_rows) {
           .topk_weights = symmetric.take<float>(s.max_slots()),
           .control = scratch.take<Control>(1),
           .solo_control = scratch.take<Control>(1),
-          .progress = scratch.take<TileProgress>(s.max_rows_with_shared() / kLeastTileRows + s.local_experts + 1),
+          .progress = scratch.take<TileProgress>(max_tiles(s)),
           .token_scales = scratch.take<float>(rows),
           .routing_weights = scratch.take<float>(rows),
           .homes = scratch.take<Home>(rows),

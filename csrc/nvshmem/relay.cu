@@ -4,6 +4,7 @@
 #include <nvshmemx.h>
 
 #include "device/memory_model.cuh"
+#include "ptx/copy.cuh"
 #include "relay/relay.h"
 
 namespace megamoe::relay {
@@ -13,6 +14,8 @@ struct NvshmemLink {
   const Call& call;
 
   MEGAMOE_DEVICE void put(void* to, const void* from, size_t num_bytes, int hop) const {
+    // A put that is a copy has one load a lane in flight, and L2 answers twice as fast as HBM.
+    if (WarpTeam().lane() == 0 && (uintptr_t(from) | num_bytes) % 16 == 0) ptx::bulk_prefetch(from, num_bytes);
     nvshmemx_putmem_nbi_warp(to, from, num_bytes, call.partners[hop]);
   }
   MEGAMOE_DEVICE void put_with_signal(void* to, const void* from, size_t num_bytes, uint64_t* signal, uint64_t value,
@@ -29,7 +32,7 @@ struct NvshmemLink {
 
   // Unlike a fetch, a test also makes what arrived before the signal visible.
   MEGAMOE_DEVICE static bool have_reached(uint64_t* signals, int count, uint64_t value) {
-    return nvshmem_uint64_test_all(signals, count, nullptr, NVSHMEM_CMP_GE, value) && (ptx::fence_sys(), true);
+    return nvshmem_uint64_test_all(signals, count, nullptr, NVSHMEM_CMP_GE, value);
   }
   MEGAMOE_DEVICE static uint64_t fetch(uint64_t* signal) { return nvshmem_signal_fetch(signal); }
 };

@@ -61,31 +61,32 @@ class Proxy {
     uint64_t* words = at_.signals(hop).steps + (count > 0 ? at_.team.lane() * share : 0);
     uint64_t least = at_.step_word(Step::kResults);
     const bool is_reached = count == 0 || at_.wait(site, [&] {
-      at_.pass_on_alert();
       least = at_.step_word(Step::kResults);
+      // A fixed number of fetches, so that all are in flight at once.
       MEGAMOE_UNROLLED
-      for (int i = 0; i < count; ++i) least = lesser(least, at_.link.fetch(words + i));
+      for (int i = 0; i < ceil_div(kMaxTeams - 1, Team::kSize); ++i)
+        least = lesser(least, at_.link.fetch(words + lesser(i, count - 1)));
+      at_.pass_on_alert();
       return PollResult{least >= at_.step_word(step) && at_.link.have_reached(words, count, least), 0,
                         at_.partner(hop)};
     });
     return at_.team.all(is_reached) ? -at_.team.max(-int(least - at_.step_word(0))) : 0;
   }
 
-  // Tells the node's carriers as each of this rank's experts ends. They hear of the last ones by its `done`.
+  // Tells the node's carriers how many of this rank's experts have ended, whenever it would wait for the next.
+  // They hear of the last ones by its `done`.
   MEGAMOE_INLINE bool follow_experts(bool is_fused) const {
     announce_experts_done(0);
     int rows_left = at_.call.has_shared ? at_.call.routing.num_tokens : 0;
     for (int expert = 0, tile = 0; is_fused && expert < at_.shape.local_experts; ++expert) {
       const int num_rows = await_rows_of(expert);
       if (num_rows < 0) return false;
-      if (num_rows == 0) continue;
-      for (rows_left += num_rows; rows_left > 0; ++tile) {
-        int tile_rows = 0;
-        if (!await_tile(tile, tile_rows)) return false;
-        if ((tile_rows = at_.team.max(tile_rows)) == 0) return true;
-        rows_left -= tile_rows;
+      if ((rows_left += num_rows) > 0 && tile > 0) announce_experts_done(expert);
+      while (rows_left > 0) {
+        const int rows_pushed = await_tiles(tile);
+        if (rows_pushed <= 0) return rows_pushed == 0;
+        rows_left -= rows_pushed;
       }
-      announce_experts_done(expert + 1);
     }
     return true;
   }
@@ -100,20 +101,29 @@ class Proxy {
       is_whole &= at_.wait_for_word(words, source, begin) && at_.wait_for_word(words + 1, source, end);
       rows += end - begin;
     }
-    return at_.team.all(is_whole) ? at_.team.max(at_.team.sum_before(rows, INT32_MAX) + rows) : -1;
+    return at_.team.all(is_whole) ? sum(rows) : -1;
   }
 
-  // The leader gets the tile's number of rows, or 0 if the whole call is done.
-  MEGAMOE_INLINE bool await_tile(int tile, int& num_rows) const {
-    const uint32_t num_blocks = ceil_div(at_.shape.hidden, int(kBlockRows));
-    return at_.await(WaitSite::kPeerDone, [&] {
-      const uint32_t done = Memory::acquire_from_peer(rank_.own(rank_.layout.done_flags) + rank_.index);
-      if (done != at_.stamp.bits &&
-          Memory::acquire_local(at_.protocol().progress(tile, Progress::kPushed)) == num_blocks)
-        num_rows = Memory::acquire_local(at_.protocol().progress(tile, Progress::kPulled));
-      return PollResult{num_rows > 0 || done == at_.stamp.bits, done, rank_.index};
+  // Waits for `tile`, and moves it past those that are pushed too. Returns their rows: 0 if the whole call is done
+  // instead, and less if the wait failed.
+  MEGAMOE_INLINE int await_tiles(int& tile) const {
+    const auto is_pushed = [&](int index) {
+      return index < max_tiles(at_.shape) && Memory::acquire_local(at_.protocol().progress(index, Progress::kPushed)) ==
+                                                 uint32_t(ceil_div(at_.shape.hidden, int(kBlockRows)));
+    };
+    const bool is_reached = at_.await(WaitSite::kPeerDone, [&] {
+      const uint32_t done = Memory::load_relaxed(rank_.own(rank_.layout.done_flags) + rank_.index);
+      return PollResult{is_pushed(tile) || done == at_.stamp.bits, done, rank_.index};
     });
+    if (!is_reached) return -1;
+    const int own = tile + at_.team.lane();
+    tile = -at_.team.max(is_pushed(own) ? -(tile + Team::kSize) : -own);
+    const uint32_t rows = own < tile ? Memory::load_relaxed(at_.protocol().progress(own, Progress::kPulled)) : 0;
+    at_.team.sync();
+    return sum(rows);
   }
+
+  MEGAMOE_INLINE int sum(uint32_t value) const { return at_.team.max(at_.team.sum_before(value, INT32_MAX) + value); }
 
   MEGAMOE_INLINE void announce_experts_done(int count) const {
     const int own_place = rank_.index % at_.layout.ranks_per_node;

@@ -18,23 +18,24 @@ class Sender {
     int row_bytes;
   };
 
-  MEGAMOE_INLINE bool has_share_of(const Rows& rows, int count) const { return next_piece_ < count * pieces_in(rows); }
-
   // For each i below `count`, sends row row_of(i), unless that is negative. Only this carrier's share is asked for.
-  template <class RowOf>
-  MEGAMOE_INLINE void send(int hop, const Rows& rows, int count, RowOf row_of) {
+  // It finds its rows first, and then waits for them by await_rows(). Returns false if that did.
+  template <class RowOf, class AwaitRows>
+  MEGAMOE_INLINE bool send(int hop, const Rows& rows, int count, RowOf row_of, AwaitRows await_rows) {
     const int per_row = pieces_in(rows), num_pieces = count * per_row, stride = at_.call.num_carriers();
     for (int first = next_piece_; first < num_pieces; first += stride * Station::Team::kSize) {
-      const int piece = first + at_.team.lane() * stride;
-      at_.team.for_each_offer(piece < num_pieces ? row_of(piece / per_row) : -1,
+      const int piece = first + at_.team.lane() * stride, offer = piece < num_pieces ? row_of(piece / per_row) : -1;
+      if (!await_rows()) return false;
+      at_.team.for_each_offer(offer,
                               [&](int lane, int row) { put(hop, rows, row, (first + lane * stride) % per_row); });
     }
     next_piece_ = (next_piece_ + stride - num_pieces % stride) % stride;
+    return true;
   }
 
   template <class T>
   MEGAMOE_INLINE void send_array(int hop, T* to, const T* from, int count) {
-    send(hop, {to, from, int(count * sizeof(T))}, 1, [](int) { return 0; });
+    send(hop, {to, from, int(count * sizeof(T))}, 1, [](int) { return 0; }, [] { return true; });
   }
 
   // Once the partner sees it, all that this carrier has sent there can be read.

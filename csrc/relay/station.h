@@ -40,7 +40,7 @@ class Station {
   const Team team = {};
   const int index;        // of this team
   const uint64_t number;  // of this call, which unlike the stamp never wraps
-  Stamp stamp;            // Its kind is known once await_own_ready() has returned.
+  Stamp stamp;            // Its kind is known once await_own_kernel() has returned.
   uint64_t bytes_sent = 0;
 
   MEGAMOE_INLINE Protocol<Memory> protocol() const { return {rank, stamp}; }
@@ -84,15 +84,15 @@ class Station {
     });
   }
 
-  // The rank's kernel has staged its tokens and routes, and has finished with the last call's results.
-  MEGAMOE_INLINE bool await_own_ready() {
+  // Its offsets are the first that it stamps. What needs only those runs while it stages its tokens.
+  MEGAMOE_INLINE bool await_own_kernel() {
     Stamp seen = {};
-    const bool is_ready = await(WaitSite::kPeerReady, [&] {
-      seen = {Memory::acquire_from_peer(rank.own(rank.layout.ready_flags) + rank.index)};
+    const bool has_begun = await(WaitSite::kPeerRouting, [&] {
+      seen = {uint32_t(Memory::load_relaxed(route_offset(rank.index, rank.index, 0)) >> 32)};
       return PollResult{seen.number() == stamp.number() && seen.kind() != CallKind::kNone, seen.bits, rank.index};
     });
-    if (is_ready) stamp = Stamp::of(stamp.number(), CallKind(team.max(int(seen.kind()))));
-    return is_ready;
+    if (has_begun) stamp = Stamp::of(stamp.number(), CallKind(team.max(int(seen.kind()))));
+    return has_begun;
   }
 
   // For a wait on a partner: lets the watchdog see that a rank on another node has given up.

@@ -32,7 +32,7 @@ class Carriage(NamedTuple):
 
 # A network card reads whole rows itself. To a PE that is mapped, NVSHMEM's put is a copy by the warp that calls it.
 OVER_A_NETWORK = Carriage(num_teams=_native.RELAY_TEAMS_PER_SM, most_put_bytes=1 << 20)
-BY_COPYING = Carriage(num_teams=_native.MAX_RELAY_TEAMS, most_put_bytes=4096)
+BY_COPYING = Carriage(num_teams=_native.MAX_RELAY_TEAMS, most_put_bytes=8192)
 ON_THREADS = Carriage(num_teams=3, most_put_bytes=4096)
 
 
