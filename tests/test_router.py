@@ -56,22 +56,28 @@ def test_each_form_matches_float64(backend, form, gate_dtype):
 
 
 @pytest.mark.parametrize(
-    ("experts", "tokens", "hidden", "gate_dtype"),
+    ("experts", "tokens", "hidden", "gate_dtype", "parts"),
     [
-        (70, 67, 1088, torch.bfloat16),  # medium tiles, with a block for each segment
-        (70, 67, 1088, torch.float32),
-        (1930, 130, 576, torch.bfloat16),  # medium tiles that add up their segments
-        (1930, 130, 576, torch.float32),
-        (1930, 650, 576, torch.bfloat16),  # wide tiles
+        (70, 67, 2624, torch.bfloat16, 6),  # medium tiles, with a block for each segment
+        (70, 67, 1088, torch.float32, 3),
+        (1930, 130, 2112, torch.bfloat16, 2),  # and for each span
+        (1930, 130, 576, torch.float32, 2),
+        (1930, 650, 576, torch.bfloat16, 1),  # wide tiles
     ],
 )
-def test_a_token_has_the_same_bits_in_any_batch(backend, experts, tokens, hidden, gate_dtype):
+def test_a_token_has_the_same_bits_in_any_batch(backend, experts, tokens, hidden, gate_dtype, parts):
     x, options = random_router((experts, ["selection_bias"], {"topk": 3}), tokens, hidden, backend.device, gate_dtype)
-    assert (_native.RouterSizes(tokens, hidden, experts, False).num_parts > 1) == (experts == 70)
+    assert _native.RouterSizes(tokens, hidden, experts, False).num_parts == parts
     whole = backend.route(x, **options)
     assert_like_float64(whole, x, options)
     for rows in (slice(tokens - 1, tokens), slice(5, 37)):
         assert_equal(backend.route(x[rows], **options), [output[rows] for output in whole])
+
+
+@pytest.mark.parametrize("experts", [3, 4])  # Only an even number runs on wgmma.
+def test_blocks_that_add_up_their_spans(device, experts):
+    backend = Backend(functools.partial(megamoe.route, return_logits=True), device)
+    test_a_token_has_the_same_bits_in_any_batch(backend, experts, 16300, 2112, torch.bfloat16, 1)
 
 
 @pytest.mark.gpu
@@ -81,7 +87,7 @@ def test_published_sizes_in_any_batch(gpu, form, hidden, gate_dtype):
     x, options = random_router(form, 16384, hidden, gpu, gate_dtype)
     whole = megamoe.route(x, **options, return_logits=True)
     assert_like_float64(whole, x, options)
-    for tokens in (1, 32, 33, 128, 512, 2048, 8192):
+    for tokens in (1, 32, 33, 128, 129, 512, 2048, 8192):
         assert_equal(megamoe.route(x[-tokens:], **options, return_logits=True), [each[-tokens:] for each in whole])
 
 
@@ -100,11 +106,12 @@ def test_the_order_of_warps_and_lanes_changes_nothing(simulated, tokens):
         ("kernels/router/logits.cuh", "<kStages - 2>", "<kStages - 1>"),
         ("kernels/router/logits.cuh", "lesser(row, num_rows - 1)", "row"),
         ("kernels/router.cu", "__syncthreads();", ""),
-        ("router/selection.h", "team.sync();", ""),
+        ("router/selection.h", "== rule_.topk - 1", "== rule_.topk - 2"),
     ],
 )
 def test_the_simulation_catches_a_fault(tmp_path, file, right, wrong):
     path = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / file
+    assert right in path.read_text()
     path.write_text(path.read_text().replace(right, wrong))
     route, (x, options) = build_simulated_router(tmp_path, tmp_path / "csrc"), random_router("v3", 3, 1088, "cpu")
     with pytest.raises(AssertionError):
@@ -134,6 +141,13 @@ def test_ties_go_to_the_lower_id(backend, scoring):
     assert route_logits(backend, logits, topk=5, scoring=scoring)[0] == [2, 33, 64, 65, 0]
     groups = {"num_groups": 35, "topk_groups": 2}
     assert route_logits(backend, logits, topk=4, scoring=scoring, **groups)[0] == [2, 64, 65, 3]
+
+
+@pytest.mark.parametrize("topk", [1, 6, 32])
+def test_the_best_experts_may_all_lie_in_a_few_columns(backend, topk):
+    logits = [expert // 32 - 8 * (expert % 32) for expert in range(256)]
+    expected = sorted(range(256), key=lambda expert: -logits[expert])[:topk]
+    assert route_logits(backend, logits, topk=topk)[0] == expected
 
 
 def test_a_group_counts_its_two_best_and_the_bias_only_for_the_choice(backend):

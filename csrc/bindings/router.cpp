@@ -28,7 +28,6 @@ void bind_router(py::module_& m, py::class_<Backend>& backends) {
                        .gate_bias = {at(gate_bias.first), gate_bias.second},
                        .selection_bias = {at(selection_bias.first), selection_bias.second},
                        .is_padding = at<bool>(is_padding),
-                       .num_parts = sizes.num_parts(),
                        .parts = at<float>(parts),
                        .logits = at<float>(logits),
                        .ids = at<int64_t>(ids),

@@ -18,9 +18,11 @@
 // For short loops that run once a call: on the GPU, fetching cold instructions costs more than looping.
 #ifdef __CUDA_ARCH__
 #define MEGAMOE_ROLLED _Pragma("unroll 1")
+#define MEGAMOE_UNROLLED_4 _Pragma("unroll 4")
 #define MEGAMOE_UNROLLED _Pragma("unroll 8")  // for copies, to keep loads in flight
 #else
 #define MEGAMOE_ROLLED
+#define MEGAMOE_UNROLLED_4
 #define MEGAMOE_UNROLLED
 #endif
 

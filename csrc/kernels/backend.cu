@@ -27,6 +27,8 @@ int choose_shared_bytes(int device, const KernelSet& kernels, int limit) {
   return bytes;
 }
 
+bool has_wgmma(const KernelSet& kernels) { return &kernels == &wgmma_kernels(); }
+
 void preload_once(int device, const KernelSet& kernels) {
   static std::mutex mutex;
   static std::set<std::pair<int, const KernelSet*>> loaded;
@@ -41,6 +43,7 @@ void preload_once(int device, const KernelSet& kernels) {
   preload_rows();
   preload_messages();
   preload_router();
+  if (has_wgmma(kernels)) preload_wgmma_logits();
   preload_training();
   loaded.insert({device, &kernels});
 }
@@ -56,7 +59,9 @@ class CudaBackend final : public Backend {
   }
 
   void pack(const PackCall& call) const override { run(call); }
-  void route(const router::Call& call) const override { run(call); }
+  void route(const router::Call& call) const override {
+    run(call, has_wgmma(kernels_) ? launch_wgmma_logits : nullptr);
+  }
   void map_experts(const MapCall& call) const override { run(call); }
   void place_experts(const PlaceCall& call) const override { run(call); }
   void take_turn() const override {

@@ -1,6 +1,5 @@
 // The router: the gate GEMM, and then a block for each token. As two kernels it needs no counter, and so no memory
 // that outlives a call. The second is launched while the first runs.
-#include "device/warp_sum.cuh"
 #include "kernels/enqueue.h"
 #include "kernels/router.h"
 #include "kernels/router/logits.cuh"
@@ -11,7 +10,7 @@ namespace megamoe::kernels {
 
 using namespace router;
 
-constexpr int kMostSelectThreads = 512, kResidentThreads = 128 * 1024;
+constexpr int kLeastSelectThreads = 128, kMostSelectThreads = 512, kResidentThreads = 256 * 1024;
 constexpr uint32_t kLeastSharedBytesOfAGpu = 99 * 1024;
 
 extern __shared__ uint4 router_memory[];
@@ -24,16 +23,22 @@ __global__ void __launch_bounds__(Block::kThreads) logits_kernel(const __grid_co
   Block(call, __cvta_generic_to_shared(router_memory)).run();
 }
 
+struct BlockCrew {
+  template <class Run>
+  MEGAMOE_DEVICE void for_each(int count, Run run) const {
+    MEGAMOE_ROLLED
+    for (int index = threadIdx.x; index < count; index += blockDim.x) run(index);
+  }
+  MEGAMOE_DEVICE void sync() const { __syncthreads(); }
+  MEGAMOE_DEVICE int increment(int* counter) const { return atomicAdd(counter, 1); }
+};
+
 __global__ void __launch_bounds__(kMostSelectThreads) select_kernel(const __grid_constant__ Call call) {
-  const Scratch scratch = Scratch::in(router_memory, call);
-  const int token = blockIdx.x;
   ptx::let_next_kernel_start();
-  // This kernel starts only after the other has waited for all earlier work, so the biases are written.
-  for (int e = threadIdx.x; e < call.sizes.num_experts; e += blockDim.x) scratch.biases[e] = call.selection_bias.at(e);
+  // This kernel starts only after the other has waited for all earlier work, so the biases and padding are written.
+  const Selection<BlockCrew> selection(call, blockIdx.x, router_memory);
   ptx::await_last_kernel();
-  for (int e = threadIdx.x; e < call.sizes.num_experts; e += blockDim.x) score_alone(call, token, e, scratch);
-  __syncthreads();
-  if (threadIdx.x < kWarpThreads) select_experts(SummingWarp(), call, token, scratch);
+  selection.run();
 }
 
 namespace {
@@ -57,25 +62,31 @@ const LogitsBuild kBuilds[] = {
     LogitsBuild::of<WideTile>(kWide, false),
 };
 
-}  // namespace
-
-void preload_router() {
-  for (const LogitsBuild& build : kBuilds) preload(build.function, build.shared_bytes);
-  preload(select_kernel, 4 * kMaxExperts * sizeof(float));
-}
-
-void launch(const Call& call, cudaStream_t stream) {
+void launch_logits(const Call& call, cudaStream_t stream) {
   const Sizes& sizes = call.sizes;
-  if (sizes.num_tokens == 0) return;
   for (const LogitsBuild& build : kBuilds)
     if (build.tile == sizes.tile() && build.gate_is_fp32 == sizes.gate_is_fp32)
       enqueue(build.function,
               {dim3(sizes.num_tiles(build.tile), call.num_parts), build.num_threads, build.shared_bytes}, Start::kEarly,
               stream, call);
-  // One warp chooses. More help to score, for as long as the GPU can hold every token's block at once.
-  const int affordable = clamped(kResidentThreads / sizes.num_tokens, kWarpThreads, kMostSelectThreads);
+}
+
+}  // namespace
+
+void preload_router() {
+  for (const LogitsBuild& build : kBuilds) preload(build.function, build.shared_bytes);
+  preload(select_kernel, Scratch::num_bytes(kMaxExperts));
+}
+
+void launch(const Call& call, LaunchLogits* preferred, cudaStream_t stream) {
+  const Sizes& sizes = call.sizes;
+  if (sizes.num_tokens == 0) return;
+  if (!preferred || !preferred(call, stream)) launch_logits(call, stream);
+  // A thread for each expert, for as long as the GPU can hold every token's block at once.
+  const int affordable = clamped(kResidentThreads / sizes.num_tokens, kLeastSelectThreads, kMostSelectThreads);
   const int num_threads = round_up(lesser(sizes.num_experts, affordable), kWarpThreads);
-  enqueue(select_kernel, {dim3(sizes.num_tokens), num_threads, Scratch::num_bytes(call)}, Start::kEarly, stream, call);
+  enqueue(select_kernel, {dim3(sizes.num_tokens), num_threads, Scratch::num_bytes(sizes.num_experts)}, Start::kEarly,
+          stream, call);
 }
 
 }  // namespace megamoe::kernels

@@ -7,7 +7,13 @@
 namespace megamoe::kernels {
 
 void preload_router();
+void preload_wgmma_logits();
 
-void launch(const router::Call&, cudaStream_t);
+// Returns false, and launches nothing, for a call that it does not suit.
+using LaunchLogits = bool(const router::Call&, cudaStream_t);
+LaunchLogits launch_wgmma_logits;
+
+// `preferred` may be null.
+void launch(const router::Call&, LaunchLogits* preferred, cudaStream_t);
 
 }  // namespace megamoe::kernels

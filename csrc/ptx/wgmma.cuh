@@ -68,6 +68,12 @@ MEGAMOE_DEVICE void wgmma(float (&sums)[kWidth / 2], uint64_t a, uint64_t b, boo
     asm volatile(MEGAMOE_TEXT(Fp8, width, inputs, flag) : MEGAMOE_SUMS_##width                                \
                  : "l"(a), "l"(b), "r"(int(adds)));                                                           \
   }
+#define MEGAMOE_SHARED_BF16_WGMMA(name, width, inputs, transposes)                                            \
+  MEGAMOE_DEVICE void name(float (&sums)[width / 2], uint64_t a, uint64_t b) {                                \
+    asm volatile("{.reg .pred p; setp.eq.b32 p, 0, 0; wgmma.mma_async.sync.aligned.m64n" #width               \
+                 MEGAMOE_TYPES_Bf16 " {" MEGAMOE_NAMES_##width "}," inputs ", p, 1, 1, " transposes ";}"      \
+                 : MEGAMOE_SUMS_##width : "l"(a), "l"(b));                                                    \
+  }
 
 #define MEGAMOE_NAMES_8 "%0,%1,%2,%3"
 #define MEGAMOE_NAMES_16 MEGAMOE_NAMES_8 ",%4,%5,%6,%7"
@@ -141,11 +147,10 @@ MEGAMOE_SHARED_WGMMA(112, "%56, %57", "%58")
 MEGAMOE_SHARED_WGMMA(120, "%60, %61", "%62")
 MEGAMOE_SHARED_WGMMA(128, "%64, %65", "%66")
 
-// sums[64 x 256] += a * b in BF16, both from transposed descriptors.
-MEGAMOE_DEVICE void wgmma_transposed(float (&sums)[128], uint64_t a, uint64_t b) {
-  asm volatile("{.reg .pred p; setp.eq.b32 p, 0, 0; wgmma.mma_async.sync.aligned.m64n256" MEGAMOE_TYPES_Bf16
-               " {" MEGAMOE_NAMES_256 "}, %128, %129, p, 1, 1, 1, 1;}" : MEGAMOE_SUMS_256 : "l"(a), "l"(b));
-}
+// sums += a * b in BF16, with both in shared memory. The last takes transposed descriptors.
+MEGAMOE_SHARED_BF16_WGMMA(wgmma_bf16, 128, "%64, %65", "0, 0")
+MEGAMOE_SHARED_BF16_WGMMA(wgmma_bf16, 192, "%96, %97", "0, 0")
+MEGAMOE_SHARED_BF16_WGMMA(wgmma_transposed, 256, "%128, %129", "1, 1")
 // clang-format on
 
 }  // namespace megamoe::ptx

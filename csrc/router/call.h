@@ -2,13 +2,15 @@
 #pragma once
 
 #include "core/arithmetic.h"
+#include "core/shape.h"
 #include "core/weight_layout.h"
 
 namespace megamoe::router {
 
-// A logit is the sum, from first to last, of a partial sum for each segment of H. A small batch gives the segments
-// to different blocks and a large one to the same, so the batch cannot change the bits.
-constexpr int kSegmentK = 512;
+// A logit is the sum, from first to last, of a sum for each span of H, which is that of one for each of its segments.
+// A block takes a segment, a span or all of H, as the batch grows, so the batch cannot change the bits.
+constexpr int kSegmentK = 512, kSegmentsPerSpan = 4, kSpanK = kSegmentsPerSpan * kSegmentK;
+constexpr int kStageK = kLineBytes / sizeof(Bf16);
 
 MEGAMOE_INLINE float add_segment(float logit, float segment) { return logit + segment; }
 
@@ -35,16 +37,20 @@ struct Sizes {
   int num_tokens, hidden, num_experts;
   bool gate_is_fp32;  // or BF16
 
-  MEGAMOE_INLINE int num_segments() const { return ceil_div(hidden, kSegmentK); }
   int num_tiles(TileShape tile) const {
     return ceil_div(num_experts, tile.experts) * ceil_div(num_tokens, tile.tokens);
   }
 
-  // Both aim to give most SMs a block. The stages of a wide FP32 tile would not fit sm_120.
+  // These aim to give most SMs a block. The stages of a wide FP32 tile would not fit sm_120.
   TileShape tile() const {
-    return num_tokens <= kNarrow.tokens ? kNarrow : gate_is_fp32 || num_tiles(kWide) < 96 ? kMedium : kWide;
+    const bool has_enough = num_tiles(kWide) * num_parts() >= 96;
+    return num_tokens <= kNarrow.tokens ? kNarrow : gate_is_fp32 || !has_enough ? kMedium : kWide;
   }
-  int num_parts() const { return num_tiles(kMedium) < 64 ? num_segments() : 1; }
+  int part_k() const {
+    const int tiles = num_tiles(kWide);
+    return tiles >= 128 ? round_up(hidden, kSpanK) : tiles * ceil_div(hidden, kSpanK) >= 64 ? kSpanK : kSegmentK;
+  }
+  int num_parts() const { return ceil_div(hidden, part_k()); }
 };
 
 struct Call {
@@ -54,28 +60,40 @@ struct Call {
   const void* gate;
   Bias gate_bias, selection_bias;
   const bool* is_padding;  // [token], or null
-  int num_parts;
-  float* parts;   // [part][token][expert]: one for each segment, or their sum
-  float* logits;  // [token][expert]. It may be the only part.
+  float* parts;            // [part][token][expert]: the sums over each part_k of H
+  float* logits;           // [token][expert]. It may be the only part.
   int64_t* ids;
   float* weights;
+  int part_k = sizes.part_k(), num_parts = sizes.num_parts();
 
   MEGAMOE_INLINE float* part(int index, int token) const {
     return parts + (size_t(index) * sizes.num_tokens + token) * sizes.num_experts;
   }
-  MEGAMOE_INLINE bool pads(int token) const { return is_padding && is_padding[token]; }
 
   // Once every part is written.
-  MEGAMOE_INLINE float finish_logit(int token, int expert) const {
+  MEGAMOE_INLINE float add_parts(int token, int expert) const {
+    const float* first = part(0, token) + expert;
+    if (num_parts == 1) return add_segment(0, *first);
+    return num_parts <= kSegmentsPerSpan ? add_parts<kSegmentsPerSpan>(first) : add_parts<4 * kSegmentsPerSpan>(first);
+  }
+
+ private:
+  template <int kLoadsInFlight>
+  MEGAMOE_INLINE float add_parts(const float* next) const {
+    const uint32_t stride = sizes.num_tokens * sizes.num_experts;  // Only a small call has several parts.
     float sum = 0;
-    if (num_parts == 1) sum = add_segment(sum, part(0, token)[expert]);
-    constexpr int kBatch = 16;  // loads in flight
-    for (int first = 0; num_parts > 1 && first < num_parts; first += kBatch) {
-      float loaded[kBatch];
-      for (int i = 0; i < kBatch; ++i) loaded[i] = first + i < num_parts ? part(first + i, token)[expert] : 0;
-      for (int i = 0; i < kBatch; ++i) sum = add_segment(sum, loaded[i]);
+    MEGAMOE_ROLLED
+    for (int left = num_parts; left > 0; left -= kLoadsInFlight, next += kLoadsInFlight * stride) {
+      float loaded[kLoadsInFlight];
+      for (int i = 0; i < kLoadsInFlight; ++i) loaded[i] = i < left ? next[i * stride] : 0;
+      for (int i = 0; i < kLoadsInFlight; i += kSegmentsPerSpan) {
+        // Unless the parts are segments, these four are spans.
+        float span = part_k == kSegmentK ? 0 : sum;
+        for (int j = i; j < i + kSegmentsPerSpan; ++j) span = add_segment(span, loaded[j]);
+        sum = part_k == kSegmentK ? add_segment(sum, span) : span;
+      }
     }
-    return logits[size_t(token) * sizes.num_experts + expert] = pads(token) ? 0 : sum + gate_bias.at(expert);
+    return sum;
   }
 };
 

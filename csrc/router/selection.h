@@ -1,4 +1,8 @@
-// From one token's logits to its experts and their weights, by a team that can also `sum` a float: see core/team.h.
+// From one token's logits to its experts and their weights. A lone warp is slow at any chain of instructions, so the
+// steps are short, and each is spread over a whole block.
+//
+// A `Crew` is that block, or one thread on the CPU. It has for_each(count, run), which always gives an index to the
+// same thread, sync(), and increment(counter), which is atomic and returns the old value.
 #pragma once
 
 #include "core/activation.h"
@@ -8,7 +12,7 @@ namespace megamoe::router {
 
 // Integers in the order of the floats. NaN comes first, so that it is chosen and shows in the weights.
 using Key = int;
-constexpr Key kNanKey = INT32_MAX, kTaken = INT32_MIN;
+constexpr Key kNanKey = INT32_MAX, kNoKey = INT32_MIN;
 
 MEGAMOE_INLINE int flip_if_negative(int bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 MEGAMOE_INLINE Key key_of(float value) {
@@ -16,122 +20,186 @@ MEGAMOE_INLINE Key key_of(float value) {
 }
 MEGAMOE_INLINE float value_of(Key key) { return bits_as<float>(flip_if_negative(key)); }
 
-// A team's memory.
-struct Scratch {
-  float* biases;  // [expert]: those of the selection
-  float* scores;  // [expert]: for a softmax, the logits at first
-  float* chosen;  // [choice]: its score
-  Key* keys;      // [expert]
-  Key* group_keys;
+// A key and whose it is. Of two equal keys the lower index is better, so no two merits are equal.
+struct Merit {
+  int64_t order;
 
-  MEGAMOE_INLINE static size_t num_bytes(const Call& call) {
-    return sizeof(float) * (3 * call.sizes.num_experts + call.rule.topk + call.rule.num_groups);
-  }
-  MEGAMOE_INLINE static Scratch in(void* memory, const Call& call) {
-    float *biases = static_cast<float*>(memory), *scores = biases + call.sizes.num_experts,
-          *chosen = scores + call.sizes.num_experts;
-    Key* keys = reinterpret_cast<Key*>(chosen + call.rule.topk);
-    return {biases, scores, chosen, keys, keys + call.sizes.num_experts};
-  }
+  MEGAMOE_INLINE static Merit of(Key key, int index) { return {int64_t(uint64_t(key) << 32 | uint32_t(~index))}; }
+  MEGAMOE_INLINE Key key() const { return Key(order >> 32); }
+  MEGAMOE_INLINE int index() const { return ~int(order); }
 
-  MEGAMOE_INLINE void set_score(int expert, float score) const {
-    scores[expert] = score;
-    keys[expert] = key_of(score + biases[expert]);
+  MEGAMOE_INLINE int place_among(const Merit* merits, int count) const {
+    int place = 0;
+    MEGAMOE_UNROLLED
+    for (int i = 0; i < count; ++i) place += merits[i].order > order;
+    return place;
   }
 };
 
-// Until the team syncs, a lane touches only the elements that this gives it.
-template <class Team, class Run>
-MEGAMOE_INLINE void for_own(const Team& team, int count, Run run) {
-  for (int index = team.lane(); index < count; index += Team::kSize) run(index);
-}
+// Expert e lies in column e % kColumns.
+constexpr int kColumns = kMaxTopk;
+
+// A crew's memory.
+struct Scratch {
+  struct alignas(16) Fixed {
+    Merit column_bests[kColumns];
+    float column_sums[kColumns];
+    int chosen[kMaxTopk];
+    Merit least_candidate;
+    int num_candidates;
+  };
+  Fixed* fixed;
+  Merit* merits;      // [expert]
+  Merit* candidates;  // up to one an expert, and before that one a group
+  float* scores;      // [expert]: the gate's biases at first, and for a softmax then the logits
+  float* biases;      // [expert]: those of the selection
+
+  MEGAMOE_INLINE static size_t num_bytes(int num_experts) {
+    return sizeof(Fixed) + 2 * num_experts * (sizeof(Merit) + sizeof(float));
+  }
+  MEGAMOE_INLINE static Scratch in(void* memory, int num_experts) {
+    auto* fixed = static_cast<Fixed*>(memory);
+    auto* merits = reinterpret_cast<Merit*>(fixed + 1);
+    auto* scores = reinterpret_cast<float*>(merits + 2 * num_experts);
+    return {fixed, merits, merits + num_experts, scores, scores + num_experts};
+  }
+};
 
 MEGAMOE_INLINE float softplus(float value) { return value > 20 ? value : log1pf(expf(value)); }
 
-// What needs no other expert, so that any thread may do it. The expert's bias is in the scratch.
-MEGAMOE_INLINE void score_alone(const Call& call, int token, int expert, const Scratch& scratch) {
-  float score = call.finish_logit(token, expert);
-  if (call.rule.scoring == Scoring::kSigmoid) score = ExactMath::sigmoid(score);
-  if (call.rule.scoring == Scoring::kSqrtSoftplus) score = sqrtf(softplus(score));
-  scratch.set_score(expert, score);
-}
+template <class Crew>
+class Selection {
+ public:
+  // This needs no logit, so it can run beside the GEMM.
+  MEGAMOE_INLINE Selection(const Call& call, int token, void* memory)
+      : call_(call),
+        rule_(call.rule),
+        num_experts_(call.sizes.num_experts),
+        token_(token),
+        is_padding_(call.is_padding && call.is_padding[token]),
+        at_(Scratch::in(memory, num_experts_)) {
+    crew_.for_each(num_experts_, [&](int e) {
+      const float of_gate = call.gate_bias.at(e), of_selection = call.selection_bias.at(e);
+      at_.scores[e] = of_gate, at_.biases[e] = of_selection;
+    });
+  }
 
-template <class Team>
-MEGAMOE_INLINE void finish_softmax(const Team& team, int count, const Scratch& scratch) {
-  float* values = scratch.scores;
-  Key top = kTaken;
-  for_own(team, count, [&](int e) { top = greater(top, key_of(values[e])); });
-  const float largest = value_of(team.max(top));
-  float sum = 0;
-  for_own(team, count, [&](int e) { sum += values[e] = expf(values[e] - largest); });
-  sum = team.sum(sum);
-  for_own(team, count, [&](int e) { scratch.set_score(e, values[e] / sum); });
-  team.sync();
-}
+  // Once every part of the token's logits is written.
+  MEGAMOE_INLINE void run() const {
+    step(num_experts_, [&](int e) { score_alone(e); });
+    if (is_padding_) return crew_.for_each(rule_.topk, [&](int choice) { write(choice, -1, 0); });
+    if (rule_.scoring == Scoring::kSoftmax) finish_softmax();
+    if (rule_.topk_groups < rule_.num_groups) keep_best_groups();
+    choose();
+    crew_.for_each(rule_.topk, [&](int choice) { write(choice, at_.fixed->chosen[choice], weight_of(choice)); });
+  }
 
-struct Best {
-  Key key;
-  int index;
+ private:
+  template <class Run>
+  MEGAMOE_INLINE void step(int count, Run run) const {
+    crew_.for_each(count, run);
+    crew_.sync();
+  }
+
+  template <class Run>
+  MEGAMOE_INLINE void for_column(int column, Run run) const {
+    MEGAMOE_UNROLLED_4
+    for (int e = column; e < num_experts_; e += kColumns) run(e);
+  }
+
+  MEGAMOE_INLINE void set_score(int expert, float score) const {
+    const Key key = key_of(score + at_.biases[expert]);
+    at_.merits[expert] = Merit::of(key, expert);
+    at_.scores[expert] = key == kNanKey ? value_of(kNanKey) : score;
+  }
+
+  MEGAMOE_INLINE void score_alone(int expert) const {
+    const float logit = is_padding_ ? 0 : call_.add_parts(token_, expert) + at_.scores[expert];
+    call_.logits[size_t(token_) * num_experts_ + expert] = logit;
+    if (rule_.scoring == Scoring::kSoftmax) {
+      at_.merits[expert] = Merit::of(key_of(logit), expert), at_.scores[expert] = logit;
+    } else {
+      set_score(expert, rule_.scoring == Scoring::kSigmoid ? ExactMath::sigmoid(logit) : sqrtf(softplus(logit)));
+    }
+  }
+
+  MEGAMOE_INLINE void find_column_bests() const {
+    step(kColumns, [&](int column) {
+      Merit best = Merit::of(kNoKey, column);
+      for_column(column, [&](int e) { best.order = greater(best.order, at_.merits[e].order); });
+      at_.fixed->column_bests[column] = best;
+    });
+  }
+
+  MEGAMOE_INLINE void finish_softmax() const {
+    find_column_bests();
+    Key largest = kNoKey;
+    for (const Merit& best : at_.fixed->column_bests) largest = greater(largest, best.key());
+    step(kColumns, [&](int column) {
+      float sum = 0;
+      for_column(column, [&](int e) { sum += at_.scores[e] = expf(at_.scores[e] - value_of(largest)); });
+      at_.fixed->column_sums[column] = sum;
+    });
+    float total = 0;
+    for (const float sum : at_.fixed->column_sums) total += sum;
+    step(num_experts_, [&](int e) { set_score(e, at_.scores[e] / total); });
+  }
+
+  MEGAMOE_INLINE void keep_best_groups() const {
+    const int size = num_experts_ / rule_.num_groups;
+    Merit* groups = at_.candidates;
+    step(rule_.num_groups, [&](int group) {
+      Key first = kNoKey, second = kNoKey;
+      MEGAMOE_UNROLLED
+      for (int e = group * size; e < (group + 1) * size; ++e) {
+        second = greater(second, lesser(first, at_.merits[e].key()));
+        first = greater(first, at_.merits[e].key());
+      }
+      groups[group] = Merit::of(key_of(value_of(first) + value_of(second)), group);
+    });
+    step(num_experts_, [&](int e) {
+      if (groups[e / size].place_among(groups, rule_.num_groups) >= rule_.topk_groups)
+        at_.merits[e] = Merit::of(kNoKey, e);
+    });
+  }
+
+  // At least topk experts reach the topk-th of the columns' bests, and usually few more. Only those are compared.
+  MEGAMOE_INLINE void choose() const {
+    Scratch::Fixed& fixed = *at_.fixed;
+    find_column_bests();
+    step(kColumns, [&](int column) {
+      const Merit best = fixed.column_bests[column];
+      if (best.place_among(fixed.column_bests, kColumns) == rule_.topk - 1)
+        fixed.least_candidate = best, fixed.num_candidates = 0;
+    });
+    step(num_experts_, [&](int e) {
+      const Merit merit = at_.merits[e];
+      if (merit.order >= fixed.least_candidate.order) at_.candidates[crew_.increment(&fixed.num_candidates)] = merit;
+    });
+    step(fixed.num_candidates, [&](int i) {
+      const int place = at_.candidates[i].place_among(at_.candidates, fixed.num_candidates);
+      if (place < rule_.topk) fixed.chosen[place] = at_.candidates[i].index();
+    });
+  }
+
+  MEGAMOE_INLINE float weight_of(int choice) const {
+    float total = 0;
+    MEGAMOE_UNROLLED_4
+    for (int each = 0; each < rule_.topk; ++each) total += at_.scores[at_.fixed->chosen[each]];
+    return at_.scores[at_.fixed->chosen[choice]] / (rule_.renormalize && total != 0 ? total : 1) * rule_.scale;
+  }
+
+  MEGAMOE_INLINE void write(int choice, int id, float weight) const {
+    const size_t slot = size_t(token_) * rule_.topk + choice;
+    call_.ids[slot] = id, call_.weights[slot] = weight;
+  }
+
+  const Crew crew_ = {};
+  const Call& call_;
+  const Rule& rule_;
+  int num_experts_, token_;
+  bool is_padding_;
+  Scratch at_;
 };
-
-// The lowest index among equals. At least one key is not taken.
-template <class Team>
-MEGAMOE_INLINE Best take_best(const Team& team, Key* keys, int count) {
-  Best own{kTaken, count};
-  for_own(team, count, [&](int index) {
-    if (keys[index] > own.key) own = {keys[index], index};
-  });
-  const Key key = team.max(own.key);
-  const int index = -team.max(own.key == key ? -own.index : -count);
-  if (index == own.index) keys[index] = kTaken;
-  return {key, index};
-}
-
-// `start` may be any member. Lanes that start at different ones use different banks of shared memory.
-MEGAMOE_INLINE Key key_of_group(const Key* members, int size, int start) {
-  Key first = kTaken, second = kTaken;
-  for (int i = start; i < start + size; ++i) {
-    const Key key = members[i < size ? i : i - size];
-    second = greater(second, lesser(first, key));
-    first = greater(first, key);
-  }
-  return key_of(value_of(first) + value_of(second));
-}
-
-template <class Team>
-MEGAMOE_INLINE void keep_best_groups(const Team& team, const Rule& rule, int num_experts, const Scratch& scratch) {
-  const int size = num_experts / rule.num_groups;
-  for_own(team, rule.num_groups, [&](int group) {
-    scratch.group_keys[group] = key_of_group(scratch.keys + group * size, size, group % size);
-  });
-  for (int kept = 0; kept < rule.topk_groups; ++kept) take_best(team, scratch.group_keys, rule.num_groups);
-  team.sync();
-  for_own(team, num_experts, [&](int e) {
-    if (scratch.group_keys[e / size] != kTaken) scratch.keys[e] = kTaken;
-  });
-}
-
-// The team sees what score_alone() left for each expert.
-template <class Team>
-MEGAMOE_INLINE void select_experts(const Team& team, const Call& call, int token, const Scratch& scratch) {
-  const Rule& rule = call.rule;
-  const int num_experts = call.sizes.num_experts;
-  int64_t* ids = call.ids + size_t(token) * rule.topk;
-  float* weights = call.weights + size_t(token) * rule.topk;
-  if (call.pads(token)) return for_own(team, rule.topk, [&](int choice) { ids[choice] = -1, weights[choice] = 0; });
-
-  if (rule.scoring == Scoring::kSoftmax) finish_softmax(team, num_experts, scratch);
-  if (rule.topk_groups < rule.num_groups) keep_best_groups(team, rule, num_experts, scratch);
-
-  float total = 0;
-  for (int choice = 0; choice < rule.topk; ++choice) {
-    const Best best = take_best(team, scratch.keys, num_experts);
-    const float score = best.key == kNanKey ? value_of(kNanKey) : scratch.scores[best.index];
-    total += score;
-    if (choice % Team::kSize == team.lane()) ids[choice] = best.index, scratch.chosen[choice] = score;
-  }
-  const float divisor = rule.renormalize && total != 0 ? total : 1;
-  for_own(team, rule.topk, [&](int choice) { weights[choice] = scratch.chosen[choice] / divisor * rule.scale; });
-}
 
 }  // namespace megamoe::router

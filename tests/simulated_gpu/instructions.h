@@ -58,6 +58,7 @@ inline int lane() { return threadIdx.x % kLanes; }
 }  // namespace simulated
 
 inline void __syncthreads() { simulated::Block::current().sync_block(); }
+inline int atomicAdd(int* word, int value) { return (*word += value) - value; }  // One thread runs at a time.
 inline uint32_t __cvta_generic_to_shared(const void*) { return 0; }
 inline float __shfl_xor_sync(uint32_t, float value, int mask) {
   return simulated::gather(value)[simulated::lane() ^ mask];

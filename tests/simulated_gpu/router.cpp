@@ -31,12 +31,11 @@ extern "C" const char* route(int num_tokens, int hidden, int num_experts, int ga
                      {gate_bias},
                      {selection_bias},
                      is_padding,
-                     sizes.num_parts(),
                      parts,
                      logits,
                      ids,
                      weights},
-                    nullptr);
+                    nullptr, nullptr);
     return nullptr;
   } catch (const std::exception& broken) {
     return (error = broken.what()).c_str();

@@ -2,12 +2,11 @@
 // In a stage, the gate is kLinesPerRow runs of swizzled lines, each with one line for every expert of the tile.
 #pragma once
 
-#include "core/staged_layout.h"
 #include "ptx/copy.cuh"
+#include "router/call.h"
 
 namespace megamoe::router {
 
-constexpr int kStageK = kLineBytes / sizeof(Bf16);
 constexpr int kStepK = 16, kStepExperts = 16, kStepTokens = 8;
 
 MEGAMOE_DEVICE uint32_t chunk_address(uint32_t lines, int line, int chunk) {

@@ -12,7 +12,7 @@ namespace megamoe::router {
 template <class GateValue, int kExperts, int kTokens, int kWarpExperts, int kWarpTokens, int kStages>
 class LogitTile {
   using Gate = GateFragment<GateValue>;
-  static constexpr int kStagesPerSegment = kSegmentK / kStageK;
+  static constexpr int kStagesPerSegment = kSegmentK / kStageK, kStagesPerSpan = kSpanK / kStageK;
   static constexpr int kExpertSteps = kWarpExperts / kStepExperts, kTokenSteps = kWarpTokens / kStepTokens;
   static constexpr uint32_t kGateAt = kTokens * kLineBytes;
   static constexpr uint32_t kStageBytes = kGateAt + Gate::kLinesPerRow * kExperts * kLineBytes;
@@ -26,12 +26,11 @@ class LogitTile {
         shared_(shared),
         first_expert_(blockIdx.x % ceil_div(call.sizes.num_experts, kExperts) * kExperts),
         first_token_(blockIdx.x / ceil_div(call.sizes.num_experts, kExperts) * kTokens),
-        first_k_(blockIdx.y * kSegmentK),
-        num_stages_((call.num_parts > 1 ? lesser(call.sizes.hidden - first_k_, int(kSegmentK)) : call.sizes.hidden) /
-                    kStageK) {}
+        first_k_(blockIdx.y * call.part_k),
+        num_stages_(lesser(call.sizes.hidden - first_k_, call.part_k) / kStageK) {}
 
   MEGAMOE_DEVICE void run() const {
-    Sums total = {}, segment = {};
+    Sums span = {}, segment = {};
     for (int stage = 0; stage < kStages - 1; ++stage) load(stage);
 #pragma unroll 1
     for (int stage = 0; stage < num_stages_; ++stage) {
@@ -41,11 +40,12 @@ class LogitTile {
       multiply(address_of(stage), segment);
       if ((stage + 1) % kStagesPerSegment == 0 || stage + 1 == num_stages_)
         for_each_sum([&](int e, int t, int i) {
-          total[e][t][i] = add_segment(total[e][t][i], segment[e][t][i]);
+          span[e][t][i] = add_segment(span[e][t][i], segment[e][t][i]);
           segment[e][t][i] = 0;
         });
+      if ((stage + 1) % kStagesPerSpan == 0 || stage + 1 == num_stages_)
+        finish_span(span, segment, stage >= kStagesPerSpan);
     }
-    store(total);
   }
 
  private:
@@ -113,12 +113,20 @@ class LogitTile {
     }
   }
 
-  MEGAMOE_DEVICE void store(const Sums& sums) const {
+  // `spare` is zero before and after, and `span` after.
+  MEGAMOE_DEVICE void finish_span(Sums& span, Sums& spare, bool follows_another) const {
+    if (follows_another) for_each_logit([&](int e, int t, int i, float* logit) { spare[e][t][i] = *logit; });
+    for_each_logit([&](int e, int t, int i, float* logit) { *logit = add_segment(spare[e][t][i], span[e][t][i]); });
+    for_each_sum([&](int e, int t, int i) { span[e][t][i] = spare[e][t][i] = 0; });
+  }
+
+  template <class Run>
+  MEGAMOE_DEVICE void for_each_logit(Run run) const {
     for_each_sum([&](int e, int t, int i) {
       const int expert = first_expert_ + warp_expert() + e * kStepExperts + i / 2 * 8 + lane() / 4;
       const int token = first_token_ + warp_token() + t * kStepTokens + lane() % 4 * 2 + i % 2;
       if (expert < call_.sizes.num_experts && token < call_.sizes.num_tokens)
-        call_.part(blockIdx.y, token)[expert] = sums[e][t][i];
+        run(e, t, i, call_.part(blockIdx.y, token) + expert);
     });
   }
 
