@@ -80,15 +80,10 @@ class Protocol {
         uint32_t seen = call_.bits, missing = 0;
         for (int i = 0; i < kBatch; ++i)
           words[i] = Memory::load_relaxed(inbox + lesser(first + i * stride, num_words - 1));
-        for (int i = 0; i < kBatch; ++i) {
+        for (int i = kBatch - 1; i >= 0; --i) {
           const int word = first + i * stride;
-          if (word >= num_words) break;
-          if (words[i] >> 32 != call_.bits) {
-            seen = words[i] >> 32;
-            missing = word;
-            break;
-          }
-          table.words[word] = uint32_t(words[i]);
+          if (word < num_words) table.words[word] = uint32_t(words[i]);
+          if (words[i] >> 32 != call_.bits) seen = words[i] >> 32, missing = lesser(word, num_words - 1);
         }
         return PollResult{seen == call_.bits, seen, int(missing / table.words_per_rank)};
       });

@@ -31,13 +31,15 @@ MEGAMOE_DEVICE void run_input_jobs(const DeviceProtocol& protocol, const InputJo
 }
 
 // Every job, but for the staging of rows that are too long for a thread group.
-template <class Tokens, int kWarps, class Recorder = NoRecorder>
+template <class Tokens, int kWarps, int kIdsInFlight = 8, class Recorder = NoRecorder>
 MEGAMOE_DEVICE void publish_inputs(const Rank& rank, const DeviceProtocol& protocol, const Inputs& inputs,
                                    InputState& state, const CallTables& tables, Recorder record = {}) {
   const InputJobs& jobs = inputs.jobs;
   const int end = jobs.rows_are_long ? jobs.num_routers : jobs.count, topk = rank.shape.topk;
   run_input_jobs<kWarps>(protocol, jobs, end, state, record, [&](bool routes, InputJobs::Tokens tokens) {
-    if (routes) return route<kWarps>(rank, protocol, inputs.routing, tokens.begin * topk, tokens.end * topk, tables);
+    if (routes)
+      return route<kWarps, kIdsInFlight>(rank, protocol, inputs.routing, tokens.begin * topk, tokens.end * topk,
+                                         tables);
     if constexpr (Tokens::kHasScales) {
       fill_outbox(rank, inputs.x, tokens, ThreadGroupLanes<kWarps>::of(jobs.warps_per_token, state.scratch));
     } else {

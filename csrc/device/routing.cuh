@@ -6,10 +6,9 @@
 
 namespace megamoe {
 
-// Adds the slots from `begin` to `end` to their experts' counts.
-template <int kThreads>
+// Adds the slots from `begin` to `end` to their experts' counts, with kBatch loads in flight.
+template <int kThreads, int kBatch>
 MEGAMOE_DEVICE void count_slots(const Shape& shape, const Routing& routing, int begin, int end, int* counts) {
-  constexpr int kBatch = 8;  // loads in flight
 #pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kBatch * kThreads) {
     int64_t batch[kBatch];
@@ -47,7 +46,7 @@ MEGAMOE_DEVICE void place_slots(const Rank& rank, const Routing& routing, int be
 
 // A counting sort of the slots from `begin` to `end`. Every router counts all slots, so that none
 // waits for another. The order within an expert varies from call to call, and no result depends on it.
-template <int kWarps>
+template <int kWarps, int kIdsInFlight>
 MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, const Routing& routing, int begin, int end,
                           const CallTables& tables) {
   using Team = ThreadGroup<kWarps>;
@@ -58,8 +57,9 @@ MEGAMOE_DEVICE void route(const Rank& rank, const DeviceProtocol& protocol, cons
   Team::sync();
 #pragma unroll 1
   for (int before = 0; before <= (begin > 0); ++before)
-    count_slots<Team::kThreads>(shape, routing, before ? 0 : begin, before ? begin : routing.num_tokens * shape.topk,
-                                before ? cursors : offsets);
+    count_slots<Team::kThreads, kIdsInFlight>(shape, routing, before ? 0 : begin,
+                                              before ? begin : routing.num_tokens * shape.topk,
+                                              before ? cursors : offsets);
   Team::sync();
   if (warp_index() == 0) {
 #pragma unroll 1

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "device/staging.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/copy.cuh"
 
 namespace megamoe {
 
@@ -24,6 +26,50 @@ MEGAMOE_DEVICE void copy_row(const void* row, int num_lines, Lanes lanes, const 
     from += lines_per_batch * kChunksPerBlock;
   }
 }
+
+template <int kBatch>
+struct CopyInRegisters {
+  template <class Lanes>
+  MEGAMOE_DEVICE void operator()(const void* row, int num_lines, Lanes lanes, const RowTarget& target) const {
+    copy_row<kBatch>(row, num_lines, lanes, target);
+  }
+};
+
+// The same with kBytes in flight, for a warp with few registers. Each lane has its own places in the window.
+template <uint32_t kBytes>
+struct CopyInSharedMemory {
+  uint32_t window;
+
+  template <class Lanes>
+  MEGAMOE_DEVICE void operator()(const void* row, int num_lines, Lanes lanes, const RowTarget& target) const {
+    constexpr int kBatch = 4, kPitch = kWarpThreads * kChunkBytes, kBatches = kBytes / kPitch / kBatch;
+    const int first_line = lanes.line() * kBatch, lines_per_batch = lanes.lines * kBatch;
+    const uint4* from = static_cast<const uint4*>(row) + first_line * kChunksPerBlock + lanes.chunk();
+    auto to = target.cursor(first_line, lanes.chunk(), 1);
+    const auto place = [&](uint32_t batch, int i) {
+      return window + (batch % kBatches * kBatch + i) * kPitch + WarpTeam().lane() * kChunkBytes;
+    };
+    const auto lines_from = [&](int batch) { return num_lines - first_line - batch * lines_per_batch; };
+    // The first turns only request.
+#pragma unroll 1
+    for (int batch = -kBatches; batch < 0 || lines_from(batch) > 0; ++batch) {
+      if (batch >= 0) {
+        ptx::await_copies<kBatches - 1>();
+        uint4 chunks[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) chunks[i] = ptx::load_shared<uint4>(place(batch, i));
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) to.put(chunks[i], i < lines_from(batch));
+        to.at += (lines_per_batch - kBatch) * to.stride;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        if (i < lines_from(batch + kBatches)) ptx::copy_async(place(batch, i), from + i * kChunksPerBlock, true);
+      ptx::commit_copies();
+      from += lines_per_batch * kChunksPerBlock;
+    }
+  }
+};
 
 // Stages row `index` of `rows` with a whole warp, and returns its scale.
 template <class Tokens>
@@ -51,32 +97,32 @@ struct RowTurn {
   }
 };
 
-template <class Tokens, int kBatch, class Lanes>
+template <class Tokens, class Lanes, class Copy>
 MEGAMOE_DEVICE void pull_token(const Rank& rank, const RowOrigin& origin, Route route, Lanes lanes, const Inbox& inbox,
-                               int row) {
+                               int row, Copy copy) {
   const auto [codes, scale] = origin.token<Tokens>(rank, route);
-  copy_row<kBatch>(codes, lines_in<Tokens>(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
+  copy(codes, lines_in<Tokens>(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
   // Stored last, so that its load travels with the row's.
   if (Tokens::kHasScales && lanes.leads_row()) inbox.tokens.scales[row] = scale;
 }
 
 // Pulls rows from their home ranks into the inbox.
-template <class Tokens, int kBatch, class Lanes>
+template <class Tokens, class Lanes, class Copy>
 MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes,
-                              const Inbox& inbox) {
+                              const Inbox& inbox, Copy copy) {
   if (lanes.row() < turn.num_rows) {
     const RowOrigin origin = routes.origin_of(rank, turn.expert, turn.index + lanes.row());
     const Route route = origin.route(rank, [](const Route* at) { return *at; });
     if (lanes.leads_row()) origin.admit(route, inbox, turn.row + lanes.row());
-    pull_token<Tokens, kBatch>(rank, origin, route, lanes, inbox, turn.row + lanes.row());
+    pull_token<Tokens>(rank, origin, route, lanes, inbox, turn.row + lanes.row(), copy);
   }
 }
 
 // The same with await_ready() first, and a round trip fewer after it. A peer writes its routes well before `ready`
 // arrives, so each is read during that wait, as a guess. The read that counts travels with the guessed token.
-template <class Tokens, int kBatch, class Lanes, class Await>
+template <class Tokens, class Lanes, class Copy, class Await>
 MEGAMOE_DEVICE void pull_rows_once_ready(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes,
-                                         const Inbox& inbox, Await await_ready) {
+                                         const Inbox& inbox, Copy copy, Await await_ready) {
   const RowOrigin origin = routes.origin_of(rank, turn.expert, turn.index + lesser(lanes.row(), turn.num_rows - 1));
   const auto load = [](const Route* at) {
     return bits_as<Route>(DeviceMemory::load_relaxed(reinterpret_cast<const uint64_t*>(at)));
@@ -88,7 +134,7 @@ MEGAMOE_DEVICE void pull_rows_once_ready(const Rank& rank, const RouteTable& rou
     for (int pass = 0; pass < 2; ++pass) {
       const Route guess = route;
       route = origin.route(rank, load);
-      pull_token<Tokens, kBatch>(rank, origin, guess, lanes, inbox, turn.row + lanes.row());
+      pull_token<Tokens>(rank, origin, guess, lanes, inbox, turn.row + lanes.row(), copy);
       if (route.slot == guess.slot) break;
     }
     if (lanes.leads_row()) origin.admit(route, inbox, turn.row + lanes.row());

@@ -4,6 +4,7 @@
 //   kTileRows                 the most tokens in a tile
 //   kPrefetchesCode           whether the ring has room for it to run once on no data
 //   kMostStageBytes, kLeastRingBytes, kLeastSharedBytes, shared_bytes()
+//   kSpareSharedBytes         what it leaves a puller, which has too few registers for its loads in flight
 //   kPairing<Tokens>          the tiles that may take two weight blocks
 //   take_math_registers(), take_helper_registers()
 //   multiply<Format>(pipeline, cursor, self, task, started, finish)
@@ -52,7 +53,7 @@ struct Build {
   MEGAMOE_INLINE static constexpr TileLimit tile_limit() { return {kTileRows, kCutRows, 400}; }
   MEGAMOE_INLINE static constexpr Pairing pairing() {
     constexpr Pairing kPairing = kLoopPairing;
-    if (kPairing.cuts_tiles && !kCutsTiles) return {.most_rows = 0};
+    if (!(kTuned & kPairedEncodings)) return {.most_rows = 0};
     return LastFormat::kHasLargeBlocks ? Pairing{.least_rows = 64, .most_rows = kPairing.most_rows} : kPairing;
   }
 

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (call.statistics) table.add_counts_to(warp, call.statistics);
   }
   transfer_rows(rank, protocol, table, ticket, jobs_finished, [&](const RowTurn& turn, auto lanes) {
-    pull_rows<Tokens, kCopyBatch>(rank, tables.routes(), turn, lanes, call.inbox);
+    pull_rows<Tokens>(rank, tables.routes(), turn, lanes, call.inbox, CopyInRegisters<kCopyBatch>());
   });
 
   if (warp_index() != 0) return;

@@ -17,6 +17,7 @@ struct MainLoop {
   static constexpr uint32_t kLeastRingBytes = kMostStageBytes;
   static_assert(OutputStage{kTileRows, 1}.size() <= kLeastRingBytes);
   static constexpr uint32_t kLeastSharedBytes = 99 * 1024;  // all that sm_120 has
+  static constexpr uint32_t kSpareSharedBytes = 0;
 
   MEGAMOE_DEVICE static uint32_t shared_bytes() { return ptx::dynamic_shared_bytes(); }
 

@@ -16,6 +16,7 @@ struct MainLoop {
   static constexpr uint32_t kLeastRingBytes = 3 * (kMostPairedRows * kLineBytes + 2 * OperandBlock::kBytes);
   static_assert(kLeastRingBytes >= 3 * kMostStageBytes);
   static constexpr uint32_t kLeastSharedBytes = kMostSharedBytes;
+  static constexpr uint32_t kSpareSharedBytes = 8 * 1024;
 
   MEGAMOE_DEVICE static uint32_t shared_bytes() { return kMostSharedBytes; }
 

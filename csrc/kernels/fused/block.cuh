@@ -8,7 +8,7 @@
 
 namespace megamoe::kernels::fused {
 
-// The start of a block's shared memory. The tables follow it, and then the ring of stages.
+// The start of a block's shared memory. The tables follow it, then the ring of stages, and any window for pulls.
 struct SharedStorage {
   gemm::PipelineStorage pipeline;
   Schedule schedule;
@@ -22,6 +22,7 @@ struct SharedStorage {
 template <class Build>
 struct Block {
   static constexpr int kPullers = Build::Tokens::kHasScales ? 1 : 2;  // With nothing to restage, that warp pulls too.
+  static constexpr uint32_t kPullWindowBytes = kPullers == 1 ? Build::MainLoop::kSpareSharedBytes : 0;
 
   const Rank& rank;
   const FusedCall& call;
@@ -33,7 +34,7 @@ struct Block {
       : rank(rank),
         call(call),
         shared(shared),
-        pipeline(shared.pipeline, tables().end(), Build::MainLoop::shared_bytes()),
+        pipeline(shared.pipeline, tables().end(), Build::MainLoop::shared_bytes() - kPullWindowBytes),
         record(call.timeline, shared.marks_recorded) {}
 
   // An opaque copy. Without it the compiler hoists every address out of a mover's loops, and spills it.

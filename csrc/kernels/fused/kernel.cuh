@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     mega_moe_kernel(const __grid_constant__ Rank rank, const __grid_constant__ FusedCall call) {
   extern __shared__ fused::SharedStorage fused_shared[];
   constexpr size_t kBeforeRing = round_up<size_t>(sizeof(fused::SharedStorage) + 4 * kMaxTableWords, kStageAlignment);
-  static_assert(kBeforeRing + Build::MainLoop::kLeastRingBytes <= Build::MainLoop::kLeastSharedBytes);
+  static_assert(kBeforeRing + Build::MainLoop::kLeastRingBytes + fused::Block<Build>::kPullWindowBytes <=
+                Build::MainLoop::kLeastSharedBytes);
   const fused::Block<Build> block(rank, call, *fused_shared);
 
   // Only a kernel's first 64 KB are fetched quickly from a cold L2. ptxas lays the steps out in this order, then

@@ -5,9 +5,20 @@
 
 namespace megamoe::kernels::fused {
 
+// NVLink carries 350 GB/s and takes 2 us to answer, so 132 blocks each need over 5 KB in flight.
+template <class Build>
+MEGAMOE_DEVICE auto helper_copy(const Block<Build>& block) {
+  if constexpr (Block<Build>::kPullWindowBytes > 0) {
+    return CopyInSharedMemory<Block<Build>::kPullWindowBytes>{block.pipeline.ring_end()};
+  } else {
+    return CopyInRegisters<12 / Block<Build>::kPullers>();
+  }
+}
+
 template <class Lanes, class Build>
 MEGAMOE_DEVICE void pull(const Block<Build>& block, const RowTurn& turn, Lanes lanes) {
-  pull_rows<typename Build::Tokens, 6>(block.rank, block.tables().routes(), turn, lanes, block.inbox());
+  pull_rows<typename Build::Tokens>(block.rank, block.tables().routes(), turn, lanes, block.inbox(),
+                                    helper_copy(block));
 }
 
 template <class Build>
@@ -39,8 +50,8 @@ MEGAMOE_DEVICE void pull_head_rows(const Block<Build>& block) {
     if (WarpTeam().first(rows.num_rows) > 0) {
       // Head rows lie in the ring's first lap.
       const auto turn = RowTurn::of(rows, block.tables().tiles(), rows.first_row);
-      pull_rows_once_ready<typename Build::Tokens, 8>(
-          block.rank, block.tables().routes(), turn, lanes, block.inbox(), [&] {
+      pull_rows_once_ready<typename Build::Tokens>(
+          block.rank, block.tables().routes(), turn, lanes, block.inbox(), CopyInRegisters<8>(), [&] {
             block.record(Activity::kAwaitPeers);
             block.protocol().await_peers_ready(WarpTeam(), phase_of(block, rows.tile));
             block.record(Activity::kPull, rows.tile.index);

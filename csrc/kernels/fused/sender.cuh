@@ -7,8 +7,10 @@ namespace megamoe::kernels::fused {
 
 template <class Build>
 MEGAMOE_DEVICE void publish_inputs(const Block<Build>& block) {
-  megamoe::publish_inputs<typename Build::Tokens, gemm::kMathWarps>(block.rank, block.protocol(), block.call.inputs,
-                                                                    block.shared.inputs, block.tables(), block.record);
+  // A build with two encodings for FP8 tokens has the least room in its first 64 KB.
+  constexpr int kIdsInFlight = Build::kMixesEncodings && Build::Tokens::kHasScales ? 6 : 8;
+  megamoe::publish_inputs<typename Build::Tokens, gemm::kMathWarps, kIdsInFlight>(
+      block.rank, block.protocol(), block.call.inputs, block.shared.inputs, block.tables(), block.record);
 }
 
 template <class Build>
