@@ -46,6 +46,16 @@ class Rule(NamedTuple):
             raise ValueError(f"scale is {self.scale!r}; use a number from {-_MOST_SCALE:g} to {_MOST_SCALE:g}")
         return Rule(topk, self.scoring, num_groups, topk_groups, bool(self.renormalize), float(self.scale))
 
+    def can_read(self, gate: torch.Tensor, hidden: int) -> bool:
+        """Whether `route` takes this rule with that gate, and needs no copy of it."""
+        if gate.dtype not in (torch.bfloat16, torch.float32) or gate.shape[1:] != (hidden,):
+            return False
+        try:
+            self.checked(len(gate))
+        except ValueError:
+            return False
+        return True
+
     def native(self) -> _native.RouterRule:
         return _native.RouterRule(_KINDS[self.scoring], self.topk, *self[2:])
 

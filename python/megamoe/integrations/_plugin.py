@@ -23,10 +23,11 @@ def as_unsupported() -> Iterator[None]:
         raise UnsupportedError(str(error)) from error
 
 
-def is_set(variable: str, purpose: str) -> bool:
-    setting = os.environ.get(variable) or "0"
+def is_set(variable: str, purpose: str, by_default: bool = False) -> bool:
+    """`purpose` is that of the setting which is not the default."""
+    setting = os.environ.get(variable) or str(int(by_default))
     if setting not in ("0", "1"):
-        raise ValueError(f"{variable} is {setting!r}; set it to 1 to {purpose}, or unset it")
+        raise ValueError(f"{variable} is {setting!r}; set it to {int(not by_default)} to {purpose}, or unset it")
     return setting == "1"
 
 
@@ -36,6 +37,7 @@ class Settings:
     def __init__(self, engine: str) -> None:
         self.engine, self.SWITCH = engine, f"MEGAMOE_{engine.upper()}"
         self.FALLBACK, self.TIMEOUT = f"{self.SWITCH}_FALLBACK", f"{self.SWITCH}_TIMEOUT_S"
+        self.ROUTER = f"{self.SWITCH}_ROUTER"
 
     def is_on(self, name: str) -> bool:
         purposes = {
@@ -43,6 +45,13 @@ class Settings:
             self.FALLBACK: f"leave what megamoe cannot serve to {self.engine}",
         }
         return is_set(name, purposes[name])
+
+    def wants_own_router(self) -> bool:
+        return is_set(self.ROUTER, f"leave the routers to {self.engine}", by_default=True)
+
+    def describe_routers(self, replaced: int, total: int) -> str:
+        remedy = f"{self.ROUTER}=0 leaves all to {self.engine}"
+        return f"megamoe routes the tokens in {replaced} of {total} MoE layers. {remedy}."
 
     def timeout_s(self) -> float:
         setting = os.environ.get(self.TIMEOUT)
@@ -66,6 +75,7 @@ class Settings:
     def may_take_over(self, change: str | None, installed: str, tested: str) -> bool:
         """`change` is how the engine's interface differs from that of the `tested` version, if it does."""
         self.timeout_s()  # A bad value should not wait for the weights to load.
+        self.wants_own_router()
         falls_back = self.is_on(self.FALLBACK)
         if change:
             problem = f"megamoe cannot serve this {self.engine}: {change}; install {self.engine.lower()}=={tested}"

@@ -54,6 +54,7 @@ def test_the_whole_block_matches_transformers(checkpoint, caplog, family, encodi
     with caplog.at_level(logging.INFO, "sglang.megamoe"), choosing:
         model, x = load(checkpoint(family)), tokens(40)
     assert block_of(model).experts.num_fused_shared_experts == shared_slots
+    assert "megamoe routes the tokens in 1 of 1" in caplog.text
     assert f"with megamoe {megamoe.__version__} in 1 of 1 MoE layers ({encoding})" in caplog.text
     with torch.no_grad():
         expected = block_of(AutoModelForCausalLM.from_pretrained(checkpoint(family), dtype=torch.bfloat16))(x[None])[0]

@@ -51,6 +51,8 @@ def test_serving_reloading_sleeping_and_failing(start, checkpoint, family, backe
     engine.started.result(), peer.started.result()
     [line] = [line for line in engine.log.read_text().splitlines() if "Serving the routed experts" in line]
     assert "in 2 of 2 MoE layers" in line and line.endswith(f"in {0 if family == 'gpt-oss' else 2}.")
+    routed = 1 if family == "deepseek-v4" else 2  # Its first layer goes by a hash.
+    assert f"megamoe routes the tokens in {routed} of 2" in engine.log.read_text()
 
     scores, (tokens, decoded) = expected = outputs(engine)
     gap = distance(scores, peer.score(PROMPT).result())
@@ -78,8 +80,8 @@ def test_serving_reloading_sleeping_and_failing(start, checkpoint, family, backe
 
 
 @pytest.mark.parametrize(("family", "backend"), [WAYS[0], ("glm4", "auto")])
-def test_dummy_weights(start, family, backend):
-    engine = start(family, moe_backend=backend, load_format="dummy")
+def test_dummy_weights_with_vllms_routers(start, family, backend):
+    engine = start(family, environment={"MEGAMOE_VLLM_ROUTER": "0"}, moe_backend=backend, load_format="dummy")
     engine.started.result()
     scores, (_, decoded) = outputs(engine)
     assert all(map(math.isfinite, scores + decoded)) and "in 2 of 2 MoE layers" in engine.log.read_text()

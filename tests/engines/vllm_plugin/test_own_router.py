@@ -27,14 +27,28 @@ GROUPS = {"num_expert_group": 4, "topk_group": 2}
 def test_a_block_matches_transformers_with_the_same_bits_in_any_batch(checkpoint, family):
     config, x = configure(checkpoint(family)), tokens(40)
     model = load(config)
-    block, names = block_of(model), list(model.state_dict())
+    block, names, logits = block_of(model), list(model.state_dict()), []
     assert router.take_over([model]) == 1 and list(model.state_dict()) == names
     for name, module in block.named_children():
         if name in ("gate", "router"):
-            module.register_forward_hook(lambda *_: pytest.fail("vLLM's gate ran"))
+            module.register_forward_hook(lambda *call: logits.append(call[2]))
     y = run(config, block, x)
+    assert [(each[0] if isinstance(each, tuple) else each).numel() for each in logits] == [0], "vLLM's gate ran"
     assert_matches_transformers(checkpoint(family), x, y)
     assert_same_bits(torch.cat([run(config, block, part) for part in x.split([1, 6, 33])]), y)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "minimax-m2", "glm4", "deepseek-v3", "gpt-oss"])
+def test_a_block_compiles_whole(checkpoint, family):
+    config = configure(checkpoint(family))
+    block = block_of(model := load(config))
+    assert router.take_over([model]) == 1
+    if DEVICE.type == "cpu":  # vLLM hides the layer in this operator on a GPU alone.
+        block.experts._forward_entry = torch.ops.vllm.moe_forward
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in (tokens(40), tokens(7)):
+        assert_same_bits(run(config, compiled, x), run(config, block, x))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "glm4"])
@@ -66,18 +80,16 @@ def test_other_routers_stay_and_the_log_says_so(checkpoint, monkeypatch):
     hashed, kimi = family.build(checkpoint, MEGA), FAMILIES["kimi-k3"].build(checkpoint, MEGA)
     hashed.block.gate.tid2eid = torch.zeros(1)
     plain, lines = load(configure(checkpoint("qwen3"))), []
-    for level in ("info", "warning"):
-        monkeypatch.setattr(
-            worker.logger, level, lambda text, *values, level=level: lines.append((level, text % values))
-        )
+    monkeypatch.setattr(worker.logger, "info", lines.append)
+    monkeypatch.setenv("MEGAMOE_VLLM_ROUTER", "0")
     worker.replace_routers([plain])
-    assert not lines and not envs.environment_variables[router.OWN_ROUTER]()
-    monkeypatch.setenv(router.OWN_ROUTER, "1")
+    assert not lines and not envs.environment_variables["MEGAMOE_VLLM_ROUTER"]()
+    monkeypatch.delenv("MEGAMOE_VLLM_ROUTER")
     worker.replace_routers([hashed.model, kimi.model])
     worker.replace_routers([hashed.model, plain])
     assert lines == [
-        ("warning", "MEGAMOE_VLLM_ROUTER is 1, and megamoe routes the tokens in 0 of 2 MoE layers."),
-        ("info", "MEGAMOE_VLLM_ROUTER is 1, and megamoe routes the tokens in 1 of 2 MoE layers."),
+        f"megamoe routes the tokens in {count} of 2 MoE layers. MEGAMOE_VLLM_ROUTER=0 leaves all to vLLM."
+        for count in (0, 1)
     ]
 
 

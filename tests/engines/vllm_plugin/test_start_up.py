@@ -221,7 +221,8 @@ def test_a_worker_logs_one_line_and_raises_after_a_failed_step(checkpoint, monke
     wrapper.load_model()
     assert log.messages == [
         f"Serving the routed experts with megamoe {megamoe.__version__} in 2 of 2 MoE layers (block_fp8), "
-        "and the shared expert in 2."
+        "and the shared expert in 2.",
+        "megamoe routes the tokens in 2 of 2 MoE layers. MEGAMOE_VLLM_ROUTER=0 leaves all to vLLM.",
     ]
     layer = Layer(DEVICE)
     with layer.ranks(2, 4, timeout_s=0.2) as ranks:

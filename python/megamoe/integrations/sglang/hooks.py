@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 import megamoe
 from megamoe.integrations._plugin import SGLANG as settings
 from megamoe.integrations._plugin import UnsupportedError
-from megamoe.integrations.sglang import interface
+from megamoe.integrations.sglang import interface, router
 from megamoe.integrations.sglang.experts import CAPACITY, Experts, raise_if_failed, served
 from megamoe.integrations.sglang.refusals import check_engine, check_layer
 
@@ -75,6 +75,9 @@ def _report_and_allocate(model: torch.nn.Module) -> None:
         len(layers),
         ", ".join(sorted(set(encodings))),
     )
+    if settings.wants_own_router():
+        blocks = [model.get_submodule(name.rpartition(".")[0]) for name, layer in layers.items() if served(layer)]
+        logger.info(settings.describe_routers(sum(map(router.take_over, blocks)), len(layers)))
 
 
 def _is_ready(original: Original, experts: object) -> bool:

@@ -28,6 +28,11 @@ _ARGUMENTS = {
         eplb_load_row min_reserved_num_sms combine_epilogue inputs_staged""",
     NEEDS_BUDGET: "model_arch hf_quant_config quantization",
     STREAM_OUTPUT: "self reqs return_logprob skip_req",
+    "sglang.srt.layers.moe.topk.TopKConfig": """
+        top_k use_grouped_topk topk_group num_expert_group renormalize shared_experts custom_routing_function
+        correction_bias torch_native routed_scaling_factor apply_routed_scaling_factor_on_output
+        fused_shared_experts_scaling_factor output_format runner_backend routing_method_type scoring_func
+        sqrtsoftplus_log1p fused_gate_packed_ids allow_routed_experts_capture layer_id""",
     "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__": """
         self num_experts hidden_size intermediate_size layer_id top_k num_fused_shared_experts params_dtype
         reduce_results quant_config serves_fused_mxfp4 prefix activation apply_router_weight_on_input

@@ -10,11 +10,8 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 import megamoe
 from megamoe._router.rule import Rule
-from megamoe.integrations._plugin import is_set
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
-
-OWN_ROUTER = "MEGAMOE_VLLM_ROUTER"
 
 # These call their gate themselves, on their experts' tokens, and hand the logits straight to vLLM's layer.
 _GATE_OF_BLOCK = {
@@ -23,10 +20,6 @@ _GATE_OF_BLOCK = {
 }
 _V4_FORWARD = "vllm.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward"
 _PLAIN_GATES = ("GateLinear", "ReplicatedLinear")
-
-
-def wants_own_router() -> bool:
-    return is_set(OWN_ROUTER, "route tokens with megamoe too")
 
 
 def rule_of(router: Any) -> Rule | None:
@@ -53,12 +46,7 @@ def rule_of(router: Any) -> Rule | None:
 def _fits(rule: Rule, gate: Any, hidden: int) -> bool:
     if type(gate).__name__ not in _PLAIN_GATES or not isinstance(weight := getattr(gate, "weight", None), torch.Tensor):
         return False
-    is_plain = weight.dtype in (torch.bfloat16, torch.float32) and weight.shape == (gate.output_size, hidden)
-    try:
-        rule.checked(gate.output_size)
-    except ValueError:
-        return False
-    return is_plain and not gate.skip_bias_add
+    return len(weight) == gate.output_size and rule.can_read(weight, hidden) and not gate.skip_bias_add
 
 
 def _route(rule: Rule, gate: Any, selection_bias: torch.Tensor | None, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -68,23 +56,15 @@ def _route(rule: Rule, gate: Any, selection_bias: torch.Tensor | None, x: torch.
     return weights, ids
 
 
-class _SkippedGate:
+def _skip_gate(gives_a_pair: bool, x: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, None]:
     """Its logits have no columns, so that any code which does read them fails."""
-
-    def __init__(self, gate: torch.nn.Module) -> None:
-        self._gate = gate
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_gate"), name)
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, None]:
-        logits = x.new_empty((x.shape[0], 0))
-        return (logits, None) if self.return_bias else logits
+    logits = x.new_empty((x.shape[0], 0))
+    return (logits, None) if gives_a_pair else logits
 
 
 def _take_generic(block: Any, runner: Any) -> bool:
-    owner, name = (runner, "gate") if runner.gate is not None else (block, _GATE_OF_BLOCK.get(type(block).__name__, ""))
-    gate, router, moe = getattr(owner, name, None), runner.router, runner.moe_config
+    gate: Any = runner.gate or getattr(block, _GATE_OF_BLOCK.get(type(block).__name__, ""), None)
+    router, moe = runner.router, runner.moe_config
     sees_other_tokens = runner.routed_input_transform is not None or moe.pcp_size > 1
     if sees_other_tokens or runner._fse_fuse_gate or (rule := rule_of(router)) is None:
         return False
@@ -95,7 +75,7 @@ def _take_generic(block: Any, runner: Any) -> bool:
         return _route(rule, gate, getattr(router, "e_score_correction_bias", None), hidden_states)
 
     router._compute_routing = compute_routing
-    vars(owner)[name] = _SkippedGate(getattr(owner, name))  # It hides the module from that attribute, not from loaders.
+    gate.forward = partial(_skip_gate, gate.return_bias)
     return True
 
 

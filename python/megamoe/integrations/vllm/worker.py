@@ -61,11 +61,8 @@ def report(config: Any, models: list[torch.nn.Module]) -> None:
 
 
 def replace_routers(models: list[torch.nn.Module]) -> None:
-    if not router.wants_own_router():
-        return
-    replaced, total = router.take_over(models), len(list(_moe_layers(models)))
-    log = logger.info if replaced else logger.warning
-    log("%s is 1, and megamoe routes the tokens in %d of %d MoE layers.", router.OWN_ROUTER, replaced, total)
+    if settings.wants_own_router() and (total := len(list(_moe_layers(models)))):
+        logger.info(settings.describe_routers(router.take_over(models), total))
 
 
 def _checked(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +99,6 @@ def _load_model(wrapper: Any, *arguments: object, **options: object) -> None:
 
 
 def install() -> None:
-    router.wants_own_router()  # A bad value should not wait for the weights to load.
     WorkerWrapperBase.load_model = _load_model  # The wrapper stands before any class of worker.
 
     # vLLM passes these variables on to Ray's workers, and hashes what the functions return into the key of its cache
@@ -110,6 +106,6 @@ def install() -> None:
     envs.environment_variables[settings.SWITCH] = lambda: megamoe.__version__
     envs.environment_variables[settings.FALLBACK] = lambda: settings.is_on(settings.FALLBACK)
     envs.environment_variables.update({switch.variable: switch.is_on for switch in TOKEN_SWITCHES})
-    envs.environment_variables[router.OWN_ROUTER] = router.wants_own_router
+    envs.environment_variables[settings.ROUTER] = settings.wants_own_router
     envs.environment_variables[TRANSPORT] = wanted_transport
     envs.environment_variables[settings.TIMEOUT] = lambda: None
