@@ -11,7 +11,7 @@ from megamoe._runtime.devices import backend_for
 from megamoe.bench.models import MODELS, Model
 from megamoe.transports.workspace import SymmetricMemory, Workspace
 
-_REPEATS = 10
+_REPEATS, _LINK_TURNS = 10, 100
 
 
 def _host_memory(num_bytes: int, device: torch.device) -> torch.Tensor:
@@ -19,7 +19,11 @@ def _host_memory(num_bytes: int, device: torch.device) -> torch.Tensor:
 
 
 def _report(step: str, alone: Call, num_bytes: int, call: Call, compute_us: float, device: torch.device) -> None:
-    link_us, both_us = (testing.time_us(each, device, _REPEATS) for each in (alone, call))
+    # Other users of the host change its speed from moment to moment, so the two take short turns.
+    num_turns = _LINK_TURNS if device.type == "cuda" else 1
+    turns = [[testing.time_us(each, device, repeats=1, warm_ups=0) for each in (alone, call)] for _ in range(num_turns)]
+    link_us = statistics.median(first for first, _ in turns)
+    both_us = link_us + statistics.median(second - first for first, second in turns)
     print(
         f"fast link {compute_us:.0f} us, slow link {both_us:.0f} us, "
         f"slow {step} alone {link_us:.0f} us ({num_bytes / link_us / 1e3:.0f} GB/s)"

@@ -25,7 +25,7 @@ PROMPTS = 16  # The median gap of one prompt has a sampling error of about 6%.
 
 class Way(NamedTuple):
     backend: str = "auto"  # the value of --moe-backend
-    switch: str = ""  # the plug-in's setting MEGAMOE_VLLM_*, to turn on
+    switch: str = ""  # the plug-in's setting MEGAMOE_VLLM_*, and its value
 
     def __str__(self) -> str:
         return ", ".join(filter(None, self))
@@ -38,19 +38,24 @@ class Model(NamedTuple):
     ours: tuple[Way, ...] = (Way(),)
 
 
-_ROUTED, _WEIGHT_ONLY = Way(switch="ROUTER"), ("marlin", "humming")
+_THEIR_ROUTER, _WEIGHT_ONLY = Way(switch="ROUTER=0"), ("marlin", "humming")
 MODELS = {
-    "v4-flash": Model("deepseek-v4", Sizes(4096, 2048, 32, 6), ("auto", MEGA_LAYER), (Way(), Way(MEGA_LAYER), _ROUTED)),
-    "qwen3-235b": Model("qwen3", Sizes(4096, 1536, 16, 8), ("auto", "deep_gemm"), (Way(), _ROUTED)),
+    "v4-flash": Model(
+        "deepseek-v4", Sizes(4096, 2048, 32, 6), ("auto", MEGA_LAYER), (Way(), Way(MEGA_LAYER), _THEIR_ROUTER)
+    ),
+    "qwen3-235b": Model("qwen3", Sizes(4096, 1536, 16, 8), ("auto", "deep_gemm"), (Way(), _THEIR_ROUTER)),
     # Qwen3's block, at the sizes of Qwen3-235B, Kimi K2.5, GLM-5 and GLM-4.7.
     "bf16": Model("qwen3-bf16", Sizes(4096, 1536, 16, 8), ("auto",)),
     "int4": Model("qwen3-int4", Sizes(7168, 2048, 48, 8, layers=1), _WEIGHT_ONLY),
     "nvfp4": Model("qwen3-nvfp4", Sizes(6144, 2048, 32, 8, layers=1), _WEIGHT_ONLY),
     "row-fp8": Model(
-        "qwen3-row_fp8", Sizes(5120, 1536, 20, 8), ("triton", "cutlass", "humming"), (Way(), Way(switch="ROW_FP8_FP8"))
+        "qwen3-row_fp8",
+        Sizes(5120, 1536, 20, 8),
+        ("triton", "cutlass", "humming"),
+        (Way(), Way(switch="ROW_FP8_FP8=1")),
     ),
-    "mxfp8": Model("qwen3-mxfp8", Sizes(4096, 1536, 16, 8), _WEIGHT_ONLY, (Way(), Way(switch="MXFP8_FP8"))),
-    "mxfp4-bf16": Model("gpt-oss", Sizes(2880, 2880, 16, 4), _WEIGHT_ONLY, (Way(switch="MXFP4_BF16"),)),
+    "mxfp8": Model("qwen3-mxfp8", Sizes(4096, 1536, 16, 8), _WEIGHT_ONLY, (Way(), Way(switch="MXFP8_FP8=1"))),
+    "mxfp4-bf16": Model("gpt-oss", Sizes(2880, 2880, 16, 4), ("triton", *_WEIGHT_ONLY), (Way(switch="MXFP4_BF16=1"),)),
 }
 
 
@@ -82,7 +87,8 @@ def start_engines(name: str, folder: Path, stack: ExitStack, arguments: dict[str
             # vLLM's warm-up would compile a kernel for every batch size. The untimed round covers those in use.
             environment = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
             if way.switch:
-                environment[f"MEGAMOE_VLLM_{way.switch}"] = "1"
+                setting, value = way.switch.split("=")
+                environment[f"MEGAMOE_VLLM_{setting}"] = value
             log = folder / f"{name}, {side}, {way}.log"
             engine = Engine(checkpoint, log, side == "megamoe", environment, **arguments | {"moe_backend": way.backend})
             engines[f"{side}, {way}"] = stack.enter_context(engine)
