@@ -7,6 +7,7 @@ Each rank is a process. They take a GPU each, share the ones there are, or run o
 """
 
 import argparse
+import gc
 import os
 import tempfile
 from collections.abc import Callable
@@ -111,6 +112,7 @@ def run_rank(rank: int, options: argparse.Namespace, folder: str) -> None:
     ) as buffer:
         fine_tune(buffer, options.steps)
     dist.destroy_process_group()
+    gc.collect()  # DDP may still hold the group, whose threads must end before Python does.
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Ranks as separate processes."""
 
 import faulthandler
+import gc
 import os
 import socket
 import time
@@ -20,6 +21,7 @@ def _main(rank, function, num_ranks, store, arguments):
     dist.init_process_group("gloo", f"file://{store}", world_size=num_ranks, rank=rank)
     function(rank, *arguments)
     dist.destroy_process_group()
+    gc.collect()  # Or a cycle through DDP keeps the group's threads, which can abort Python as it ends.
 
 
 def free_port():
