@@ -47,11 +47,10 @@ def test_a_missing_peer(device, path):
     inputs = layer.inputs(5)
     with layer.ranks(3, 5, timeout_s=0.2) as ranks:
         first, second, third = ranks.buffers
-        waiting = r"waiting for the routing of rank {}: expected call 1 \((fused|dispatch)\), saw no call".format
-        # Both peers are missing, and either may be named.
-        fails(layer, inputs, first, path, rf"rank 0 ran out of time \(timeout_s=0.2\) {waiting('[12]')}")
+        waiting = r"waiting for the routing of rank 1: expected call 1 \((fused|dispatch)\), saw no call"
+        fails(layer, inputs, first, path, rf"rank 0 ran out of time \(timeout_s=0.2\) {waiting}")
         # A late peer must not take what the failed rank left behind for a result.
-        fails(layer, inputs, third, path, rf"rank 2 heard that rank 0 had given up, while {waiting(1)}")
+        fails(layer, inputs, third, path, rf"rank 2 heard that rank 0 had given up, while {waiting}")
         fails(layer, inputs, second, path, "rank 1 heard that rank 0 had given up")
     with layer.ranks(3, 5) as ranks:
         layer.check(ranks, [inputs] * 3)

@@ -83,7 +83,7 @@ class Protocol {
         for (int i = kBatch - 1; i >= 0; --i) {
           const int word = first + i * stride;
           if (word < num_words) table.words[word] = uint32_t(words[i]);
-          if (words[i] >> 32 != call_.bits) seen = words[i] >> 32, missing = lesser(word, num_words - 1);
+          if (word < num_words && words[i] >> 32 != call_.bits) seen = words[i] >> 32, missing = word;
         }
         return PollResult{seen == call_.bits, seen, int(missing / table.words_per_rank)};
       });
