@@ -3,12 +3,24 @@
 import pytest
 import torch
 from blocks import FAMILIES, GENERIC, MEGA
-from in_process import DEVICE, SIZES, assert_matches_transformers, block_of, configure, load, run, run_experts, tokens
+from in_process import (
+    DEVICE,
+    SIZES,
+    assert_matches_transformers,
+    block_of,
+    configure,
+    launches_of,
+    load,
+    run,
+    run_experts,
+    tokens,
+)
 from layers import assert_same_bits
 from megamoe import reference, route, testing
 from megamoe.integrations.vllm import router, worker
 from vllm import envs
 from vllm.config import set_current_vllm_config
+from vllm.distributed.eplb.eplb_state import EplbLayerState
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
@@ -73,6 +85,31 @@ def test_deepseek_v4_on_either_layer(checkpoint, backend):
     routing = route(x, gate.weight.data, SIZES.topk, "sqrtsoftplus", gate.e_score_correction_bias, scale=scale)
     assert scale != 1
     assert_same_bits(run(built.config, built.block, x), run_experts(built.block, testing.Inputs(x, *routing)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [MEGA, GENERIC])
+def test_padding_and_the_load_balancer_add_only_vllms_own_launch(checkpoint, backend):
+    family, x, is_padding = FAMILIES["deepseek-v4"], tokens(20), torch.arange(20, device=DEVICE) >= 15
+    plain, balanced = (family.load(family.build(checkpoint, backend), family.layer()) for _ in range(2))
+    experts, loads = balanced.block.experts, torch.zeros(SIZES.experts, dtype=torch.int32, device=DEVICE)
+    (experts if backend == MEGA else experts.router).eplb_state = EplbLayerState(
+        expert_load_view=loads,
+        logical_to_physical_map=torch.arange(SIZES.experts, device=DEVICE)[:, None],
+        logical_replica_count=torch.ones(SIZES.experts, dtype=torch.int64, device=DEVICE),
+        should_record_tensor=torch.tensor(True, device=DEVICE),
+        num_unpadded_tokens_tensors=[torch.tensor(20, device=DEVICE)],
+    )
+    assert router.take_over([plain.model, balanced.model]) == 2
+
+    def padded():
+        return run(balanced.config, balanced.block, x, is_padding=is_padding)
+
+    assert_same_bits(padded()[:15], run(plain.config, plain.block, x)[:15])
+    assert loads.sum() == 15 * SIZES.topk
+    usual, launches = launches_of(lambda: run(plain.config, plain.block, x)), launches_of(padded)
+    assert all("megamoe" in name for name in usual) and sum("mega_moe_kernel" in name for name in usual) == 1
+    assert launches == [*usual[:-1], "_eplb_map_and_record_i32_kernel", usual[-1]]
 
 
 def test_other_routers_stay_and_the_log_says_so(checkpoint, monkeypatch):

@@ -12,6 +12,7 @@ import megamoe
 from megamoe._router.rule import Rule
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
+from megamoe.integrations.vllm.mega_routing import physical_ids
 
 # These call their gate themselves, on their experts' tokens, and hand the logits straight to vLLM's layer.
 _GATE_OF_BLOCK = {
@@ -75,6 +76,8 @@ def _take_generic(block: Any, runner: Any) -> bool:
         return _route(rule, gate, getattr(router, "e_score_correction_bias", None), hidden_states)
 
     router._compute_routing = compute_routing
+    if router.eplb_state is not None:
+        router._apply_eplb_mapping = lambda ids: physical_ids(ids, router.eplb_state)
     gate.forward = partial(_skip_gate, gate.return_bias)
     return True
 
