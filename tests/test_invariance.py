@@ -54,7 +54,7 @@ def test_at_any_rank_count(case, num_ranks):
 
 
 @pytest.mark.parametrize("encoding", ["mxfp4", "bf16"])
-def test_when_a_rank_guesses_routes_that_its_peer_has_not_yet_written(device, encoding):
+def test_when_a_rank_is_ahead_of_its_peers_routes(device, encoding):
     """An idle rank has its plan while the peer's one router is still placing slots, over those of the last call."""
     layer, tokens = Layer(device, 64, 8, storage=Storage(encoding)), 4096 if device.type == "cuda" else 16
     batches = [layer.inputs(tokens) for _ in range(3)]
@@ -62,6 +62,20 @@ def test_when_a_rank_guesses_routes_that_its_peer_has_not_yet_written(device, en
     with layer.ranks(2, tokens, num_sms=3) as ranks:
         for batch, bits in zip(batches, expected, strict=True):
             assert_same_bits(layer.run(ranks, [layer.inputs(0), batch])[1], bits)
+
+
+@pytest.mark.parametrize("encoding", ["mxfp4", "bf16"])
+@pytest.mark.parametrize("tokens", [2, 5])
+def test_a_wrong_guess_of_the_first_token_leaves_no_trace(device, encoding, tokens):
+    """A rank's first routes are pulled as token 0 before they are read. Here that token is NaN, and has none."""
+    layer = Layer(device, 8, 3, storage=Storage(encoding))
+    batch = layer.inputs(tokens)
+    batch.x[0], batch.topk_idx[0] = torch.nan, -1
+    expected = layer.expected(batch)
+    with layer.ranks(2, tokens) as ranks:
+        for y in layer.run(ranks, [batch, batch]):
+            assert y.isfinite().all()
+            assert_same_bits(y, expected)
 
 
 @pytest.mark.parametrize("num_sms", [1, 2, 7, 64])

@@ -17,25 +17,26 @@ struct RowOrigin {
     float scale;
   };
 
-  // load(address) reads a route.
-  template <class Load>
-  MEGAMOE_INLINE Route route(const Rank& rank, Load load) const {
-    if (is_shared) return {position, 1};
-    const Route route = load(rank.on(source, rank.layout.routes) + position);
-    // After a failed wait this may be anything.
-    return {int(lesser<uint32_t>(route.slot, rank.shape.max_slots() - 1)), route.weight};
+  MEGAMOE_INLINE Route route(const Rank& rank) const {
+    return is_shared ? Route{position, 1} : rank.on(source, rank.layout.routes)[position];
+  }
+  // After a failed wait a route may hold anything.
+  MEGAMOE_INLINE int slot(const Rank& rank, Route route) const {
+    return lesser<uint32_t>(route.slot, rank.shape.max_slots() - 1);
+  }
+  MEGAMOE_INLINE int token_index(const Rank& rank, Route route) const {
+    return is_shared ? position : uint32_t(slot(rank, route)) / rank.shape.topk;
   }
 
   template <class Tokens>
-  MEGAMOE_INLINE Token token(const Rank& rank, Route route) const {
-    const int token = is_shared ? route.slot : uint32_t(route.slot) / rank.shape.topk;
+  MEGAMOE_INLINE Token token(const Rank& rank, int token) const {
     return {rank.pulled_row<Tokens>(source, token),
             Tokens::kHasScales ? rank.on(source, rank.layout.outbox_scales)[token] : 1};
   }
 
-  MEGAMOE_INLINE void admit(Route route, const Inbox& inbox, int inbox_row) const {
+  MEGAMOE_INLINE void admit(const Rank& rank, Route route, const Inbox& inbox, int inbox_row) const {
     inbox.routing_weights[inbox_row] = route.weight;
-    inbox.homes[inbox_row] = Home::of(source, route.slot);
+    inbox.homes[inbox_row] = Home::of(source, slot(rank, route));
   }
 };
 

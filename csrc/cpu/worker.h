@@ -77,9 +77,9 @@ class Worker {
     const int expert = job.tile.expert, first = job.first_row - tables().tiles().first_rows()[expert];
     for (int i = 0; i < job.num_rows; ++i) {
       const RowOrigin origin = tables().routes().origin_of(rank, expert, first + i);
-      const Route route = origin.route(rank, [](const Route* at) { return *at; });
-      const auto [codes, scale] = origin.token<Tokens>(rank, route);
-      origin.admit(route, inbox, inbox_row + i);
+      const Route route = origin.route(rank);
+      const auto [codes, scale] = origin.token<Tokens>(rank, origin.token_index(rank, route));
+      origin.admit(rank, route, inbox, inbox_row + i);
       store_staged<Tokens>(codes, scale, rank.shape.hidden, inbox.tokens, inbox_row + i);
     }
   }

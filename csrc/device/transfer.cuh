@@ -98,9 +98,9 @@ struct RowTurn {
 };
 
 template <class Tokens, class Lanes, class Copy>
-MEGAMOE_DEVICE void pull_token(const Rank& rank, const RowOrigin& origin, Route route, Lanes lanes, const Inbox& inbox,
+MEGAMOE_DEVICE void pull_token(const Rank& rank, const RowOrigin& origin, int token, Lanes lanes, const Inbox& inbox,
                                int row, Copy copy) {
-  const auto [codes, scale] = origin.token<Tokens>(rank, route);
+  const auto [codes, scale] = origin.token<Tokens>(rank, token);
   copy(codes, lines_in<Tokens>(rank.shape.hidden), lanes, RowTarget::staged(inbox.tokens, row));
   // Stored last, so that its load travels with the row's.
   if (Tokens::kHasScales && lanes.leads_row()) inbox.tokens.scales[row] = scale;
@@ -112,32 +112,31 @@ MEGAMOE_DEVICE void pull_rows(const Rank& rank, const RouteTable& routes, const 
                               const Inbox& inbox, Copy copy) {
   if (lanes.row() < turn.num_rows) {
     const RowOrigin origin = routes.origin_of(rank, turn.expert, turn.index + lanes.row());
-    const Route route = origin.route(rank, [](const Route* at) { return *at; });
-    if (lanes.leads_row()) origin.admit(route, inbox, turn.row + lanes.row());
-    pull_token<Tokens>(rank, origin, route, lanes, inbox, turn.row + lanes.row(), copy);
+    const Route route = origin.route(rank);
+    if (lanes.leads_row()) origin.admit(rank, route, inbox, turn.row + lanes.row());
+    pull_token<Tokens>(rank, origin, origin.token_index(rank, route), lanes, inbox, turn.row + lanes.row(), copy);
   }
 }
 
-// The same with await_ready() first, and a round trip fewer after it. A peer writes its routes well before `ready`
-// arrives, so each is read during that wait, as a guess. The read that counts travels with the guessed token.
+// The same with await_ready() first, and a round trip fewer from a rank that has one token. All its routes lie among
+// the first topk, so for those, token 0 is fetched beside the route. If that names another, it is fetched over it.
 template <class Tokens, class Lanes, class Copy, class Await>
 MEGAMOE_DEVICE void pull_rows_once_ready(const Rank& rank, const RouteTable& routes, const RowTurn& turn, Lanes lanes,
                                          const Inbox& inbox, Copy copy, Await await_ready) {
   const RowOrigin origin = routes.origin_of(rank, turn.expert, turn.index + lesser(lanes.row(), turn.num_rows - 1));
-  const auto load = [](const Route* at) {
-    return bits_as<Route>(DeviceMemory::load_relaxed(reinterpret_cast<const uint64_t*>(at)));
-  };
-  Route route = origin.route(rank, load);
   await_ready();
   if (lanes.row() < turn.num_rows) {
+    Route route = origin.route(rank);
+    int token = !origin.is_shared && origin.position < rank.shape.topk ? 0 : -1;
 #pragma unroll 1
-    for (int pass = 0; pass < 2; ++pass) {
-      const Route guess = route;
-      route = origin.route(rank, load);
-      pull_token<Tokens>(rank, origin, guess, lanes, inbox, turn.row + lanes.row(), copy);
-      if (route.slot == guess.slot) break;
+    while (true) {
+      if (token >= 0) pull_token<Tokens>(rank, origin, token, lanes, inbox, turn.row + lanes.row(), copy);
+      ptx::pin(route.slot);  // Or the guess would wait for it.
+      const int named = origin.token_index(rank, route);
+      if (named == token) break;
+      token = named;
     }
-    if (lanes.leads_row()) origin.admit(route, inbox, turn.row + lanes.row());
+    if (lanes.leads_row()) origin.admit(rank, route, inbox, turn.row + lanes.row());
   }
 }
 

@@ -29,6 +29,7 @@ MEGAMOE_DEVICE int opaque_zero() {
 // Keeps the compiler from moving a register's ordinary uses across this point.
 MEGAMOE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 MEGAMOE_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+MEGAMOE_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 MEGAMOE_DEVICE void pin(const uint8_t*& pointer) { asm volatile("" : "+l"(pointer)::"memory"); }
 
 }  // namespace megamoe::ptx
