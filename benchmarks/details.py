@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from cases import CLAMP, Batch, Experts
 from contenders import CONTENDERS, Pair, fused_call, why_missing
-from links import in_flight, overlap, pushes, round_trips, spread
+from links import in_flight, overlap, pushes, spread
 from megamoe import testing, unfused
 from megamoe._runtime.devices import resolve_device
 from megamoe.bench.models import MODELS, VARIANTS, Variant, model_name
+from round_trips import round_trips
 
 SIZES = (1, 16, 128, 512, 2048, 8192)
 

@@ -10,6 +10,7 @@ from megamoe import testing, unfused
 from megamoe._runtime.devices import backend_for
 from megamoe.bench.models import MODELS, Model
 from megamoe.transports.workspace import SymmetricMemory, Workspace
+from round_trips import excess_us
 
 _REPEATS, _LINK_TURNS = 10, 100
 
@@ -31,10 +32,6 @@ def _report(step: str, alone: Call, num_bytes: int, call: Call, compute_us: floa
     print(f"hidden: {(compute_us + link_us - both_us) / min(compute_us, link_us):.0%} of the shorter")
 
 
-def _excess_us(slow: Call, fast: Call, device: torch.device) -> float:
-    return statistics.median(testing.time_us(slow, device) - testing.time_us(fast, device) for _ in range(_REPEATS))
-
-
 def _round_trip_us(buffer: megamoe.SymmBuffer) -> float:
     """What host memory adds to writing a word and reading it back."""
     device, far = buffer.device, _host_memory(len(buffer.buffer), buffer.device)
@@ -45,7 +42,7 @@ def _round_trip_us(buffer: megamoe.SymmBuffer) -> float:
         backend_for(device).handshake(workspace.native(), 1, echo.data_ptr())
         return echo
 
-    return _excess_us(lambda: handshake(on_host), lambda: handshake(buffer.workspace), device)
+    return excess_us(lambda: handshake(on_host), lambda: handshake(buffer.workspace), device)
 
 
 def _read_from_host(batch: Batch, buffer: megamoe.SymmBuffer) -> torch.Tensor:
@@ -61,15 +58,6 @@ def _read_from_host(batch: Batch, buffer: megamoe.SymmBuffer) -> torch.Tensor:
     if mismatch := testing.describe_mismatch(call(), expected):
         raise SystemExit(f"the slow link changed the output: {mismatch}")
     return far_outbox
-
-
-def round_trips(experts: Experts) -> None:
-    """One token is pulled over the slow link, for an expert too small to hide the wait."""
-    small = Experts(experts.model, experts.device, Model(experts.hidden, 128, 8, 1))
-    batch, near, far = small.batch(1), small.buffer(1), small.buffer(1)
-    trip, _far_outbox = _round_trip_us(near), _read_from_host(batch, far)
-    excess = _excess_us(fused_call(batch, far), fused_call(batch, near), small.device)
-    print(f"the call takes {excess:.2f} us more, or {excess / trip:.1f} round trips of {trip:.2f} us")
 
 
 def in_flight(experts: Experts, tile_rows: int = 128) -> None:

@@ -2,6 +2,7 @@
 
 import links
 import pytest
+import round_trips
 import torch
 from cases import Experts
 from megamoe.bench.models import Model
@@ -14,6 +15,13 @@ def test_the_slow_link_carries_the_data(device, capsys, measure):
     """Each exits unless host memory was used, and held the right bytes."""
     measure(Experts("small", device, SMALL), tokens=20)
     assert "of the shorter" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_two_ranks_finish_a_call_through_host_memory(gpu, capsys):
+    """It exits unless every flag arrived, and the results crossed the link."""
+    round_trips.round_trips(Experts("small", gpu, SMALL))
+    assert capsys.readouterr().out.count("us a trip") == 2
 
 
 def test_the_heaviest_rank_has_more_than_the_mean():
