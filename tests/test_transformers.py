@@ -335,22 +335,24 @@ def test_several_ranks_have_the_bits_of_one(device, tmp_path):
 
 
 @torch.no_grad()
-def split_by_transformers(rank, folder):
+def split_by_transformers(rank, folder, router):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     options = transformers.distributed.DistributedConfig(tp_size=2, enable_expert_parallel=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=options)
     alone = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with pytest.raises(ValueError, match="transformers has already split"):
         convert(model, dist.group.WORLD)
-    assert convert(model).buffers[0].num_experts == 4
-    convert(alone)
+    renumbers = "ep_router" in model.config.base_model_ep_plan.values()  # as in transformers 5.17
+    conversion, expected = convert(model, router=router), convert(alone, router=router and not renumbers)
+    assert conversion.buffers[0].num_experts == 4 and conversion.routed == expected.routed
     x = torch.randn(1, 20, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
     # Not the same bits: each rank rounds its part of the sum.
     assert testing.relative_error(model.model.layers[0].mlp(x), alone.model.layers[0].mlp(x)) <= 2**-7
 
 
 @pytest.mark.slow
-def test_under_the_expert_parallelism_of_transformers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("router", [False, True])
+def test_under_the_expert_parallelism_of_transformers(tmp_path, monkeypatch, router):
     build("qwen3_moe").save_pretrained(tmp_path / "model")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert exit_codes(split_by_transformers, 2, tmp_path, tmp_path / "model") == [0, 0]
+    assert exit_codes(split_by_transformers, 2, tmp_path, tmp_path / "model", router) == [0, 0]

@@ -74,6 +74,16 @@ def test_compressed_tensors(tmp_path, scheme, family, encoding, loading):
     assert_converts_as(load(tmp_path, **loading), exact, encoding, checkpoint=tmp_path)
 
 
+@torch.no_grad()
+def test_our_router_survives_the_first_call_of_compressed_tensors(tmp_path):
+    """That expands the model's other weights, and wraps and unwraps every module's forward."""
+    compress(tmp_path, "W4A16", "mixtral")
+    model = load(tmp_path)
+    assert len(convert(model, checkpoint=tmp_path, router=True).routed) == 2
+    for _ in range(2):
+        assert [each.dtype for each in model(IDS, output_router_logits=True).router_logits] == [torch.float32] * 2
+
+
 def assert_refused_for_a_dropped_scale(model, **options):
     with pytest.raises(ValueError, match=r"experts is \d{3,} times as large as the .* pass checkpoint="):
         convert(model, **options)

@@ -67,6 +67,7 @@ class ExpertsModule:
             )
         self.device = next((each.device for each in (down, *parent.parameters()) if not each.is_meta), down.device)
         self.num_experts, self.hidden = down.shape[:2]
+        self.num_in_model = module.down_proj.shape[0] if self.is_sharded else self.num_experts
         self.intermediate = down.shape[2] * (self.encoding.values_per_byte if self.encoding else 1)
         check_features(f"H of {self._title}", self.hidden)
         check_features(f"I of {self._title}", self.intermediate)

@@ -26,21 +26,18 @@ class _Form(NamedTuple):
 
 
 def replace_router(experts: ExpertsModule, dtype: torch.dtype | None) -> bool:
-    """Returns whether it did. Where transformers has split the experts, its router also renumbers them."""
-    for router in () if experts.is_sharded else experts.parent.children():
+    """Returns whether it did. One whose forward is wrapped stays, such as to renumber a split model's experts."""
+    for router in experts.parent.children():
         if _has_only_known_tensors(router, experts) and (form := _find_form(router, experts.topk)):
-            vars(router)["forward"] = partial(_forward, router, form, dtype)
+            forward = partial(_forward, router)
+            vars(forward)["__func__"] = _forward  # compressed-tensors takes every module's forward for a method.
+            vars(router).update(forward=forward, megamoe_form=form, megamoe_dtype=dtype)
             return True
     return False
 
 
-def _forward(
-    router: Any,
-    form: _Form,
-    dtype: torch.dtype | None,
-    hidden_states: torch.Tensor,
-    e_score_correction_bias: Any = None,
-) -> Any:
+def _forward(router: Any, hidden_states: torch.Tensor, e_score_correction_bias: Any = None) -> Any:
+    form, dtype = router.megamoe_form, router.megamoe_dtype
     x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(torch.bfloat16)
     operands = _operands(router, form.rule, e_score_correction_bias)
     rounded = {name: operands[name].to(dtype) for name in ("gate", "gate_bias") if operands[name] is not None}
@@ -61,7 +58,7 @@ def _has_only_known_tensors(router: Any, experts: ExpertsModule) -> bool:
     tensors = dict(chain(router.named_parameters(), router.named_buffers()))
     if "forward" in vars(router) or "weight" not in tensors or not tensors.keys() <= _TENSORS:
         return False
-    is_gate = tensors["weight"].shape == (experts.num_experts, experts.hidden)
+    is_gate = tensors["weight"].shape == (experts.num_in_model, experts.hidden)
     is_plain = all(
         type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in tensors.values()
     )
