@@ -57,8 +57,12 @@ def stand_in_for_the_cpu_build():
         mock.patch(f"torch.accelerator.{function}", return_value=0).start()
     for function in ("cuda.Event", "accelerator.current_stream", "accelerator.synchronize"):
         mock.patch(f"torch.{function}").start()
-    # GLM's vision tower, which needs torchvision.
-    towers = ("vllm.model_executor.models.glm4_1v", "vllm.models.glm5next.common.multimodal")
+    # GLM's and MiniMax's code for images, which needs torchvision.
+    towers = (
+        "vllm.model_executor.models.glm4_1v",
+        "vllm.models.glm5next.common.multimodal",
+        "vllm.models.minimax_m3.common.mm_preprocess",
+    )
     sys.modules.update({name: Placeholders(name) for name in towers})
     for module in ("fp8", "compressed_tensors.schemes.compressed_tensors_w8a8_fp8"):
         name = f"vllm.model_executor.layers.quantization.{module}.init_fp8_linear_kernel"

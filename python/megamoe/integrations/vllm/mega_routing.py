@@ -1,7 +1,9 @@
-"""Padding and the load balancer's map, for the Mega MoE layer. The generic layer's router sees to both itself."""
+"""What lies between a model's gate and the Mega MoE layer: its top-k function, padding and the load balancer's map."""
 
+import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.fused_moe.router import base_router, grouped_topk_router
@@ -17,6 +19,27 @@ _MASKING_ROUTERS = {
 _SLOTS_PER_PROGRAM = 256
 
 
+class Routed(NamedTuple):
+    """What a gate gives in place of logits, once megamoe's router does all its work."""
+
+    results: tuple[torch.Tensor | None, ...]  # as the model's top-k function would return them
+
+
+def passing_on_routed(top_k: Callable[..., object]) -> Callable[..., object]:
+    """The top-k function, for a gate that may have routed already."""
+    if hasattr(top_k, "passes_on_routed"):
+        return top_k
+
+    @functools.wraps(top_k)
+    def choose(hidden_states: torch.Tensor, gating_output: object, *arguments: object, **options: object) -> object:
+        if isinstance(gating_output, Routed):
+            return gating_output.results
+        return top_k(hidden_states, gating_output, *arguments, **options)
+
+    vars(choose)["passes_on_routed"] = True
+    return choose
+
+
 def let_router_mask_padding(config: Any) -> bool:
     """Returns whether the model's router now does."""
     architecture = getattr(config.model_config, "architecture", None) or ""
@@ -28,6 +51,7 @@ def let_router_mask_padding(config: Any) -> bool:
     return False
 
 
+@passing_on_routed
 def _grouped_topk_with_padding(hidden_states: torch.Tensor, *arguments: object, **options: object) -> object:
     options.setdefault("is_padding", base_router.get_moe_padding_mask(len(hidden_states)))
     return grouped_topk_router.fused_grouped_topk(hidden_states, *arguments, **options)

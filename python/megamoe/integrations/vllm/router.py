@@ -1,5 +1,6 @@
 """Puts `megamoe.route` in the place of a loaded model's gates and top-k kernels, where that computes the same."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,14 +13,16 @@ import megamoe
 from megamoe._router.rule import Rule
 from megamoe.integrations.vllm.generic_layer import ServedMethod
 from megamoe.integrations.vllm.mega_layer import MegaMoEExperts
-from megamoe.integrations.vllm.mega_routing import physical_ids
+from megamoe.integrations.vllm.mega_routing import Routed, passing_on_routed, physical_ids
 
 # These call their gate themselves, on their experts' tokens, and hand the logits straight to vLLM's layer.
 _GATE_OF_BLOCK = {
-    **dict.fromkeys(("Glm4MoE", "GraniteMoeMoE", "MiMoV2MoE", "MiniMaxM2MoE", "MixtralMoE"), "gate"),
+    **dict.fromkeys(("Glm4MoE", "GraniteMoeMoE", "MiMoV2MoE", "MiniMaxM2MoE", "MiniMaxM3MoE", "MixtralMoE"), "gate"),
     "MLPBlock": "router",  # gpt-oss
 }
-_V4_FORWARD = "vllm.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward"
+# These do too, but their experts may see a projection of the tokens. So the tokens travel in the logits' place.
+_LATENT_BLOCKS = ("KimiMoE", "NemotronHMoE")
+_RUNNERS = ("MoERunner", "LatentMoERunner")
 _PLAIN_GATES = ("GateLinear", "ReplicatedLinear")
 
 
@@ -63,22 +66,32 @@ def _skip_gate(gives_a_pair: bool, x: torch.Tensor) -> torch.Tensor | tuple[torc
     return (logits, None) if gives_a_pair else logits
 
 
+def _hand_on_tokens(x: torch.Tensor) -> tuple[torch.Tensor, None]:
+    return x, None
+
+
 def _take_generic(block: Any, runner: Any) -> bool:
-    gate: Any = runner.gate or getattr(block, _GATE_OF_BLOCK.get(type(block).__name__, ""), None)
+    is_latent = type(block).__name__ in _LATENT_BLOCKS
+    gate: Any = (
+        block.gate if is_latent else runner.gate or getattr(block, _GATE_OF_BLOCK.get(type(block).__name__, ""), None)
+    )
     router, moe = runner.router, runner.moe_config
-    sees_other_tokens = runner.routed_input_transform is not None or moe.pcp_size > 1
+    sees_other_tokens = (runner.routed_input_transform is not None and not is_latent) or moe.pcp_size > 1
     if sees_other_tokens or runner._fse_fuse_gate or (rule := rule_of(router)) is None:
         return False
-    if not _fits(rule, gate, moe.hidden_dim):
+    if not _fits(rule, gate, gate.input_size if is_latent else moe.hidden_dim):
         return False
 
-    def compute_routing(hidden_states: torch.Tensor, *arguments: object, **options: object) -> tuple[torch.Tensor, ...]:
-        return _route(rule, gate, getattr(router, "e_score_correction_bias", None), hidden_states)
+    def compute_routing(
+        hidden_states: torch.Tensor, router_logits: torch.Tensor, *arguments: object, **options: object
+    ) -> tuple[torch.Tensor, ...]:
+        bias = getattr(router, "e_score_correction_bias", None)
+        return _route(rule, gate, bias, router_logits if is_latent else hidden_states)
 
     router._compute_routing = compute_routing
     if router.eplb_state is not None:
         router._apply_eplb_mapping = lambda ids: physical_ids(ids, router.eplb_state)
-    gate.forward = partial(_skip_gate, gate.return_bias)
+    gate.forward = _hand_on_tokens if is_latent else partial(_skip_gate, gate.return_bias)
     return True
 
 
@@ -89,11 +102,8 @@ def _deepseek_v4_forward(
     return block.experts(hidden_states, weights, ids, block.shared_experts)
 
 
-def _take_mega(block: Any, experts: MegaMoEExperts) -> bool:
-    """On that layer each model has routing code of its own. V4's is known, but for its hash layers and images."""
-    forward = type(block).forward
-    if f"{forward.__module__}:{forward.__qualname__}" != _V4_FORWARD:
-        return False
+def _take_deepseek_v4(block: Any, experts: MegaMoEExperts) -> bool:
+    """Hash layers and a bias for images stay with vLLM."""
     if block.gate.tid2eid is not None or block.gate.bias_vl is not None:
         return False
     rule = Rule(experts.top_k, block.scoring_func, renormalize=block.renormalize, scale=block.routed_scaling_factor)
@@ -102,14 +112,56 @@ def _take_mega(block: Any, experts: MegaMoEExperts) -> bool:
     return fits
 
 
-def _way_to_take(layer: Any) -> Callable[[Any, Any], bool] | None:
+def _route_in_gate(block: Any, rule: Rule, top_k: str = "fused_grouped_topk", unused_results: int = 0) -> bool:
+    """The block's own forward stays, with whatever it runs on another stream. It calls the function named `top_k`."""
+    gate = block.gate
+
+    def forward(x: torch.Tensor) -> tuple[Routed, None]:
+        results = _route(rule, gate, getattr(gate, "e_score_correction_bias", None), x)
+        return Routed((*results, *[None] * unused_results)), None
+
+    if fits := _fits(rule, gate, gate.input_size):
+        names = vars(sys.modules[type(block).forward.__module__])
+        gate.forward, names[top_k] = forward, passing_on_routed(names[top_k])
+    return fits
+
+
+def _take_kimi_k3(block: Any, experts: MegaMoEExperts) -> bool:
+    scoring, groups = block.moe_router_activation_func, (block.num_expert_group, block.topk_group)
+    return _route_in_gate(
+        block, Rule(experts.top_k, scoring, *groups, block.moe_renormalize, block.routed_scaling_factor)
+    )
+
+
+def _take_glm5_next(block: Any, experts: MegaMoEExperts) -> bool:
+    rule = Rule(experts.top_k, "sigmoid", renormalize=block.mega_renormalize, scale=block.routed_scaling_factor)
+    return _route_in_gate(block, rule)
+
+
+def _take_qwen4_exp(block: Any, experts: MegaMoEExperts) -> bool:
+    return _route_in_gate(block, Rule(block.top_k, renormalize=block.renormalize), "fused_topk", unused_results=1)
+
+
+# On the Mega MoE layer, each model has routing code of its own.
+_MEGA_BLOCKS = {
+    "vllm.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward": _take_deepseek_v4,
+    "vllm.models.kimi_k3.nvidia.model:KimiMoE.forward": _take_kimi_k3,
+    "vllm.models.glm5next.common.model:Glm5NextMoE.forward": _take_glm5_next,
+    "vllm.models.qwen4_exp.nvidia.mega_moe:Qwen4ExpMegaMoeBlock.forward": _take_qwen4_exp,
+}
+
+
+def _way_to_take(block: Any, layer: Any) -> Callable[[Any, Any], bool] | None:
     if isinstance(layer, MegaMoEExperts):
-        return _take_mega
-    is_served = type(layer) is MoERunner and isinstance(layer.routed_experts.quant_method, ServedMethod)
-    return _take_generic if is_served else None
+        forward = type(block).forward
+        return _MEGA_BLOCKS.get(f"{forward.__module__}:{forward.__qualname__}")
+    is_known = isinstance(layer, MoERunner) and type(layer).__name__ in _RUNNERS
+    return _take_generic if is_known and isinstance(layer.routed_experts.quant_method, ServedMethod) else None
 
 
 def take_over(models: list[torch.nn.Module]) -> int:
     """Before anything is compiled or captured. Returns the number of layers that `route` now serves."""
     blocks = torch.nn.ModuleList(models).modules()
-    return sum(take(block, layer) for block in blocks for layer in block.children() if (take := _way_to_take(layer)))
+    return sum(
+        take(block, layer) for block in blocks for layer in block.children() if (take := _way_to_take(block, layer))
+    )
