@@ -3,9 +3,9 @@
 
 #include "device/memory_model.cuh"
 #include "kernels/router/gate.cuh"
+#include "kernels/router/tile_origin.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/mma.cuh"
-#include "router/call.h"
 
 namespace megamoe::router {
 
@@ -22,28 +22,23 @@ class LogitTile {
   static constexpr uint32_t kSharedBytes = kStages * kStageBytes;
 
   MEGAMOE_DEVICE LogitTile(const Call& call, uint32_t shared)
-      : call_(call),
-        shared_(shared),
-        first_expert_(blockIdx.x % ceil_div(call.sizes.num_experts, kExperts) * kExperts),
-        first_token_(blockIdx.x / ceil_div(call.sizes.num_experts, kExperts) * kTokens),
-        first_k_(blockIdx.y * call.part_k),
-        num_stages_(lesser(call.sizes.hidden - first_k_, call.part_k) / kStageK) {}
+      : call_(call), shared_(shared), origin_(TileOrigin::of_block(call, kExperts, kTokens)) {}
 
   MEGAMOE_DEVICE void run() const {
     Sums span = {}, segment = {};
     for (int stage = 0; stage < kStages - 1; ++stage) load(stage);
 #pragma unroll 1
-    for (int stage = 0; stage < num_stages_; ++stage) {
+    for (int stage = 0; stage < origin_.num_stages; ++stage) {
       ptx::await_copies<kStages - 2>();
       __syncthreads();  // Every thread's copies of this stage have arrived, and nobody still reads the last.
       load(stage + kStages - 1);
       multiply(address_of(stage), segment);
-      if ((stage + 1) % kStagesPerSegment == 0 || stage + 1 == num_stages_)
+      if ((stage + 1) % kStagesPerSegment == 0 || stage + 1 == origin_.num_stages)
         for_each_sum([&](int e, int t, int i) {
           span[e][t][i] = add_segment(span[e][t][i], segment[e][t][i]);
           segment[e][t][i] = 0;
         });
-      if ((stage + 1) % kStagesPerSpan == 0 || stage + 1 == num_stages_)
+      if ((stage + 1) % kStagesPerSpan == 0 || stage + 1 == origin_.num_stages)
         finish_span(span, segment, stage >= kStagesPerSpan);
     }
   }
@@ -80,14 +75,14 @@ class LogitTile {
 
   // Past the last stage it commits an empty group, so that a wait always counts back the same number.
   MEGAMOE_DEVICE void load(int stage) const {
-    if (stage < num_stages_) {
-      const int k = first_k_ + stage * kStageK;
-      load_lines<kTokens>(address_of(stage), call_.x + k, first_token_, call_.sizes.num_tokens);
+    if (stage < origin_.num_stages) {
+      const int k = origin_.k + stage * kStageK;
+      load_lines<kTokens>(address_of(stage), call_.x + k, origin_.token, call_.sizes.num_tokens);
 #pragma unroll
       for (int run = 0; run < Gate::kLinesPerRow; ++run)
         load_lines<kExperts>(address_of(stage) + kGateAt + run * kExperts * kLineBytes,
                              static_cast<const GateValue*>(call_.gate) + k + run * (kStageK / Gate::kLinesPerRow),
-                             first_expert_, call_.sizes.num_experts);
+                             origin_.expert, call_.sizes.num_experts);
     }
     ptx::commit_copies();
   }
@@ -123,8 +118,8 @@ class LogitTile {
   template <class Run>
   MEGAMOE_DEVICE void for_each_logit(Run run) const {
     for_each_sum([&](int e, int t, int i) {
-      const int expert = first_expert_ + warp_expert() + e * kStepExperts + i / 2 * 8 + lane() / 4;
-      const int token = first_token_ + warp_token() + t * kStepTokens + lane() % 4 * 2 + i % 2;
+      const int expert = origin_.expert + warp_expert() + e * kStepExperts + i / 2 * 8 + lane() / 4;
+      const int token = origin_.token + warp_token() + t * kStepTokens + lane() % 4 * 2 + i % 2;
       if (expert < call_.sizes.num_experts && token < call_.sizes.num_tokens)
         run(e, t, i, call_.part(blockIdx.y, token) + expert);
     });
@@ -132,7 +127,7 @@ class LogitTile {
 
   const Call& call_;
   uint32_t shared_;
-  int first_expert_, first_token_, first_k_, num_stages_;
+  TileOrigin origin_;
 };
 
 // A narrow tile has all of a segment on its way at once.

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "gemm/fixed_ring.cuh"
+#include "kernels/router/tile_origin.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/wgmma.cuh"
-#include "router/call.h"
 
 namespace megamoe::router {
 
@@ -27,13 +27,7 @@ class WgmmaLogits {
   static constexpr uint32_t kSharedBytes = gemm::FixedRing<kStages, kStageBytes>::kSharedBytes;
 
   MEGAMOE_DEVICE WgmmaLogits(const MappedCall& mapped, uint32_t memory)
-      : mapped_(mapped),
-        call_(mapped.call),
-        ring_(memory),
-        first_expert_(blockIdx.x % ceil_div(call_.sizes.num_experts, kExperts) * kExperts),
-        first_token_(blockIdx.x / ceil_div(call_.sizes.num_experts, kExperts) * kTokens),
-        first_k_(blockIdx.y * call_.part_k),
-        num_stages_(lesser(call_.sizes.hidden - first_k_, call_.part_k) / kStageK) {}
+      : mapped_(mapped), call_(mapped.call), ring_(memory), origin_(TileOrigin::of_block(call_, kExperts, kTokens)) {}
 
   MEGAMOE_DEVICE void run() const {
     if (threadIdx.x == 0) ring_.init(1, kMathThreads);
@@ -56,24 +50,24 @@ class WgmmaLogits {
   MEGAMOE_DEVICE void load() const {
     const uint64_t policy = ptx::evict_normal_policy();
 #pragma unroll 1
-    for (int count = 0; count < num_stages_; ++count) {
-      const int k = first_k_ + count * kStageK;
+    for (int count = 0; count < origin_.num_stages; ++count) {
+      const int k = origin_.k + count * kStageK;
       const uint32_t stage = ring_.stage(count), barrier = ring_.loaded().at(count);
       ring_.await_room(count);
       ptx::mbarrier_arrive_expecting(barrier, kStageBytes);
-      ptx::tensor_load<0>(stage, &mapped_.x, k, first_token_, barrier, policy);
-      ptx::tensor_load<0>(stage + kGateAt, &mapped_.gate, k, first_expert_, barrier, policy);
+      ptx::tensor_load<0>(stage, &mapped_.x, k, origin_.token, barrier, policy);
+      ptx::tensor_load<0>(stage + kGateAt, &mapped_.gate, k, origin_.expert, barrier, policy);
     }
   }
 
   MEGAMOE_DEVICE void multiply() const {
 #pragma unroll 1
-    for (int first = 0; first < num_stages_; first += kSpanK / kStageK) {
+    for (int first = 0; first < origin_.num_stages; first += kSpanK / kStageK) {
       Sums span = {};
 #pragma unroll 1
-      for (int at = first; at < lesser(first + kSpanK / kStageK, num_stages_); at += kSegmentK / kStageK) {
+      for (int at = first; at < lesser(first + kSpanK / kStageK, origin_.num_stages); at += kSegmentK / kStageK) {
         Sums segment = {};
-        multiply_segment(at, lesser(at + kSegmentK / kStageK, num_stages_), segment);
+        multiply_segment(at, lesser(at + kSegmentK / kStageK, origin_.num_stages), segment);
 #pragma unroll
         for (int i = 0; i < kExperts / 2; ++i) span[i] = add_segment(span[i], segment[i]);
       }
@@ -116,10 +110,10 @@ class WgmmaLogits {
   // Calls run(index among this thread's sums, address) for the pairs of logits that exist. E is even.
   template <class Run>
   MEGAMOE_DEVICE void for_each_pair(Run run) const {
-    const int thread = ptx::read_thread_index(), first = first_expert_ + thread % 4 * 2;
+    const int thread = ptx::read_thread_index(), first = origin_.expert + thread % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = first_token_ + thread / kWarpThreads * 16 + half * 8 + thread % kWarpThreads / 4;
+      const int token = origin_.token + thread / kWarpThreads * 16 + half * 8 + thread % kWarpThreads / 4;
       const int count = token < call_.sizes.num_tokens ? call_.sizes.num_experts - first : 0;
       float* logits = call_.part(blockIdx.y, token) + first;
 #pragma unroll
@@ -131,7 +125,7 @@ class WgmmaLogits {
   const MappedCall& mapped_;
   const Call& call_;
   gemm::FixedRing<kStages, kStageBytes> ring_;
-  int first_expert_, first_token_, first_k_, num_stages_;
+  TileOrigin origin_;
 };
 
 }  // namespace megamoe::router
