@@ -58,8 +58,11 @@ def test_each_form_matches_float64(backend, form, gate_dtype):
 @pytest.mark.parametrize(
     ("experts", "tokens", "hidden", "gate_dtype", "parts"),
     [
-        (70, 67, 2624, torch.bfloat16, 6),  # medium tiles, with a block for each segment
+        (70, 131, 2624, torch.bfloat16, 6),  # narrow tiles, with a block for each segment
         (70, 67, 1088, torch.float32, 3),
+        (230, 67, 2624, torch.bfloat16, 6),  # medium tiles, likewise
+        (454, 67, 1088, torch.float32, 3),
+        (230, 131, 2624, torch.bfloat16, 6),  # on Hopper, wgmma
         (1930, 130, 2112, torch.bfloat16, 2),  # and for each span
         (1930, 130, 576, torch.float32, 2),
         (1930, 650, 576, torch.bfloat16, 1),  # wide tiles

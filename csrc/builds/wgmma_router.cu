@@ -40,8 +40,10 @@ void preload_wgmma_logits() {
 }
 
 bool launch_wgmma_logits(const Call& call, cudaStream_t stream) {
-  if (call.sizes.gate_is_fp32 || call.sizes.num_experts % 2 || call.sizes.num_tokens <= kWide.tokens) return false;
-  const auto padded = [&](TileShape tile) { return round_up(call.sizes.num_experts, tile.experts); };
+  const Sizes& sizes = call.sizes;
+  if (sizes.gate_is_fp32 || sizes.num_experts % 2) return false;
+  if (sizes.num_tokens <= kWide.tokens || sizes.tile() == kNarrow) return false;
+  const auto padded = [&](TileShape tile) { return round_up(sizes.num_experts, tile.experts); };
   (padded(Wider::kShape) <= padded(Narrower::kShape) ? launch_tiles<Wider> : launch_tiles<Narrower>)(call, stream);
   return true;
 }

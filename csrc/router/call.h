@@ -43,8 +43,9 @@ struct Sizes {
 
   // These aim to give most SMs a block. The stages of a wide FP32 tile would not fit sm_120.
   TileShape tile() const {
-    const bool has_enough = num_tiles(kWide) * num_parts() >= 96;
-    return num_tokens <= kNarrow.tokens ? kNarrow : gate_is_fp32 || !has_enough ? kMedium : kWide;
+    const bool few_narrow = part_k() == kSegmentK && num_tiles(kNarrow) * num_parts() <= 256;
+    if (num_tokens <= kNarrow.tokens || few_narrow) return kNarrow;
+    return gate_is_fp32 || num_tiles(kWide) * num_parts() < 96 ? kMedium : kWide;
   }
   int part_k() const {
     const int tiles = num_tiles(kWide);
