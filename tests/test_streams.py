@@ -106,10 +106,12 @@ def assert_waits_for_each(tensors, call):
 
 
 @pytest.mark.parametrize("encoding", ["mxfp4", "bf16"])
-def test_a_call_waits_for_a_kernel_that_lets_it_start_early(gpu, encoding):
-    layer = Layer(gpu, storage=Storage(encoding, encoding))
-    inputs = layer.inputs(8)
-    weights = layer.l1, layer.l2, layer.options["shared_l1_weights"]
+@pytest.mark.parametrize(("tokens", "has_shared"), [(8, True), (8, False), (1, False)])
+def test_a_call_waits_for_a_kernel_that_lets_it_start_early(gpu, encoding, tokens, has_shared):
+    """The experts are large enough to be prefetched. Except for the one token, that starts before they are written."""
+    layer = Layer(gpu, hidden=2048, intermediate=768, storage=Storage(encoding, encoding if has_shared else None))
+    inputs = layer.inputs(tokens)
+    weights = layer.l1, layer.l2, *([layer.options["shared_l1_weights"]] if has_shared else [])
     with layer.buffer(8) as buffer:
         assert_waits_for_each([*inputs, *(parts_of(each)[0] for each in weights)], lambda: layer.call(inputs, buffer))
 

@@ -13,10 +13,15 @@ constexpr int kMathWarps = kMathThreads / kWarpThreads;
 constexpr int kBlockThreads = kMathThreads + kWarpgroupThreads;  // and one warpgroup of helpers
 static_assert(kSlabThreads == kWarpgroupThreads && kSlabsPerBlock == kMathGroups);
 
-// Barrier 0 is __syncthreads() and 1 is the ThreadGroup's.
+constexpr int kBlockBarrier = 0;  // that of __syncthreads(). The ThreadGroup has 1.
 constexpr int kHelperBarrier = 2;
 constexpr int kPlannerBarrier = 3;
-constexpr int kFirstGroupBarrier = 4;
+constexpr int kSetUpBarrier = 4;
+constexpr int kFirstGroupBarrier = 5;
+
+// About one SM's share of HBM. Weights requested faster than that, ahead of their tokens, would queue in front of the
+// very accesses that the tokens are waiting for.
+constexpr uint32_t kHbmBytesPerCycle = 14;
 
 // What the loader asks of an encoding, which may be chosen at run time.
 struct BlockTraits {

@@ -85,10 +85,6 @@ class Loader {
   }
 
  private:
-  // About one SM's share of HBM. Weights requested faster than that would queue in front of the
-  // very accesses that the tokens are waiting for.
-  static constexpr uint32_t kAheadBytesPerCycle = 14;
-
   MEGAMOE_DEVICE void post(const Task& task) {
     if (num_posted_ >= kTaskSlots) pipeline_.retired().await(num_posted_ - kTaskSlots);
     pipeline_.task(num_posted_) = task;
@@ -102,7 +98,7 @@ class Loader {
   MEGAMOE_DEVICE int load_weights_ahead(Stream& stream, const Task& task, Source& source) {
     StageCursor behind = stages_.cursor;
     int ahead = 0;
-    const uint32_t period = stream.stage_size() / kAheadBytesPerCycle;
+    const uint32_t period = stream.stage_size() / kHbmBytesPerCycle;
     uint32_t due = clock();
     source.await_tokens(task, [&] {
       if (ahead >= stream.k_blocks() || int32_t(uint32_t(clock()) - due) < 0) return;

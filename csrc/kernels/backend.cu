@@ -77,7 +77,7 @@ class CudaBackend final : public Backend {
       for (const Layer layer : {Layer::kUp, Layer::kDown})
         describe(call.weights(layer, is_shared), is_shared ? 1 : rank.shape.local_experts,
                  described.maps[is_shared][int(layer)]);
-    described.prefetch = plan_prefetch(call, rank.num_workers);
+    described.prefetch = plan_prefetch(call, rank);
     run_build(kernels_.fused, features_of(call), rank.num_workers, Start::kEarly, rank, described);
   }
   void dispatch(const Rank& rank, const DispatchCall& call) const override { run(rank, call); }

@@ -14,21 +14,14 @@ inline uint32_t bytes_of_an_expert(const PackedWeights& weights) {
 }
 
 // A heavier call needs HBM for its own tokens meanwhile.
-inline WeightPrefetch plan_prefetch(const FusedCall& call, uint32_t num_workers) {
-  // On an H100 that is up to a third of L2, at about the speed of HBM.
-  constexpr uint32_t kChunkBytes = 8192, kChunks = 16, kBytesPerCycle = 14, kLeastExpertBytes = 1 << 20;
-  constexpr uint32_t kStrideStep = WeightPrefetch::kExperts * kLineBytes;
+inline WeightPrefetch plan_prefetch(const FusedCall& call, const Rank& rank) {
+  const uint32_t slots = call.inputs.routing.num_tokens * rank.shape.topk, experts = rank.shape.local_experts;
+  if (!call.estimate.is_light || slots == 0) return {};
+  // If the peers' batches are like this rank's, six in seven experts then have a token.
+  const bool most_are_used = slots >= 2 * experts && experts >= WeightPrefetch::kExperts;
   const PackedWeights& up = call.weights(Layer::kUp, call.has_shared());
-  const uint32_t bytes = bytes_of_an_expert(up);
-  if (!call.estimate.is_light || call.inputs.routing.num_tokens == 0 || bytes < kLeastExpertBytes) return {};
-  const uint32_t num_strides = ceil_div(num_workers, WeightPrefetch::kExperts) * kChunks;
-  const uint32_t stride = (bytes - kChunkBytes) / num_strides / kStrideStep * kStrideStep;
-  return {.weights = up.blocks,
-          .expert_bytes = call.has_shared() ? 0 : bytes,
-          .stride = stride,
-          .chunk_bytes = lesser(kChunkBytes, stride),
-          .num_chunks = kChunks,
-          .cycles_per_chunk = kChunkBytes / kBytesPerCycle};
+  return WeightPrefetch::of(up.blocks, bytes_of_an_expert(up), call.has_shared(), call.has_shared() || most_are_used,
+                            rank.num_workers);
 }
 
 }  // namespace megamoe::kernels

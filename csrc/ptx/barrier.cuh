@@ -7,7 +7,11 @@ namespace megamoe::ptx {
 
 MEGAMOE_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Barrier 0 is __syncthreads().
+// Barrier 0 is __syncthreads(). `num_threads` counts those that wait and those that only arrive.
+MEGAMOE_DEVICE void barrier_arrive(int id, int num_threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
+}
+
 MEGAMOE_DEVICE void barrier_sync(int id, int num_threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(num_threads) : "memory");
 }

@@ -8,6 +8,11 @@
 
 namespace megamoe::kernels::fused {
 
+enum HelperRole : int { kLoader, kReporter, kPuller, kRestager };
+
+// Negative in a math warp.
+MEGAMOE_DEVICE HelperRole helper_role() { return HelperRole(warp_index() - gemm::kMathWarps); }
+
 // The start of a block's shared memory. The tables follow it, then the ring of stages, and any window for pulls.
 struct SharedStorage {
   gemm::PipelineStorage pipeline;
@@ -62,11 +67,13 @@ struct Block {
       : rank(rank), call(call), shared(shared), pipeline(pipeline), record(call.timeline, shared.marks_recorded) {}
 };
 
-// Whichever block gets a job will find its first inputs in L2.
+// A block will find the counters in L2, and whichever gets a job its first inputs.
 template <class Build>
 MEGAMOE_DEVICE void prefetch_inputs(const Block<Build>& block) {
   const auto& [x, routing, jobs] = block.call.inputs;
   const int token = blockIdx.x * jobs.tokens_per_job, slot = blockIdx.x * 16;
+  const auto* counters = reinterpret_cast<const Counter*>(block.rank.own(block.rank.layout.control));
+  if (WarpTeam().lane() < sizeof(Control) / sizeof(Counter)) ptx::prefetch_line(counters + WarpTeam().lane());
   if (WarpTeam().lane() != 0) return;
   if (slot < routing.num_tokens * block.rank.shape.topk) {
     ptx::prefetch_line(static_cast<const int32_t*>(routing.ids) + (routing.ids_are_64_bit ? 2 : 1) * slot);
@@ -80,6 +87,12 @@ template <class Build>
 MEGAMOE_DEVICE void enter(const Block<Build>& block) {
   if (warp_index() == 3) prefetch_inputs(block);
   block.pipeline.init(block.rank.timeout_ns);
+  // The reporter goes ahead to prefetch weights. It meets the rest again through the pipeline's barriers.
+  if (helper_role() == kReporter) {
+    ptx::barrier_arrive(gemm::kBlockBarrier, gemm::kBlockThreads);
+    return ptx::barrier_sync(gemm::kSetUpBarrier, gemm::kBlockThreads);
+  }
+  ptx::barrier_arrive(gemm::kSetUpBarrier, gemm::kBlockThreads);
   // The kernel before may still be running. Nothing above reads or writes global memory.
   ptx::await_last_kernel();
   block.record.start();
@@ -89,7 +102,7 @@ MEGAMOE_DEVICE void enter(const Block<Build>& block) {
     block.shared.call = DeviceProtocol::current_call(block.rank, CallKind::kFused);
     block.shared.routing_lost = false;
   }
-  __syncthreads();
+  ptx::barrier_sync(gemm::kBlockBarrier, gemm::kBlockThreads);
 }
 
 // The helper warps. The reporter has seen the math warps finish their tasks, and their sums need no counter.
@@ -98,7 +111,7 @@ MEGAMOE_DEVICE void leave(const Block<Build>& block) {
   block.record(Activity::kNone);
   __syncwarp();
   ptx::barrier_sync(gemm::kHelperBarrier, kWarpgroupThreads);
-  if (warp_index() != gemm::kMathWarps) return;
+  if (helper_role() != kLoader) return;
   const bool is_last = block.protocol().leave(WarpTeam(), block.schedule().num_tiles);
   if (Build::has(kSharedExpert) && is_last && block.protocol().has_failed()) block.call.mark_failed(WarpTeam());
 }

@@ -3,6 +3,7 @@
 
 #include "kernels/fused/math.cuh"
 #include "kernels/fused/planner.cuh"
+#include "kernels/fused/prefetch.cuh"
 #include "kernels/fused/puller.cuh"
 #include "kernels/fused/reporter.cuh"
 #include "kernels/fused/restager.cuh"
@@ -39,14 +40,19 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     sum(block);
   } else {
     Build::MainLoop::take_helper_registers();
-    if (warp_index() > gemm::kMathWarps) plan(block);
-    const int helper = warp_index() - gemm::kMathWarps;
-    if (helper >= 2) {
-      if (helper == 2) account_for_call(block);
+    const auto helper = fused::helper_role();
+    if (helper == fused::kLoader) prefetch_code_and_maps(block);
+    if (helper == fused::kReporter) {
+      prefetch_weights(block);
+    } else {
+      plan(block);
+    }
+    if (helper >= fused::kPuller) {
+      if (helper == fused::kPuller) account_for_call(block);
       // With nothing to restage, both pull.
-      if (helper == 2 || !kQuantizes) pull_tokens(block, !kQuantizes && helper == 3);
-      if constexpr (kQuantizes) restage_activations(block, helper == 2);
-    } else if (helper == 1) {
+      if (helper == fused::kPuller || !kQuantizes) pull_tokens(block, !kQuantizes && helper == fused::kRestager);
+      if constexpr (kQuantizes) restage_activations(block, helper == fused::kPuller);
+    } else if (helper == fused::kReporter) {
       report_progress(block);
     } else {
       load_operands(block);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/loader.cuh"
-#include "kernels/fused/prefetch.cuh"
+#include "kernels/fused/block.cuh"
 
 namespace megamoe::kernels::fused {
 
@@ -78,18 +78,19 @@ MEGAMOE_DEVICE void prefetch_tensor_maps(const FusedCall& call) {
 }
 
 template <class Build>
-MEGAMOE_DEVICE void load_operands(const Block<Build>& block) {
+MEGAMOE_DEVICE void prefetch_code_and_maps(const Block<Build>& block) {
   if (WarpTeam().lane() == 0) {
     block.pipeline.post_code_prefetch(code_prefetch(block));
     prefetch_tensor_maps<Build>(block.call);
   }
   __syncwarp();
-  prefetch_weights(block);
+}
+
+template <class Build>
+MEGAMOE_DEVICE void load_operands(const Block<Build>& block) {
   if (WarpTeam().lane() != 0) return;
   ItemSource<Build> source{block, block.ticket(Queue::kGemms)};
   gemm::Loader<Build> loader(block.pipeline);
-  block.record(Activity::kAwaitRouting);
-  block.await_plan();
   block.record(Activity::kPlan);
   loader.run(source);
   block.record(Activity::kNone);

@@ -16,17 +16,17 @@ MEGAMOE_DEVICE void prefetch_bookkeeping(const Block<Build>& block) {
   if (at < layout.tokens.offset) ptx::prefetch_line(block.rank.scratch + at);
 }
 
-// All but the loader, which gets ready meanwhile.
+// All but the reporter, which prefetches weights meanwhile.
 template <class Build>
 MEGAMOE_DEVICE void plan(const Block<Build>& block) {
   constexpr int kPlanners = kWarpgroupThreads - kWarpThreads;
-  const int thread = threadIdx.x - (gemm::kBlockThreads - kPlanners);
+  const int thread = threadIdx.x - (helper_role() == kLoader ? gemm::kMathThreads : gemm::kBlockThreads - kPlanners);
   if (thread >= kPlanners - kWarpThreads) prefetch_bookkeeping(block);
   block.record(Activity::kAwaitRouting);
   if (!block.protocol().receive_route_offsets(block.tables().routes(), thread, kPlanners))
     block.shared.routing_lost = true;
   ptx::barrier_sync(gemm::kPlannerBarrier, kPlanners);
-  if (warp_index() == gemm::kMathWarps + 1) {
+  if (helper_role() == kLoader) {
     block.record(Activity::kPlan);
     block.tables().routes().tile(WarpTeam(), block.rank.shape, !block.shared.routing_lost, block.tables().tiles(),
                                  Build::tile_limit(), block.call.shared_rows());

@@ -1,4 +1,4 @@
-// The loader's warp, until the plan is made: see core/weight_prefetch.h.
+// The reporter's warp, until the first task is posted: see core/weight_prefetch.h.
 #pragma once
 
 #include "kernels/fused/block.cuh"
@@ -10,7 +10,6 @@ constexpr uint32_t kNoExpert = UINT32_MAX;
 // One of the lowest local experts that this rank's first slots name, since the GEMM starts with those.
 template <class Build>
 MEGAMOE_DEVICE uint32_t expert_to_prefetch(const Block<Build>& block) {
-  if (Build::has(kSharedExpert) && block.call.has_shared()) return 0;
   const Routing& routing = block.call.inputs.routing;
   const Shape& shape = block.rank.shape;
   const int slot = lesser(WarpTeam().lane(), routing.num_tokens * shape.topk - 1);
@@ -25,20 +24,31 @@ MEGAMOE_DEVICE uint32_t expert_to_prefetch(const Block<Build>& block) {
   return chosen;
 }
 
+// The kernel before may still be running when this starts, and has ended when it returns.
 template <class Build>
 MEGAMOE_DEVICE void prefetch_weights(const Block<Build>& block) {
+  constexpr uint32_t kCyclesPerChunk = WeightPrefetch::kChunkBytes / gemm::kHbmBytesPerCycle;
   const WeightPrefetch& prefetch = block.call.prefetch;
-  if (prefetch.num_chunks == 0) return;
-  const uint32_t expert = expert_to_prefetch(block);
-  if (expert == kNoExpert || WarpTeam().lane() != 0 || !ptx::elect_lane_zero()) return;
-  const uint8_t* chunk = prefetch.first_chunk(expert, blockIdx.x);
-  uint32_t due = clock();
-#pragma unroll 1
-  for (uint32_t left = prefetch.num_chunks; left > 0 && !block.pipeline.planned().has_passed(0);) {
-    if (int32_t(uint32_t(clock()) - due) < 0) continue;
-    ptx::bulk_prefetch(chunk, prefetch.chunk_bytes);
-    chunk += prefetch.stride, due += prefetch.cycles_per_chunk, --left;
+  uint32_t expert = blockIdx.x % WeightPrefetch::kExperts;
+  if (prefetch.early_chunks == 0) {
+    ptx::await_last_kernel();
+    expert = prefetch.num_chunks > 0 ? expert_to_prefetch(block) : kNoExpert;
   }
+  if (expert != kNoExpert && WarpTeam().lane() == 0 && ptx::elect_lane_zero()) {
+    const uint8_t* chunk = prefetch.first_chunk(expert, blockIdx.x);
+#pragma unroll 1
+    for (uint32_t done = 0; done < prefetch.num_chunks && !block.pipeline.posted().has_passed(1); ++done) {
+      if (done == prefetch.early_chunks) ptx::await_last_kernel();
+      const uint32_t began = clock();
+      ptx::bulk_prefetch(chunk, WeightPrefetch::kChunkBytes);
+      chunk += prefetch.chunk_stride();
+      while (uint32_t(clock()) - began < kCyclesPerChunk) {
+      }
+    }
+  }
+  __syncwarp();
+  ptx::await_last_kernel();
+  block.record.start();
 }
 
 }  // namespace megamoe::kernels::fused
