@@ -1,4 +1,4 @@
-// HBM is idle while the router chooses, and while a call's routes are on their way. So a light call fetches part of
+// HBM is idle while the router chooses, and while a call's routes are on their way. So a small call fetches part of
 // GEMM 1's weights into L2: the shared expert's, or else those of the first local experts that are likely to be used.
 // It only affects speed, even if the kernel before is still writing the weights: its stores go to the same L2.
 #pragma once

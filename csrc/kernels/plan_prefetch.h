@@ -15,8 +15,9 @@ inline uint32_t bytes_of_an_expert(const PackedWeights& weights) {
 
 // A heavier call needs HBM for its own tokens meanwhile.
 inline WeightPrefetch plan_prefetch(const FusedCall& call, const Rank& rank) {
+  constexpr int kMostTokens = 256;
   const uint32_t slots = call.inputs.routing.num_tokens * rank.shape.topk, experts = rank.shape.local_experts;
-  if (!call.estimate.is_light || slots == 0) return {};
+  if (slots == 0 || (!call.estimate.is_light && call.inputs.routing.num_tokens > kMostTokens)) return {};
   // If the peers' batches are like this rank's, six in seven experts then have a token.
   const bool most_are_used = slots >= 2 * experts && experts >= WeightPrefetch::kExperts;
   const PackedWeights& up = call.weights(Layer::kUp, call.has_shared());
