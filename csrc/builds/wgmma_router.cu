@@ -18,8 +18,9 @@ namespace {
 using Narrower = WgmmaLogits<128>;
 using Wider = WgmmaLogits<192>;
 
+// The copy unit is slow at a box whose rows lie in its fourth dimension, above all at rows past the end.
 TensorMap map_of_rows(const void* values, uint64_t num_rows, uint64_t hidden, uint32_t tile_rows) {
-  return encode(values, {{hidden, 1, 1, num_rows}, {hidden, hidden, hidden}, {kStageK, 1, 1, tile_rows}});
+  return encode(values, {{hidden, num_rows}, {hidden}, {kStageK, tile_rows}}, 2);
 }
 
 template <class Block>

@@ -8,13 +8,13 @@
 namespace megamoe::kernels {
 
 // Of BF16 values. It holds only their address and sizes, so it sees every later change to them.
-inline TensorMap encode(const void* values, MatrixView view) {
+inline TensorMap encode(const void* values, MatrixView view, int num_dimensions = MatrixView::kDimensions) {
   static const auto encode_tiled = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   for (uint64_t& stride : view.strides) stride *= sizeof(Bf16);
   constexpr uint32_t kEveryElement[MatrixView::kDimensions] = {1, 1, 1, 1};
   CUtensorMap encoded;
   const CUresult status = encode_tiled(
-      &encoded, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, MatrixView::kDimensions, const_cast<void*>(values), view.sizes.data(),
+      &encoded, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, num_dimensions, const_cast<void*>(values), view.sizes.data(),
       view.strides.data(), view.box.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)

@@ -48,6 +48,14 @@ MEGAMOE_DEVICE void tensor_load(uint32_t to, const void* map, int k, int last, u
                : "memory");
 }
 
+// The same for two dimensions.
+MEGAMOE_DEVICE void matrix_load(uint32_t to, const void* map, int column, int row, uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.2d." MEGAMOE_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+               "l"(map), "r"(column), "r"(row), "r"(barrier)
+               : "memory");
+}
+
 MEGAMOE_DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // Bypasses L1.

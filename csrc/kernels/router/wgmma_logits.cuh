@@ -48,15 +48,14 @@ class WgmmaLogits {
   using Sums = float[kExperts / 2];
 
   MEGAMOE_DEVICE void load() const {
-    const uint64_t policy = ptx::evict_normal_policy();
 #pragma unroll 1
     for (int count = 0; count < origin_.num_stages; ++count) {
       const int k = origin_.k + count * kStageK;
       const uint32_t stage = ring_.stage(count), barrier = ring_.loaded().at(count);
       ring_.await_room(count);
       ptx::mbarrier_arrive_expecting(barrier, kStageBytes);
-      ptx::tensor_load<0>(stage, &mapped_.x, k, origin_.token, barrier, policy);
-      ptx::tensor_load<0>(stage + kGateAt, &mapped_.gate, k, origin_.expert, barrier, policy);
+      ptx::matrix_load(stage, &mapped_.x, k, origin_.token, barrier);
+      ptx::matrix_load(stage + kGateAt, &mapped_.gate, k, origin_.expert, barrier);
     }
   }
 
