@@ -156,8 +156,20 @@ struct FusedItem {
   GemmItem gemm;
 };
 
-// The fused call. Step s of its GEMM queue is step s of GEMM 1, then step s - lag of GEMM 2.
-// Mixing the two spreads the results' traffic over the whole call.
+// A step begins with `turns` pairs of a GEMM 1 and a GEMM 2 item. The rest of its `ups` follow, and then of GEMM 2.
+struct StepItem {
+  bool is_up;
+  uint32_t index;
+
+  MEGAMOE_INLINE static StepItem at(uint32_t place, uint32_t ups, uint32_t turns) {
+    if (place < 2 * turns) return {place % 2 == 0, place / 2};
+    const bool is_up = place - turns < ups;
+    return {is_up, place - (is_up ? turns : ups)};
+  }
+};
+
+// The fused call. Step s of its GEMM queue is step s of GEMM 1 and step s - lag of GEMM 2, whose items take turns.
+// Mixing the two spreads the results' traffic evenly over the whole call, which keeps a slow link busy.
 struct Schedule {
   int num_tiles;
   int num_rows;
@@ -214,10 +226,10 @@ struct Schedule {
       step = end;
     }
     step += ticket / period;
-    const uint32_t index = ticket % period;
-    const bool is_up = index < ups;
+    // With less lag than a band, this step's GEMM 2 would need its GEMM 1.
+    const auto [is_up, index] = StepItem::at(ticket % period, ups, lag < up.band_tiles ? 0 : lesser(ups, period - ups));
     return {is_up ? Layer::kUp : Layer::kDown,
-            (is_up ? up_of(is_shared) : down).item(table, is_up ? step : step - lag, is_up ? index : index - ups)};
+            (is_up ? up_of(is_shared) : down).item(table, is_up ? step : step - lag, index)};
   }
 
   // An item's share of HBM, against the others that run with it. When GEMM 1 is one or two waves and a part, the
